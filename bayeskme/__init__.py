@@ -1,0 +1,29 @@
+"""Kernel mean embeddings with honest uncertainty."""
+
+from bayeskme import kernels
+from bayeskme.discrepancy.compare import Comparison, compare
+from bayeskme.discrepancy.mmd import mmd_squared
+from bayeskme.embeddings.distributions import embed_distribution
+from bayeskme.embeddings.embedding import Embedding, embed, error_bound
+from bayeskme.embeddings.shrinkage import shrink
+from bayeskme.posteriors.expectation import Expectation
+from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
+from bayeskme.posteriors.posterior import posterior
+from bayeskme.posteriors.process import GaussianProcess
+
+__all__ = [
+    "Comparison",
+    "Embedding",
+    "Expectation",
+    "GaussianProcess",
+    "compare",
+    "embed",
+    "embed_distribution",
+    "error_bound",
+    "flaxman_log_likelihood",
+    "flaxman_model",
+    "kernels",
+    "mmd_squared",
+    "posterior",
+    "shrink",
+]

@@ -1,0 +1,57 @@
+"""The maximum mean discrepancy."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import read_samples, read_vector
+from bayeskme.numerics.precision import Array, is_traced
+
+
+def mmd_squared(
+    x: Any, y: Any, *, kernel: Kernel | None = None, unbiased: bool = True, weights: Any = None
+) -> Array:
+    """The squared distance between the embeddings of two samples.
+
+    The unbiased estimate leaves out each row's pairing with itself, so it is negative about half
+    of the time when the distributions agree; take no square root of it. `weights` is a pair of
+    relative, non-negative row weights, either of which may be None.
+    """
+    (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True)
+    pair = (None, None) if weights is None else checks.pair(weights, "weights")
+    a, b = _shares(pair[0], len(x), "x", unbiased), _shares(pair[1], len(y), "y", unbiased)
+    return weighted_mmd_squared(choose_kernel(kernel, [x, y], schema), x, a, y, b, unbiased)
+
+
+def weighted_mmd_squared(
+    kernel: Kernel, x: Array, a: Array, y: Array, b: Array, unbiased: bool
+) -> Array:
+    """MMD² of clean samples, whose weights `a` and `b` each sum to 1."""
+    within = mean_within(Gram(kernel, x), a, unbiased) + mean_within(Gram(kernel, y), b, unbiased)
+    return within - 2 * (a * (Gram(kernel, x, y) @ b)).sum()
+
+
+def mean_within(gram: Gram, weights: Array, unbiased: bool) -> Array:
+    """The weighted mean of a sample's Gram matrix, without its diagonal if `unbiased`."""
+    total = gram.quadratic(weights)
+    if not unbiased:
+        return total
+    return (total - (weights**2 * gram.diagonal()).sum()) / (1 - (weights**2).sum())
+
+
+def _shares(weights: Any, rows: int, name: str, unbiased: bool) -> Array:
+    shares = np.ones(rows) if weights is None else read_vector(weights, f"weights of {name}", rows)
+    if not is_traced(shares):
+        if shares.min() < 0 or shares.max() == 0:
+            raise ValueError(
+                f"`weights` of {name} must be at least 0, and not all 0. For signed weights, use "
+                "the squared norm of a difference of embeddings."
+            )
+        rows = int(np.count_nonzero(shares))
+    if unbiased:
+        checks.enough_rows(rows, name, 2, "the unbiased estimate (`unbiased=False` needs 1)")
+    return shares / shares.sum()

@@ -1,0 +1,1 @@
+"""Embeddings, and the estimators and rules that give their weights."""

@@ -1,0 +1,1 @@
+"""NumPyro, ArviZ and matplotlib: plain arrays in and out, each imported on first use."""

@@ -1,0 +1,131 @@
+"""Plots of a function of one, two or many columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array
+from bayeskme.numerics.randomness import subset
+
+Function = Callable[[Array], Array]
+Band = Callable[[Array], tuple[Array, Array]]
+_SHOWN_ROWS = 300
+
+
+def axes(ax: Any) -> Any:
+    """The given axes, or those of a new figure."""
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(6, 4), layout="constrained")[1]
+
+
+def plain(text: Any) -> str:
+    """A user's text, safe from being read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def plot_function(
+    ax: Any,
+    function: Function,
+    band: Band | None,
+    points: Array,
+    schema: Schema,
+    label: str,
+    *,
+    signed: bool = False,
+) -> Any:
+    """A curve for one column, a map for two, and the rows ranked by value for more.
+
+    A `signed` function is one whose departures from 0 matter, like a witness.
+    """
+    ax = axes(ax)
+    points = np.asarray(points, dtype=float)[subset(len(points), _SHOWN_ROWS)]
+    if schema.width == 2 and not schema.categorical.any():
+        _map(ax, function, band, points, schema, label, signed)
+        return ax
+    if schema.width > 1:
+        _ranked(ax, function, band, points)
+    elif schema.levels[0] is None:
+        _curve(ax, function, band, points)
+    else:
+        _categories(ax, function, band, schema.levels[0])
+    ax.set_xlabel(plain(schema.labels[0]) if schema.width == 1 else "rows, ranked by value")
+    ax.set_ylabel(label)
+    if signed:
+        ax.axhline(0, color="0.3", linewidth=0.8)
+    if band is not None:
+        ax.legend(frameon=False)
+    return ax
+
+
+def _span(column: np.ndarray, size: int) -> np.ndarray:
+    """A grid over the bulk of a column, which a few outliers may not squash."""
+    low, lower, upper, high = np.quantile(column, [0, 0.05, 0.95, 1])
+    if upper > lower:
+        low, high = max(low, 2 * lower - upper), min(high, 2 * upper - lower)
+    margin = 0.1 * (high - low) or 1.0
+    return np.linspace(low - margin, high + margin, size)
+
+
+def _line(ax: Any, at: np.ndarray, z: np.ndarray, function: Function, band: Band | None) -> None:
+    (line,) = ax.plot(at, function(z), label="mean")
+    if band is not None:
+        ax.fill_between(at, *band(z), color=line.get_color(), alpha=0.25, lw=0, label="95% band")
+
+
+def _curve(ax: Any, function: Function, band: Band | None, points: np.ndarray) -> None:
+    grid = _span(points[:, 0], 200)
+    _line(ax, grid, grid[:, None], function, band)
+    rug = np.full(len(points), 0.02)
+    ax.plot(points[:, 0], rug, "|", color="0.4", alpha=0.5, transform=ax.get_xaxis_transform())
+    ax.set_xlim(grid[0], grid[-1])
+
+
+def _ranked(ax: Any, function: Function, band: Band | None, points: np.ndarray) -> None:
+    _line(ax, np.arange(len(points)), points[np.argsort(function(points))], function, band)
+
+
+def _categories(ax: Any, function: Function, band: Band | None, levels: tuple) -> None:
+    codes = np.arange(len(levels), dtype=float)
+    (dots,) = ax.plot(codes, function(codes[:, None]), "o", label="mean")
+    if band is not None:
+        ax.vlines(codes, *band(codes[:, None]), color=dots.get_color(), label="95% band")
+    ax.set_xticks(codes, [plain(level) for level in levels])
+
+
+def _map(
+    ax: Any,
+    function: Function,
+    band: Band | None,
+    points: np.ndarray,
+    schema: Schema,
+    label: str,
+    signed: bool,
+) -> None:
+    first, second = np.meshgrid(_span(points[:, 0], 45), _span(points[:, 1], 45))
+    z = np.column_stack([first.ravel(), second.ravel()])
+    values = function(z).reshape(first.shape)
+    reach = np.abs(values).max() or 1.0
+    style = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach} if signed else {"cmap": "Blues"}
+    ax.figure.colorbar(ax.contourf(first, second, values, 20, **style), ax=ax, label=label)
+    ax.scatter(*points.T, s=5, color="0.2", alpha=0.5, linewidths=0)
+    if band is not None:
+        lower, upper = (bound.reshape(first.shape) for bound in band(z))
+        if signed:
+            clear = np.maximum(lower, -upper)
+            if clear.min() < 0 < clear.max():
+                ax.contour(first, second, clear, [0], colors="k", linewidths=1.2)
+            note = (
+                "outlined: the 95% band excludes 0" if clear.max() > 0 else "the 95% band holds 0"
+            )
+        else:
+            lines = ax.contour(first, second, (upper - lower) / 2, 4, colors="C1", linewidths=0.9)
+            ax.clabel(lines, fmt="±%.2g", fontsize=8)
+            note = "lines: half-width of the 95% band"
+        ax.set_title(note, fontsize="small", loc="right")
+    ax.set(xlabel=plain(schema.labels[0]), ylabel=plain(schema.labels[1]))
+    ax.set(xlim=(first.min(), first.max()), ylim=(second.min(), second.max()))

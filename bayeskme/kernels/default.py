@@ -1,0 +1,77 @@
+"""The kernel that `kernel=None` stands for."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.categorical import Categorical
+from bayeskme.kernels.radial import Gaussian
+from bayeskme.numerics.distances import squared_distances
+from bayeskme.numerics.inputs import Schema, read_samples
+from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.robust import positive_median, standardize
+
+_MEDIAN_ROWS = 512
+_TIED = 1e-9  # squared robust scales; above the distances' rounding error
+
+
+def default_kernel(*samples: Any, scale: float = 1.0) -> Kernel:
+    """The kernel chosen for the pooled samples, free of every column's units and origin.
+
+    Numeric columns get a Gaussian kernel: each is scaled by its median non-zero deviation, and
+    the lengthscale is `scale` times the median non-zero distance. Other columns get a
+    categorical kernel.
+    """
+    if not samples:
+        raise TypeError("`default_kernel` needs at least one sample.")
+    matrices, schema = read_samples({f"samples[{i}]": data for i, data in enumerate(samples)})
+    return choose_kernel(None, matrices, schema, scale=scale)
+
+
+def choose_kernel(
+    kernel: Kernel | None,
+    samples: Sequence[Array],
+    schema: Schema,
+    *,
+    name: str = "kernel",
+    scale: float = 1.0,
+) -> Kernel:
+    """The user's kernel, bound to the schema, or the default for these clean samples."""
+    if kernel is not None:
+        return require_kernel(kernel, name).bind(schema)
+    pooled = namespace(samples).concatenate(samples) if len(samples) > 1 else samples[0]
+    numeric, categorical = (~schema.categorical).nonzero()[0], schema.categorical.nonzero()[0]
+    if not len(categorical):
+        names = schema.names if schema.named else None
+        return Gaussian().with_lengthscale(scale * median_lengthscale(pooled), names)
+    varying = sum(len(schema.levels[j] or ()) > 1 for j in categorical)
+    # Rows that differ in every category are as far apart as √2 lengthscales.
+    chosen: Kernel = Categorical(np.exp(-1 / (scale**2 * max(varying, 1))))
+    if len(numeric):
+        gaussian = Gaussian(scale * median_lengthscale(pooled[:, numeric]))
+        chosen = gaussian.on(*schema.select(numeric).names) * chosen.on(
+            *schema.select(categorical).names
+        )
+    return chosen.bind(schema)
+
+
+def median_lengthscale(points: Array) -> Array:
+    """One lengthscale per column; infinite for a constant column, which is then ignored."""
+    xp = namespace(points)
+    table = standardize(points)
+    rows = table.values
+    if len(rows) > _MEDIAN_ROWS:
+        rows = rows[table.representatives(_MEDIAN_ROWS)]
+    distances = squared_distances(rows, rows, np.ones(())).ravel()[_upper_triangle(len(rows))]
+    tied = _TIED if distances.dtype == np.float64 else 1e-4
+    median = positive_median(distances, tied) if len(distances) else 0.0
+    factor = xp.sqrt(xp.where(median > 0, median, 1))
+    return xp.where(table.scale == 0, xp.inf, table.scale * factor)
+
+
+@lru_cache(maxsize=4)
+def _upper_triangle(size: int) -> np.ndarray:
+    return np.flatnonzero(np.tri(size, k=-1, dtype=bool))

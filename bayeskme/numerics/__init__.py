@@ -1,0 +1,1 @@
+"""Inputs, precision and linear algebra: everything that knows nothing of statistics."""

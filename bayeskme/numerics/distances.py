@@ -1,0 +1,43 @@
+"""Pairwise distances between two tiles of rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bayeskme.numerics.precision import Array, branch, constant, matmul, namespace
+
+# The largest absolute error accepted in a squared distance, by bytes per float.
+_TOLERANCE = {4: 3e-5, 8: 1e-11}
+_UNROLLED_COLUMNS = 8
+
+
+def summed_differences(term: Callable[[Array], Array], x: Array, y: Array, scale: Array) -> Array:
+    """Σ_j term((x_j - y_j) / scale_j) for every pair of rows. Exact, but slow in many columns."""
+    xp = namespace(x, y, scale)
+    inverse = xp.broadcast_to(1 / scale, x.shape[1:]).astype(x.dtype)
+    if xp is np or x.shape[1] <= _UNROLLED_COLUMNS:
+        return sum(term((x[:, j, None] - y[None, :, j]) * inverse[j]) for j in range(x.shape[1]))
+    return term((x[:, None, :] - y[None, :, :]) * inverse).sum(axis=-1)
+
+
+def squared_distances(x: Array, y: Array, scale: Array) -> Array:
+    """‖(x - y) / scale‖² for every pair of rows, as one matrix product where that is accurate.
+
+    The product cancels for close points far from the centre. Tiles that may hold such a pair
+    take differences instead.
+    """
+    xp = namespace(x, y, scale)
+    inverse = xp.asarray(1 / scale, dtype=x.dtype)
+    centre = constant(x.mean(axis=0))
+    left, right = (x - centre) * inverse, (y - centre) * inverse
+    left_norms, right_norms = (xp.einsum("ij,ij->i", a, a)[:, None] for a in (left, right))
+    error = xp.minimum(left_norms.max(), right_norms.max()) * xp.finfo(x.dtype).eps
+    distances = branch(
+        error < _TOLERANCE[x.dtype.itemsize],
+        lambda: matmul(
+            xp.concatenate([-2 * left, left_norms, xp.ones_like(left_norms)], axis=1),
+            xp.concatenate([right, xp.ones_like(right_norms), right_norms], axis=1).T,
+        ),
+        lambda: summed_differences(xp.square, x, y, scale),
+    )
+    return xp.maximum(distances, 0)

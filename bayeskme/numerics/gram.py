@@ -1,0 +1,145 @@
+"""The Gram operator: the one way to multiply by a kernel matrix."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from bayeskme.numerics.precision import (
+    Array,
+    in_float64,
+    is_traced,
+    matmul,
+    namespace,
+    to_host,
+)
+from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
+
+MAX_ENTRIES = 400_000_000  # of a dense matrix: 3.2 GB
+_WIDE = 256  # from this many weight columns, the product costs more than the kernel
+
+
+class Pairwise(Protocol):
+    """What the operator needs from a kernel."""
+
+    @property
+    def numpy_safe(self) -> bool: ...
+    @property
+    def stationary(self) -> bool: ...
+    def pairwise(self, x: Array, y: Array) -> Array: ...
+    def diagonal(self, x: Array) -> Array: ...
+
+
+class Gram:
+    """K[i, j] = k(x[i], y[j]), built one tile at a time. `y=None` is the symmetric case.
+
+    Float32 points get float32 tiles under a stationary kernel; sums are always float64.
+    """
+
+    def __init__(self, kernel: Pairwise, x: Array, y: Array | None = None) -> None:
+        x, y = to_host((x, x if y is None else y))
+        if is_traced(x, y):
+            x, y = (namespace(x, y).asarray(a.copy(), dtype=float) for a in (x, y))
+        elif is_traced(kernel) and kernel.stationary:
+            x, y = x - x[0], y - x[0]  # before the caller's float32 can round them
+        elif not (kernel.stationary and x.dtype == y.dtype == np.float32):
+            x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        self.kernel, self.x, self.y = kernel, x, y
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.x), len(self.y)
+
+    def dense(self) -> Array:
+        """The whole matrix."""
+        if self.shape[0] * self.shape[1] > MAX_ENTRIES:
+            raise ValueError(
+                f"A {self.shape[0]:,} by {self.shape[1]:,} kernel matrix is over the limit of "
+                f"{MAX_ENTRIES:,} entries. Use fewer rows, or an embedding, which never stores it."
+            )
+        return self._tiling((self.x,), (self.y,)).assemble(_block)
+
+    def diagonal(self) -> Array:
+        """k(x[i], x[i]) for every row."""
+        if self.kernel.numpy_safe or is_traced(self.kernel, self.x):
+            return self.kernel.diagonal(self.x)
+        return in_float64(self.kernel.diagonal, self.x.copy())
+
+    def __matmul__(self, weights: Array) -> Array:
+        return self.times(weights)
+
+    def times(self, weights: Array, units: np.ndarray | None = None) -> Array:
+        """K @ weights, for weights of shape `(m,)` or `(m, k)`.
+
+        In a symmetric K, pairs of rows with equal `units` can be left out.
+        """
+        padded = self._padded(weights)
+        if units is None:
+            tiling = self._tiling((self.x,), (self.y, padded))
+        else:
+            tiling = self._tiling((self.x, units, units), (self.y, padded, units))
+        product = tiling.fold_rows(_add_product, lambda rows: np.zeros((rows, *padded.shape[1:])))
+        return product if weights.ndim == 1 else product[:, : weights.shape[1]]
+
+    def quadratic(self, weights: Array, units: np.ndarray | None = None) -> Array:
+        """wᵀKw for each column w, from the upper triangle of a symmetric K.
+
+        Pairs of rows with equal `units` are left out.
+        """
+        rows = (self.x, self._padded(weights), *(() if units is None else (units,)))
+        wide = weights.ndim == 2 and weights.shape[1] >= _WIDE
+        total = self._tiling(rows, rows, TILE // 2 if wide else TILE).sum_upper(_quadratic)
+        return total if weights.ndim == 1 else total[: weights.shape[1]]
+
+    def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:
+        """The weighted sums of K[i, :] - origin[i] and of its square, in one pass."""
+        tiling = self._tiling((self.x, origin), (self.y, weights))
+        return tiling.fold_rows(_add_moments, lambda rows: (np.zeros(rows), np.zeros(rows)))
+
+    def map_row_blocks(self, reduce: Callable[[Array], Array], entries: int = 2**23) -> Array:
+        """Concatenate `reduce(K[block])` over blocks of rows of about `entries` entries."""
+        step = max(1, entries // len(self.y))
+        parts = [
+            reduce(Gram(self.kernel, self.x[at : at + step], self.y).dense())
+            for at in range(0, len(self.x), step)
+        ]
+        return namespace(parts).concatenate(parts)
+
+    def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Tiling:
+        return Tiling(self.kernel, left, right, numpy_safe=self.kernel.numpy_safe, tile=tile)
+
+    def _padded(self, weights: Array) -> Array:
+        """Add zero columns up to a bucket size, so that a new count does not recompile."""
+        weights = to_host(weights)
+        if weights.ndim == 1 or is_traced(self.kernel, self.x, self.y, weights):
+            return weights
+        columns = weights.shape[1]
+        extra = -columns % bucket(columns, 64, smallest=4, growth=2)
+        return np.pad(weights, ((0, 0), (0, extra))) if extra else weights
+
+
+# A tile is (points,), (points, weights) or (points, weights, units).
+def _block(kernel: Pairwise, left: Tile, right: Tile) -> Array:
+    block = kernel.pairwise(left[0], right[0])
+    return block if len(right) < 3 else block * (left[2][:, None] != right[2][None, :])
+
+
+def _product(block: Array, weights: Array) -> Array:
+    weights = weights.astype(block.dtype)
+    if weights.ndim == 1 and is_traced(block):
+        return (block * weights).sum(axis=1)  # XLA fuses this with the kernel's profile
+    return matmul(block, weights)
+
+
+def _add_product(kernel: Pairwise, total: Array, left: Tile, right: Tile) -> Array:
+    return total + _product(_block(kernel, left, right), right[1])
+
+
+def _quadratic(kernel: Pairwise, left: Tile, right: Tile) -> Array:
+    block = _block(kernel, left, right)
+    return (_product(block, right[1]) * left[1].astype(block.dtype)).sum(axis=0)
+
+
+def _add_moments(kernel: Pairwise, totals: tuple, left: Tile, right: Tile) -> tuple:
+    block = _block(kernel, left, right) - left[1][:, None]
+    return totals[0] + _product(block, right[1]), totals[1] + _product(block * block, right[1])

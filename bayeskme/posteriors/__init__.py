@@ -1,0 +1,1 @@
+"""Posteriors over functions, and their intervals and bands."""

@@ -1,0 +1,187 @@
+"""The default posterior: the embedding of a distribution with a Dirichlet-process prior."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import MAX_ENTRIES
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.randomness import Key, subset
+from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.posteriors.bands import Spread, beta_quantile
+from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
+from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.units import Units
+
+DEFAULT_STRENGTH = 0.5
+_SAMPLED_UNITS = 2048  # enough for extremes and correlations; means and variances use all
+_CENTRE_POINTS = 32
+
+
+class DirichletPosterior(GaussianProcess):
+    """The posterior over an embedding when its distribution has a Dirichlet-process prior.
+
+    With n units, prior strength a and centre P0, the mean is (a μ_P0 + n μ̂) / (a + n) and the
+    covariance is Cov(k(z, X), k(z', X)) / (a + n + 1) under the same mixture. There is no solve.
+    """
+
+    units: Units  # the data's, then the centre's points
+    observed: int = eqx.field(static=True)
+    strength: float = eqx.field(static=True)
+    effective_rows: Array
+
+    @staticmethod
+    def fit(
+        data: Units, strength: float = 0.0, centre: Embedding | None = None
+    ) -> "DirichletPosterior":
+        """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data."""
+        units = data
+        if strength:
+            centre = wide_centre(data.embedding) if centre is None else centre
+            units = data.joined(centre, strength / (strength + len(data)))
+        return DirichletPosterior(units, len(data), strength, _effective_rows(data))
+
+    @property
+    def embedding(self) -> Embedding:
+        """The posterior mean."""
+        return self.units.embedding
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.embedding.kernel
+
+    @property
+    def schema(self) -> Schema:  # type: ignore[override]
+        return self.embedding.schema
+
+    @property
+    def sites(self) -> Array:
+        sizes = self.units.sizes
+        return self.embedding.points[: sum(sizes[: self.observed]) if sizes else self.observed]
+
+    @property
+    def concentration(self) -> float:
+        return self.observed + self.strength
+
+    def expect(self, f: Callable[[Array], Array]) -> Expectation:
+        """The posterior over E f(X). `f` takes all rows at once, as in `Embedding.expect`.
+
+        It rests on the data alone: `f` need not be defined at the prior's points.
+        """
+        data = self.units.take(np.arange(self.observed))
+        values = apply_to_rows(f, data.embedding.points, self.schema)
+        return Expectation(data.average(values.reshape(len(values), -1).T), values.shape[1:])
+
+    def sample_embeddings(self, num_draws: int, *, key: Key) -> Embedding:
+        """Exact draws, as one `Embedding` with weights of shape `(num_draws, n)`."""
+        if checks.count(num_draws, "num_draws") * len(self.embedding.points) > MAX_ENTRIES:
+            raise ValueError(
+                f"`num_draws` times the number of rows is limited to {MAX_ENTRIES:,}. Take fewer "
+                "draws, or use `sample`, which has no such limit."
+            )
+        shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
+        return self.embedding.with_weights(self.units.spread_over_rows(shares))
+
+    def mean_at(self, z: Array) -> Array:
+        return self.embedding.at(z)
+
+    def variance_at(self, z: Array) -> Array:
+        return self.spread_at(z).variance / (self.concentration + 1)
+
+    def covariance_at(self, z: Array) -> Array:
+        mean, size = self.mean_at(z), len(self.units)
+        blocks = np.array_split(np.arange(size), -(-size * len(z) // 2**23))
+        roots = (self.root_at(z, mean, self.units.take(block)) for block in blocks)
+        return sum(root @ root.T for root in roots)
+
+    def rough_covariance_at(self, z: Array) -> Array:
+        sample = self.units.thinned(_SAMPLED_UNITS)
+        root = self.root_at(z, sample.embedding.at(z) / sample.shares.sum(), sample)
+        return root @ root.T * (len(self.units) / len(sample))
+
+    def root_at(self, z: Array, mean: Array, units: Units) -> Array:
+        """These units' columns of a root of the covariance."""
+        return (units.values(z) - mean[:, None]) * (units.shares / (self.concentration + 1)) ** 0.5
+
+    def spread_at(self, z: Array) -> Spread:
+        """How k(z, X), averaged within units, varies over them."""
+        sample = self.units if self.units.sizes else self.units.thinned(_SAMPLED_UNITS)
+        xp, shares = namespace(sample, z), sample.shares
+
+        def summarize(block: Array) -> Array:
+            values = sample.average(block)
+            mean = values @ shares / shares.sum()
+            variance = (values - mean[:, None]) ** 2 @ shares
+            return xp.stack([mean, variance, values.min(axis=1), values.max(axis=1)], axis=1)
+
+        mean, variance, low, high = sample.gram(z).map_row_blocks(summarize).T
+        if sample is not self.units:
+            shift, square = self.units.gram(z).moments(self.embedding.weights, mean)
+            mean, variance = mean + shift, xp.maximum(square - shift**2, 0)
+            # A sample can miss a rare extreme, but the variance shows how far out it must be.
+            low, high = xp.minimum(low, mean), xp.maximum(high, mean)
+            reach = [
+                xp.minimum(safe_divide(variance, gap), (variance * len(self.units)) ** 0.5)
+                for gap in (high - mean, mean - low)
+            ]
+            low, high = xp.minimum(low, mean - reach[0]), xp.maximum(high, mean + reach[1])
+        return Spread(mean, variance, low, high, self.concentration)
+
+    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
+        return self.bounds_from(self.spread_at(z), critical)
+
+    def bounds_from(self, spread: Spread, critical: Array) -> tuple[Array, Array]:
+        """The spread's bounds, widened to allow for mass that no row has hit yet."""
+        limits = self.kernel.bounds
+        lower, upper = spread.bounds(critical, limits)
+        if limits is None:
+            return lower, upper
+        xp, mean = namespace(spread, critical), spread.mean
+        unseen = beta_quantile(0.5, self.effective_rows, critical)
+        floor, ceiling = (mean + unseen * (limit - mean) for limit in limits)
+        return xp.minimum(lower, floor), xp.maximum(upper, ceiling)
+
+    def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
+        if len(self.units) > _SAMPLED_UNITS:  # by now the draws are Gaussian
+            return super().sample_at(z, num_draws, key)
+        shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
+        return shares @ self.units.values(z).T
+
+    def __repr__(self) -> str:
+        groups = f" in {self.observed:,} groups" if self.units.sizes else ""
+        return (
+            f"Dirichlet posterior over an embedding, from {len(self.sites):,} rows{groups} of "
+            f"{self.schema.width} column(s)\n  kernel  {self.kernel}"
+        )
+
+
+def wide_centre(data: Embedding) -> Embedding:
+    """Some of the rows, stretched about the median by heavy-tailed factors of either sign."""
+    xp = namespace(data.points)
+    rows = data.points[subset(len(data.points), 4096)]
+    table = standardize(rows)
+    chosen = rows[table.representatives(_CENTRE_POINTS)][
+        np.arange(_CENTRE_POINTS) % min(len(rows), _CENTRE_POINTS)
+    ]
+    levels = (np.arange(1, _CENTRE_POINTS + 1) * (5**0.5 - 1) / 2) % 1
+    factors = (-1) ** np.arange(_CENTRE_POINTS) / np.sqrt(levels)
+    stretched = table.centre + factors[:, None] * (chosen - table.centre)
+    points = xp.where(data.schema.categorical, chosen, stretched)
+    return Embedding(data.kernel, points, np.full(len(points), 1 / len(points)), data.schema)
+
+
+def _effective_rows(data: Units) -> Array:
+    """How many independent rows would pin the embedding down as well as these units do."""
+    if data.sizes is None:
+        return np.float64(len(data))
+    xp, points = namespace(data), data.embedding.points
+    probes = points[standardize(points).representatives(32)]
+    block = data.gram(probes).dense()
+    ratio = safe_divide(block.var(axis=1).sum(), data.average(block).var(axis=1).sum())
+    return xp.clip((len(data) - 1) * ratio, len(data), len(points))

@@ -1,0 +1,88 @@
+"""The posterior over an expectation E f(X)."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from bayeskme.interop.arviz import to_arviz
+from bayeskme.interop.plots import axes
+from bayeskme.numerics import checks
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import Key, draw, normal
+from bayeskme.posteriors.bands import Spread, pointwise_critical
+
+
+def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
+    """Dirichlet draws, with shape `(num_draws, len(concentrations))`."""
+    shape = num_draws, len(concentrations)
+    if is_traced(concentrations):
+        seed = draw(key, (), lambda rng: np.float64(rng.integers(2**24))).astype("uint32")
+        return jax.random.dirichlet(jax.random.key(seed), concentrations, (num_draws,))
+    gammas = draw(key, shape, lambda rng: rng.standard_gamma(concentrations, shape))
+    return gammas / gammas.sum(axis=1, keepdims=True)
+
+
+class Expectation(eqx.Module):
+    """The posterior over E f(X), under Dirichlet weights on the units' `values` of f."""
+
+    values: Array  # (outputs, units)
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if not is_traced(self.values) and not np.isfinite(self.values).all():
+            raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
+
+    @property
+    def mean(self) -> Array:
+        return self._shaped(self.values.mean(axis=1))
+
+    @property
+    def variance(self) -> Array:
+        return self._shaped(self.values.var(axis=1) / (self.values.shape[1] + 1))
+
+    def interval(self, prob: float = 0.95) -> tuple[Array, Array]:
+        """`(lower, upper)` for each output of f. It follows the skew of the values."""
+        v = self.values
+        spread = Spread(v.mean(axis=1), v.var(axis=1), v.min(axis=1), v.max(axis=1), v.shape[1])
+        xp = namespace(v)
+        # An indicator that never fired still has a probability above 0.
+        binary = ((v == 0) | (v == 1)).all(axis=1)
+        spread = spread._replace(
+            low=xp.where(binary, 0, spread.low), high=xp.where(binary, 1, spread.high)
+        )
+        limits = xp.where(binary, 0, -xp.inf), xp.where(binary, 1, xp.inf)
+        lower, upper = spread.bounds(pointwise_critical(checks.probability(prob)), limits)
+        return self._shaped(lower), self._shaped(upper)
+
+    def sample(self, num_draws: int, *, key: Key) -> Array:
+        """Draws, with shape `(num_draws, ...)`."""
+        units = self.values.shape[1]
+        if checks.count(num_draws, "num_draws") * units <= 2**25 or units < 2048:
+            draws = dirichlet_shares(np.ones(units), num_draws, key) @ self.values.T
+        else:  # by now the draws are Gaussian
+            mean = self.values.mean(axis=1)
+            root = namespace(mean).linalg.qr(self.values.T - mean, mode="r")
+            draws = mean + normal(key, (num_draws, len(root))) @ root / (units * (units + 1)) ** 0.5
+        return draws.reshape(num_draws, *self.shape)
+
+    def to_arviz(self, num_draws: int = 1000, *, key: Key = 0) -> Any:
+        """Draws for ArviZ, named "expectation"."""
+        return to_arviz({"posterior": {"expectation": self.sample(num_draws, key=key)}})
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw a histogram of each output's posterior."""
+        ax = axes(ax)
+        ax.hist(self.sample(4000, key=0).reshape(4000, -1), 60, density=True, histtype="step")
+        ax.set(xlabel="E f(X)", ylabel="posterior density")
+        return ax
+
+    def __repr__(self) -> str:
+        if is_traced(self.values):
+            return "Expectation (traced)"
+        rows = zip(*map(np.ravel, (self.mean, *self.interval())), strict=True)
+        return "\n".join(f"E f(X) = {m:.5g}, 95% interval [{a:.5g}, {b:.5g}]" for m, a, b in rows)
+
+    def _shaped(self, values: Array) -> Array:
+        return values.reshape(self.shape)[()]

@@ -1,0 +1,180 @@
+"""Bayesian learning of a Gaussian-kernel embedding and its lengthscale (Flaxman et al., 2016)."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.radial import Gaussian
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import read, read_samples
+from bayeskme.numerics.optimize import minimize_on_log_grid
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.ridge import Ridge
+from bayeskme.numerics.robust import standardize
+from bayeskme.posteriors.conjugate import ConditionedProcess
+
+_LANDMARKS = 50
+_WIDTH = 2.0  # η, in units of the starting lengthscale
+
+
+class Convolved(Kernel):
+    """r(x, y) = ∫ k(x, u) k(u, y) exp(-‖u‖² / 2η²) du, for a Gaussian k of lengthscale θ.
+
+    Rows are measured as (x - centre) / unit. Unlike those of GP(0, k), draws of GP(0, r) lie in
+    the Hilbert space of k.
+    """
+
+    lengthscale: Array
+    width: Array
+    centre: Array
+    unit: Array
+
+    def pairwise(self, x: Array, y: Array) -> Array:
+        # The ‖x + y‖² in the closed form is 2‖x‖² + 2‖y‖² - ‖x - y‖², so r is a windowed Gaussian.
+        spread = self.lengthscale**2 + 2 * self.width**2
+        narrowing = (2 * self.lengthscale**2 * spread / (2 * self.width**2)) ** 0.5
+        core = Gaussian().with_lengthscale(narrowing * self.unit).pairwise(x, y)
+        return self.diagonal(x)[:, None] ** 0.5 * core * self.diagonal(y) ** 0.5
+
+    def diagonal(self, x: Array) -> Array:
+        xp = namespace(self, x)
+        volume = 2 * math.pi / (2 / self.lengthscale**2 + 1 / self.width**2)
+        norms = (((x - self.centre) / self.unit) ** 2).sum(axis=1)
+        log_amplitude = xp.isfinite(self.unit).sum() / 2 * xp.log(volume)
+        return xp.exp(log_amplitude - norms / (self.lengthscale**2 + 2 * self.width**2))
+
+    @property
+    def numpy_safe(self) -> bool:
+        return True
+
+
+def flaxman_log_likelihood(
+    x: Any, landmarks: Any, lengthscale: Any, noise: Any, *, width: Any = _WIDTH
+) -> Array:
+    """The log marginal pseudolikelihood of a lengthscale θ and a noise variance τ².
+
+    The prior's window is centred on 0 with standard deviation `width`, so centre the data.
+    There must be at least as many `landmarks` as columns.
+    """
+    (points, sites), schema = read_samples({"x": x, "landmarks": landmarks})
+    Gaussian().bind(schema)
+    checks.enough_rows(len(sites), "landmarks", schema.width, f"{schema.width} columns")
+    given = {"lengthscale": lengthscale, "width": width, "noise": noise}
+    lengthscale, width, noise = (checks.positive(value, name) for name, value in given.items())
+    return _log_likelihood(points, sites, lengthscale, width)(noise)
+
+
+def flaxman_model(x: Any) -> None:
+    """A NumPyro model of the lengthscale, for NUTS. `x` must be concrete.
+
+    Sites: "scale" multiplies the default kernel's lengthscales, giving "lengthscale"; "noise" is τ².
+    """
+    import numpyro
+    import numpyro.distributions as dist
+
+    points, schema = read(x, "x")
+    start = _require_gaussian(choose_kernel(None, [points], schema))
+    rows, landmarks = _hold_out(points, start.lengthscale)
+    scale = numpyro.sample("scale", dist.LogNormal(-1.0, 1.5))
+    noise = numpyro.sample("noise", dist.LogNormal(-3.0, 3.0))
+    numpyro.deterministic("lengthscale", scale * start.lengthscale)
+    numpyro.factor("pseudolikelihood", _log_likelihood(rows, landmarks, scale, _WIDTH)(noise))
+
+
+def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> ConditionedProcess:
+    """The posterior at the best noise, and also the best lengthscale if `learn`."""
+    kernel, points, n = _require_gaussian(plain.kernel), plain.points, len(plain.points)
+    unit = namespace(kernel).broadcast_to(kernel.lengthscale, points.shape[1:])
+    scale = np.float64(1)
+    noise = None if regularization is None else n**2 * regularization
+    if learn or noise is None:
+        rows, landmarks = _hold_out(points, unit)
+
+        def best_noise(scale: Array) -> tuple[Array, Array]:
+            likelihood = _log_likelihood(rows, landmarks, scale, _WIDTH)
+            best = (
+                minimize_on_log_grid(lambda t: -likelihood(t), 1e-10, 10.0)
+                if noise is None
+                else noise
+            )
+            return best, -likelihood(best)
+
+        if learn:
+            stack = namespace(points).stack
+            scale = minimize_on_log_grid(
+                lambda s: stack([best_noise(t)[1] for t in s]), 0.005, 5.0, size=15
+            )
+            kernel = kernel.with_lengthscale(scale * kernel.lengthscale)
+        noise = best_noise(scale)[0]
+    prior = Convolved(scale, np.float64(_WIDTH), standardize(points).centre, unit)
+    ridge = Ridge.cholesky(Gram(prior, points).dense(), noise / n)
+    weights = ridge.solve(Gram(kernel, points) @ plain.weights)
+    return ConditionedProcess(
+        "flaxman", kernel, Embedding(prior, points, weights, plain.schema), ridge
+    )
+
+
+def _require_gaussian(kernel: Kernel) -> Gaussian:
+    if not isinstance(kernel, Gaussian):
+        raise TypeError(f"Flaxman's model needs numbers and a Gaussian `kernel`, not {kernel}.")
+    return kernel
+
+
+def _hold_out(points: Array, unit: Array) -> tuple[Array, Array]:
+    """Centred rows in these units, split into data and landmarks; ignored columns are dropped."""
+    table = standardize(points)
+    rows = ((points - table.centre) / unit)[table.row_order()]
+    if not is_traced(rows):
+        rows = rows[:, np.isfinite(np.broadcast_to(unit, table.scale.shape))]
+    n, width = rows.shape
+    if width == 0:
+        raise ValueError("`x` is constant, so Flaxman's model has nothing to learn from.")
+    checks.enough_rows(n, "x", width + 3, "Flaxman's pseudolikelihood")
+    held = np.isin(np.arange(n), subset(n, max(width + 1, min(_LANDMARKS, n // 4))))
+    return rows[~held], rows[held]
+
+
+def _log_likelihood(
+    x: Array, landmarks: Array, lengthscale: Array, width: Array
+) -> Callable[[Array], Array]:
+    """The pseudolikelihood as a vectorised function of the noise."""
+    xp, (n, d), m = namespace(x, landmarks, lengthscale, width), x.shape, len(landmarks)
+    offsets = x[:, None, :] - landmarks
+    distances = (offsets**2).sum(axis=2)
+    log_features = -distances / (2 * lengthscale**2)
+    # The Jacobian underflows at small lengthscales, so its largest factor is taken out.
+    moving = xp.where(distances > 0, log_features, -xp.inf)
+    largest = moving.max(axis=1, keepdims=True)
+    jacobian = offsets * xp.exp(moving - largest)[:, :, None]
+    metric = jacobian.swapaxes(1, 2) @ jacobian
+    floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2)
+    log_volume = xp.linalg.slogdet(metric + floor[:, None, None] * np.eye(d))[1].sum() / 2
+    log_volume += d * (largest.sum() - 2 * n * xp.log(lengthscale))
+
+    features = xp.exp(log_features)
+    mean = features.mean(axis=0)
+    scatter = ((features - mean) ** 2).sum()
+    prior = Gram(Convolved(lengthscale, width, np.zeros(d), np.ones(d)), landmarks).dense()
+
+    def at(noise: Array) -> Array:
+        xp = namespace(prior, noise)
+        jitter = 4 * xp.finfo(prior.dtype).eps * prior.trace()
+        root = xp.linalg.cholesky(
+            prior + (xp.asarray(noise)[..., None, None] / n + jitter) * np.eye(m)
+        )
+        fit = (
+            xp.linalg.solve(root, xp.broadcast_to(mean[:, None], (*root.shape[:-1], 1))) ** 2
+        ).sum(axis=(-2, -1))
+        log_determinant = 2 * xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(axis=-1)
+        constant = n * m * math.log(2 * math.pi) + m * math.log(n)
+        within = m * (n - 1) * xp.log(noise) + scatter / noise
+        return log_volume - (constant + log_determinant + fit + within) / 2
+
+    return at

@@ -1,0 +1,84 @@
+"""A weighted sample whose independent units are rows, or groups of rows."""
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import subset
+
+
+class Units(eqx.Module):
+    """The embedding's rows, sorted by unit; unit g has `sizes[g]` equally weighted rows.
+
+    `sizes=None` makes every row a unit.
+    """
+
+    embedding: Embedding
+    sizes: tuple[int, ...] | None = eqx.field(static=True, default=None)
+
+    @staticmethod
+    def of(plain: Embedding, labels: np.ndarray | None) -> "Units":
+        """Give each labelled group the same total weight."""
+        if labels is None:
+            return Units(plain)
+        sizes = np.unique(labels, return_counts=True)[1]
+        points = plain.points[np.argsort(labels, kind="stable")]
+        weights = np.repeat(1 / (len(sizes) * sizes), sizes)
+        return Units(Embedding(plain.kernel, points, weights, plain.schema), tuple(sizes.tolist()))
+
+    def __len__(self) -> int:
+        return len(self.sizes or self.embedding.points)
+
+    @property
+    def shares(self) -> Array:
+        """Each unit's total weight."""
+        weights = self.embedding.weights
+        return weights if self.sizes is None else self.average(weights) * np.array(self.sizes)
+
+    def average(self, values: Array) -> Array:
+        """Average the last axis, which runs over rows, within each unit."""
+        if self.sizes is None:
+            return values
+        sizes = np.array(self.sizes)
+        if is_traced(values):
+            labels = np.repeat(np.arange(len(sizes)), sizes)
+            return jax.ops.segment_sum(values.T, labels, len(sizes)).T / sizes
+        return np.add.reduceat(values, np.cumsum(sizes) - sizes, axis=-1) / sizes
+
+    def spread_over_rows(self, shares: Array) -> Array:
+        """Row weights from unit weights, along the last axis."""
+        if self.sizes is None:
+            return shares
+        sizes = np.array(self.sizes)
+        return namespace(shares).repeat(shares / sizes, sizes, axis=-1)
+
+    def values(self, z: Array) -> Array:
+        """Each unit's embedding at each row of z, with shape `(len(z), units)`."""
+        return self.gram(z).map_row_blocks(self.average)
+
+    def gram(self, z: Array) -> Gram:
+        return Gram(self.embedding.kernel, z, self.embedding.points)
+
+    def take(self, chosen: np.ndarray) -> "Units":
+        """The units at these increasing positions, with their weights unchanged."""
+        rows, sizes = chosen, None
+        if self.sizes is not None:
+            rows = np.repeat(np.isin(np.arange(len(self)), chosen), self.sizes).nonzero()[0]
+            sizes = tuple(self.sizes[g] for g in chosen)
+        e = self.embedding
+        return Units(Embedding(e.kernel, e.points[rows], e.weights[rows], e.schema), sizes)
+
+    def thinned(self, size: int) -> "Units":
+        """At most `size` of the units, chosen at random."""
+        return self if len(self) <= size else self.take(subset(len(self), size))
+
+    def joined(self, other: Embedding, share: Array) -> "Units":
+        """These units with total weight 1 - share, then each point of `other` as a unit."""
+        sizes = self.sizes and self.sizes + (1,) * len(other.points)
+        mine, xp = self.embedding, namespace(self, other, share)
+        points = xp.concatenate([mine.points, other.points])
+        weights = xp.concatenate([(1 - share) * mine.weights, share * other.weights])
+        return Units(Embedding(mine.kernel, points, weights, other.schema), sizes)

@@ -1,0 +1,120 @@
+"""The posterior over the difference of two embeddings."""
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.randomness import Key, draw
+from bayeskme.posteriors.dirichlet import DirichletPosterior
+from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.units import Units
+
+
+class Witness(GaussianProcess):
+    """The posterior over μ_x - μ_y: positive where x has more mass, negative where y has.
+
+    `matched` lists, for each sample, the positions of the units that appear in both.
+    """
+
+    first: DirichletPosterior
+    second: DirichletPosterior
+    matched: tuple[tuple[int, ...], ...] | None = eqx.field(static=True)
+
+    @staticmethod
+    def between(x: Embedding, y: Embedding, labels: list[np.ndarray] | None) -> "Witness":
+        """From two plain embeddings in the same schema, and each row's unit if grouped."""
+        if labels is None:
+            return Witness(DirichletPosterior.fit(Units(x)), DirichletPosterior.fit(Units(y)), None)
+        first, second = (
+            DirichletPosterior.fit(Units.of(*pair)) for pair in zip((x, y), labels, strict=True)
+        )
+        shared, *positions = np.intersect1d(*map(np.unique, labels), return_indices=True)
+        return Witness(
+            first, second, tuple(tuple(p.tolist()) for p in positions) if len(shared) else None
+        )
+
+    @property
+    def embedding(self) -> Embedding:
+        """The posterior mean."""
+        return self.first.embedding - self.second.embedding
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.first.kernel
+
+    @property
+    def schema(self) -> Schema:  # type: ignore[override]
+        return self.first.schema
+
+    @property
+    def sites(self) -> Array:
+        return namespace(self).concatenate([self.first.sites, self.second.sites])
+
+    @property
+    def label(self) -> str:
+        return "witness"
+
+    @property
+    def signed(self) -> bool:
+        return True
+
+    def mean_at(self, z: Array) -> Array:
+        return self.first.mean_at(z) - self.second.mean_at(z)
+
+    def variance_at(self, z: Array) -> Array:
+        a, b = self._matched_roots(z)
+        variance = self.first.variance_at(z) + self.second.variance_at(z) - 2 * (a * b).sum(axis=1)
+        return namespace(variance).maximum(variance, 0)
+
+    def covariance_at(self, z: Array) -> Array:
+        return self.first.covariance_at(z) + self.second.covariance_at(z) - self._shared(z)
+
+    def rough_covariance_at(self, z: Array) -> Array:
+        if self.matched:
+            return self.covariance_at(z)
+        return self.first.rough_covariance_at(z) + self.second.rough_covariance_at(z)
+
+    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
+        """Each sample's own margins, added in quadrature with their correlation."""
+        x, y = self.first.spread_at(z), self.second.spread_at(z)
+        x_low, x_high = self.first.bounds_from(x, critical)
+        y_low, y_high = self.second.bounds_from(y, critical)
+        a, b = self._matched_roots(z)
+        deviations = safe_sqrt(x.variance / (x.count + 1)) * safe_sqrt(y.variance / (y.count + 1))
+        # Few pairs overstate a strong correlation too often.
+        correlation = safe_divide((a * b).sum(axis=1), deviations) * (1 - 1 / min(x.count, y.count))
+
+        def margin(u: Array, v: Array) -> Array:
+            return safe_sqrt(u**2 + v**2 - 2 * correlation * u * v)
+
+        mean = x.mean - y.mean
+        return mean - margin(x.mean - x_low, y_high - y.mean), mean + margin(
+            x_high - x.mean, y.mean - y_low
+        )
+
+    def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
+        if self.matched:
+            return super().sample_at(z, num_draws, key)
+        seeds = draw(key, (2,), lambda rng: rng.integers(2**24, size=2)).astype("uint32")
+        return self.first.sample_at(z, num_draws, seeds[0]) - self.second.sample_at(
+            z, num_draws, seeds[1]
+        )
+
+    def _matched_roots(self, z: Array) -> list[Array]:
+        if self.matched is None:
+            return [np.zeros((len(z), 0))] * 2
+        return [
+            side.root_at(z, side.mean_at(z), side.units.take(np.array(positions)))
+            for side, positions in zip((self.first, self.second), self.matched, strict=True)
+        ]
+
+    def _shared(self, z: Array) -> Array:
+        a, b = self._matched_roots(z)
+        return a @ b.T + b @ a.T
+
+    def __repr__(self) -> str:
+        sizes = len(self.first.sites), len(self.second.sites)
+        return f"Posterior over the witness μ_x - μ_y, from {sizes[0]:,} and {sizes[1]:,} rows\n  kernel  {self.kernel}"
