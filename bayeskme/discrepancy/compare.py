@@ -15,7 +15,7 @@ from bayeskme.numerics.inputs import read_samples, read_weights
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import p_value, splits
-from bayeskme.posteriors.bands import pointwise_critical, student_critical
+from bayeskme.posteriors.bands import Spread, pointwise_critical, student_critical
 from bayeskme.posteriors.witness import Witness
 
 
@@ -36,7 +36,7 @@ class Comparison(eqx.Module):
     witness: Witness
     null: Array
     scores: tuple[Array, Array]
-    signal_variance: Array  # the part of the estimate's variance that grows with the difference
+    influence: Spread  # of each unit on the estimate, to first order
 
     @property
     def kernel(self) -> Kernel:
@@ -52,15 +52,20 @@ class Comparison(eqx.Module):
         units = min(self.witness.first.observed, self.witness.second.observed)
         critical = student_critical(pointwise_critical(checks.probability(prob)), units - 1)
         noise = safe_sqrt(self.null.var())
-        slope = critical**2 * safe_divide(self.signal_variance, xp.maximum(estimate, noise))
+        below, above = self.influence.bounds(critical, None)
         centre = xp.maximum(estimate, 0)
 
-        def reach(null_margin: Array) -> Array:
-            return safe_sqrt(slope**2 / 4 + slope * centre + null_margin**2)
+        def solve(signal_margin: Array, null_margin: Array, side: int) -> Array:
+            """The θ with (centre - θ)² = null_margin² + slope θ."""
+            slope = safe_divide(signal_margin**2, xp.maximum(estimate, noise))
+            return (
+                centre
+                + slope / 2
+                + side * safe_sqrt(slope**2 / 4 + slope * centre + null_margin**2)
+            )
 
         skewed = xp.maximum(xp.quantile(self.null, (1 + prob) / 2), critical * noise)
-        lower = centre + slope / 2 - reach(skewed)
-        upper = centre + slope / 2 + reach(critical * noise)
+        lower, upper = solve(below, skewed, -1), solve(above, critical * noise, 1)
         return xp.where(lower > 0, lower, xp.minimum(estimate, 0))[()], upper
 
     def over_represented(self, count: int = 5) -> Array:
@@ -128,30 +133,24 @@ def compare(
     plain = [
         Embedding(kernel, s.astype(float), read_weights(None, len(s)), schema) for s in samples
     ]
-    witness = Witness.between(*plain, None if groups is None else list(design))
+    witness = Witness.between(plain[0], plain[1], None if groups is None else list(design))
     return Comparison(
         statistics[0],
         p_value(statistics, rounding_error(gram, design)),
         witness,
         statistics[1:],
         (values[:rows], values[rows:]),
-        _signal_variance(values, design),
+        _influence(values, design),
     )
 
 
-def _signal_variance(values: Array, design: Design) -> Array:
-    """The first-order variance of MMD², from each unit's influence on it."""
-    xp, rows = namespace(values), len(design.x)
-    weighted = []
-    for sign, part, weights, count in zip(
-        (1, -1),
-        xp.split(values, [rows]),
-        np.split(design.row_weights, [rows]),
-        design.counts,
-        strict=True,
-    ):
-        weighted.append(
-            sign * weights * (part - weights @ part / count) / (count * (count - 1)) ** 0.5
-        )
-    length = {} if xp is np else {"length": int(design.units.max()) + 1}
-    return 4 * (xp.bincount(design.units, xp.concatenate(weighted), **length) ** 2).sum()
+def _influence(values: Array, design: Design) -> Spread:
+    """How the units' first-order effects on MMD² vary, given the witness at each row."""
+    xp, rows, effects = namespace(values), len(design.x), []
+    parts, weights = xp.split(values, [rows]), np.split(design.row_weights, [rows])
+    for sign, part, weight, count in zip((2, -2), parts, weights, design.counts, strict=True):
+        effects.append(sign * weight * (part - weight @ part / count) / count)
+    size = int(design.units.max()) + 1
+    length = {} if xp is np else {"length": size}
+    scaled = size * xp.bincount(design.units, xp.concatenate(effects), **length)
+    return Spread(0.0, scaled.var(), scaled.min(), scaled.max(), size)

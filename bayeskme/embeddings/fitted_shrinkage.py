@@ -1,19 +1,21 @@
 """The default shrinkage: towards distributions fitted to the data, by cross-validated amounts."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
 import numpy as np
 
+from bayeskme.embeddings import smoothers
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt, scientific
-from bayeskme.numerics.randomness import quasi_uniform
-from bayeskme.numerics.ridge import cholesky
+from bayeskme.numerics.precision import Array, namespace, safe_divide, scientific
+from bayeskme.numerics.randomness import generator, quasi_uniform, subset
 from bayeskme.numerics.robust import standardize
 
 _POINTS = 2048  # per fitted distribution
 _FOLDS = 10
-_BLURS = (1.0, 0.5)  # 1 is a Gaussian; less keeps some of each row, so clusters and skew survive
 _MIN_ROWS = 6  # below this, cross-validation is noise
-MARGIN = 1.0
+_CAUTION = 1.0  # standard errors taken off each estimated gain
 
 
 def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
@@ -26,27 +28,27 @@ def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
     xp, n = namespace(plain), len(plain.points)
     if n < _MIN_ROWS:
         return plain, np.float64(0)
-    table = standardize(plain.points)
-    rows = xp.asarray(plain.points)[table.row_order()]
-    fit = _Fitter(plain, table.column_order())
-    # With more rows than points, a fitted distribution would be the noisier of the two.
-    blurs = _BLURS if n <= _POINTS // 2 else ()
-    targets = [fit(rows, blur) for blur in blurs]
+    fitter = _Fitter(plain)
+    # With about as many rows as points, a fitted distribution is no less noisy than the data.
+    kinds = (smoothers.gaussian, smoothers.elliptical, smoothers.local) if 2 * n <= _POINTS else ()
+    targets = [fitter.fit(kind, np.arange(n)) for kind in kinds]
 
-    own = plain.at(rows)
-    diagonal = Gram(plain.kernel, rows).diagonal()
-    at_rows = [target.at(rows) for target in targets]
-    optimism = [(diagonal - own) / (n - 1), 0 * own]
-    optimism += [seen - fit.held_out(rows, blur) for seen, blur in zip(at_rows, blurs, strict=True)]
-    gains = optimism[0] - xp.stack(optimism[1:])
+    own = plain.at(fitter.rows)
+    seen = xp.stack([0 * own, *(target.at(fitter.rows) for target in targets)])
+    fresh = xp.stack([0 * own, *(fitter.held_out(kind) for kind in kinds)])
+    gains = (Gram(plain.kernel, fitter.rows).diagonal() - own) / (n - 1) - (seen - fresh)
+    gain = gains.mean(axis=1) - _CAUTION * gains.std(axis=1) / n**0.5
 
-    with_plain = xp.stack([0 * own, *at_rows]).mean(axis=1)
-    products = [[a.inner(b) if a is not b else a.squared_norm() for b in targets] for a in targets]
-    among = xp.pad(xp.asarray(products).reshape(len(blurs), len(blurs)), (1, 0))
-    curvature = among - with_plain[:, None] - with_plain + own.mean()
+    size = len(targets)
+    upper = [
+        a.inner(b) if i <= j else 0.0 for i, a in enumerate(targets) for j, b in enumerate(targets)
+    ]
+    among = xp.pad(xp.asarray(upper).reshape(size, size), (1, 0))
+    with_plain = seen.mean(axis=1)
+    curvature = among + xp.triu(among, 1).T - with_plain[:, None] - with_plain + own.mean()
 
-    gain = gains.mean(axis=1) - MARGIN * gains.std(axis=1) / n**0.5
     amounts = _minimize_on_simplex(curvature, gain)
+    amounts = amounts * _stein_factor(Gram(plain.kernel, fitter.rows[subset(n, 256)]).dense())
     result = (1 - amounts.sum()) * plain
     for amount, target in zip(amounts[1:], targets, strict=True):
         if xp is not np or amount > 0:
@@ -54,47 +56,50 @@ def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
     return result, amounts.sum()
 
 
+def _stein_factor(matrix: Array) -> Array:
+    """1 - (2/p)², or 0: no shrinkage is safe if the noise has p ≤ 2 effective dimensions."""
+    centred = matrix - matrix.mean(axis=0) - matrix.mean(axis=1)[:, None] + matrix.mean()
+    inverse_dimension = safe_divide((centred**2).sum(), centred.trace() ** 2)
+    return namespace(matrix).maximum(1 - (2 * inverse_dimension) ** 2, 0)
+
+
 class _Fitter:
-    """Fits blurred copies of the rows, with the rows' mean and a Ledoit-Wolf covariance."""
+    """Runs smoothers on the rows, in an order and in units that only their contents decide."""
 
-    def __init__(self, plain: Embedding, column_order: Array) -> None:
-        self.plain, self.order = plain, column_order
-        half = scientific().special.ndtri(quasi_uniform(_POINTS // 2, plain.schema.width))
-        self.normals = np.concatenate([half, -half])
+    def __init__(self, plain: Embedding) -> None:
+        xp, table = namespace(plain), standardize(plain.points)
+        self.plain, self.table, self.columns = plain, table, table.column_order()
+        self.rows = xp.asarray(plain.points)[table.row_order()]
+        numeric = table.values * ~plain.schema.categorical
+        self.standardized = xp.asarray(numeric)[table.row_order()][:, self.columns]
 
-    def __call__(self, rows: Array, blur: float) -> Embedding:
-        xp, n = namespace(rows, self.order), len(rows)
-        numeric = ~self.plain.schema.categorical
-        mean, scale = rows.mean(axis=0), safe_sqrt(rows.var(axis=0)) * numeric
-        scale = xp.where(rows.max(axis=0) > rows.min(axis=0), scale, 0)
-        root = _correlation_root(safe_divide(rows - mean, scale)[:, self.order])
-        noise = (self.normals @ root.T)[:, xp.argsort(self.order)] * scale
-        parents = np.tile(np.arange(_POINTS // 2) * n // (_POINTS // 2), 2)
-        points = mean + (1 - blur**2) ** 0.5 * (rows[parents] - mean) + blur * noise
-        # Staying within each column's range keeps positive or bounded data so.
-        points = xp.where(
-            numeric, xp.clip(points, rows.min(axis=0), rows.max(axis=0)), rows[parents]
-        )
-        weights = 1 / (n * np.bincount(parents)[parents])
-        return Embedding(self.plain.kernel, points, weights, self.plain.schema)
+    def fit(self, smoother: Callable, kept: np.ndarray) -> Embedding:
+        xp, schema, rows = namespace(self.plain), self.plain.schema, self.rows[kept]
+        parents = np.tile(np.arange(_POINTS // 2) * len(kept) // (_POINTS // 2), 2)
+        cloud = smoother(self.standardized[kept], parents, _noise(schema.width))
+        points = self.table.centre + self.table.scale * cloud[:, xp.argsort(self.columns)]
+        weights = 1 / (len(kept) * np.bincount(parents)[parents])
+        # Keep the rows' mean, which is all that a wide kernel sees, and each column's range.
+        for _ in range(4):
+            points = points + rows.mean(axis=0) - weights @ points
+            points = xp.clip(points, rows.min(axis=0), rows.max(axis=0))
+        points = xp.where(schema.categorical, rows[parents], points)
+        return Embedding(self.plain.kernel, points, weights, schema)
 
-    def held_out(self, rows: Array, blur: float) -> Array:
+    def held_out(self, smoother: Callable) -> Array:
         """At each row, the value of the distribution fitted without that row's fold."""
-        fold = np.arange(len(rows)) % _FOLDS
-        values = [self(rows[fold != k], blur).at(rows[fold == k]) for k in np.unique(fold)]
+        fold = generator(0).permutation(len(self.rows)) % _FOLDS
+        values = [
+            self.fit(smoother, (fold != k).nonzero()[0]).at(self.rows[fold == k])
+            for k in np.unique(fold)
+        ]
         return namespace(values).concatenate(values)[np.argsort(np.argsort(fold, kind="stable"))]
 
 
-def _correlation_root(standardized: Array) -> Array:
-    """The Cholesky factor of the Ledoit-Wolf correlation matrix."""
-    xp, n = namespace(standardized), len(standardized)
-    sample = standardized.T @ standardized / n
-    identity = xp.diag(sample.diagonal())
-    squares = standardized**2
-    variances = (squares.T @ squares / n - sample**2) / n
-    weight = safe_divide(variances.sum() - variances.trace(), ((sample - identity) ** 2).sum())
-    shrunk = sample + xp.clip(weight, 0, 1) * (identity - sample)
-    return cholesky(shrunk, 1e4 * xp.finfo(sample.dtype).eps)
+@lru_cache(maxsize=4)
+def _noise(width: int) -> np.ndarray:
+    half = scientific().special.ndtri(quasi_uniform(_POINTS // 2, smoothers.MAX_NEIGHBOURS + width))
+    return np.concatenate([half, -half])
 
 
 def _minimize_on_simplex(curvature: Array, gain: Array) -> Array:

@@ -93,7 +93,7 @@ class Gram:
 
     def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:
         """The weighted sums of K[i, :] - origin[i] and of its square, in one pass."""
-        tiling = self._tiling((self.x, origin), (self.y, weights))
+        tiling = self._tiling((self.x, origin), (self.y, weights**0.5))
         return tiling.fold_rows(_add_moments, lambda rows: (np.zeros(rows), np.zeros(rows)))
 
     def map_row_blocks(self, reduce: Callable[[Array], Array], entries: int = 2**23) -> Array:
@@ -141,5 +141,6 @@ def _quadratic(kernel: Pairwise, left: Tile, right: Tile) -> Array:
 
 
 def _add_moments(kernel: Pairwise, totals: tuple, left: Tile, right: Tile) -> tuple:
-    block = _block(kernel, left, right) - left[1][:, None]
-    return totals[0] + _product(block, right[1]), totals[1] + _product(block * block, right[1])
+    scaled = (_block(kernel, left, right) - left[1][:, None]) * right[1]
+    squares = namespace(scaled).einsum("ij,ij->i", scaled, scaled)
+    return totals[0] + matmul(scaled, right[1]), totals[1] + squares

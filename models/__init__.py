@@ -1,0 +1,1 @@
+"""Models and simulators with known answers, for tests, notebooks and benchmarks."""
