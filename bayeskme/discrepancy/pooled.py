@@ -36,11 +36,11 @@ class Design(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, int]:
-        return np.count_nonzero(np.bincount(self.x)), np.count_nonzero(np.bincount(self.y))
+        return len(np.unique(self.x)), len(np.unique(self.y))
 
     @property
     def pairs(self) -> int:
-        return sum(self.counts) - np.count_nonzero(np.bincount(self.units))
+        return sum(self.counts) - len(np.unique(self.units))
 
     @property
     def row_weights(self) -> np.ndarray:

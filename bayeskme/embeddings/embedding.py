@@ -34,6 +34,7 @@ class Embedding(eqx.Module):
     covariances: Array | None = eqx.field(default=None, kw_only=True)
 
     __array_ufunc__: ClassVar[None] = None  # so that `np.float64(2) * e` reaches __rmul__
+    __hash__ = object.__hash__  # so that `jax.jit(e)` works
 
     def __call__(self, z: Any) -> Array:
         """The values at the rows of `z`, with shape `(..., len(z))`."""
@@ -189,7 +190,7 @@ class Embedding(eqx.Module):
 
 
 def embed(x: Any, *, kernel: Kernel | None = None, weights: Any = None) -> Embedding:
-    """Embed a sample: the mean of k(x_i, ·), or its sum under signed `weights` of shape (..., n)."""
+    """Embed a sample: the mean of k(x_i, ·), or its sum under signed (..., n) `weights`."""
     points, schema = read(x, "x")
     kernel = choose_kernel(kernel, [points], schema)
     return Embedding(kernel, points, read_weights(weights, len(points)), schema)

@@ -11,7 +11,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.optimize import minimize_on_log_grid
-from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide
 from bayeskme.numerics.ridge import Ridge, SpectralRidge
 
 SPECTRAL_LIMIT = 5_000  # rows; the eigendecomposition takes half a minute there
@@ -29,9 +29,7 @@ class Shrunk(Embedding):
     regularization: Array
 
     def __repr__(self) -> str:
-        amount = (
-            self.amount if eqx.is_array(self.amount) and self.amount.ndim else f"{self.amount:.3g}"
-        )
+        amount = self.amount if is_traced(self.amount) or self.amount.ndim else f"{self.amount:.3g}"
         return f"{super().__repr__()}\n  shrunk by {amount} ({self.method})"
 
 

@@ -21,6 +21,7 @@ class Kernel(eqx.Module):
     """
 
     __array_ufunc__: ClassVar[None] = None  # so that `np.float64(2) * kernel` reaches __rmul__
+    __hash__ = object.__hash__  # so that `jax.jit(kernel.gram)` works
 
     def evaluate(self, x: Array, y: Array) -> Array:
         """k(x, y) for two rows of shape `(d,)`."""

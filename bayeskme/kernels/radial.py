@@ -45,10 +45,12 @@ class Radial(UnitStationary):
     An infinite lengthscale ignores its column.
     """
 
-    lengthscale: Array
-    names: tuple[Hashable, ...] | None = eqx.field(static=True)
+    lengthscale: Array = 1.0
+    names: tuple[Hashable, ...] | None = eqx.field(static=True, default=None)
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
+        if hasattr(lengthscale, "keys") and all(isinstance(key, str) for key in dict(lengthscale)):
+            lengthscale = dict(lengthscale)  # a labelled series, such as `frame.std()`
         named = isinstance(lengthscale, Mapping)
         self.names = tuple(lengthscale) if named else None
         values = list(lengthscale.values()) if named else lengthscale
@@ -122,7 +124,7 @@ class Laplace(Radial):
 class Matern(Radial):
     """The Matérn kernel of the Euclidean distance, with smoothness `nu` of 0.5, 1.5 or 2.5."""
 
-    nu: float = eqx.field(static=True)
+    nu: float = eqx.field(static=True, default=2.5)
 
     def __init__(self, lengthscale: Any = 1.0, nu: float = 2.5) -> None:
         if nu not in (0.5, 1.5, 2.5):

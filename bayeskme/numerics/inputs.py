@@ -176,18 +176,21 @@ def same_length(name: str, length: int, rows: int | None) -> None:
 
 
 def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema, tuple[int, ...]]:
-    table = (
-        data
-        if isinstance(data, np.ndarray)
-        else nw.from_native(data, pass_through=True, allow_series=True)
-    )
+    try:
+        table = (
+            data
+            if isinstance(data, np.ndarray)
+            else nw.from_native(data, pass_through=True, allow_series=True)
+        )
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"`{name}` repeats a column name; rename one. {error}") from None
     if isinstance(table, nw.LazyFrame):
         table = table.collect()
     if isinstance(table, nw.Series):
         label = 0 if table.name in (None, "") else table.name
-        return *_stack({label: _read_series(table)}, False, keep_float32), (len(table),)
+        return *_stack({label: _read_series(table, name)}, False, keep_float32), (len(table),)
     if isinstance(table, nw.DataFrame):
-        columns = {series.name: _read_series(series) for series in table.iter_columns()}
+        columns = {series.name: _read_series(series, name) for series in table.iter_columns()}
         return *_stack(columns, True, keep_float32), table.shape
     if isinstance(data, Mapping):
         return _read_mapping(data, name, keep_float32)
@@ -200,8 +203,8 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
     if matrix.dtype.kind in "biuf":
         dtype = np.float32 if keep_float32 and matrix.dtype == np.float32 else np.float64
         return np.array(matrix, dtype, order="C"), Schema.numeric(matrix.shape[1]), array.shape
-    columns = {j: _read_column(column) for j, column in enumerate(matrix.T)}
-    return *_stack(columns, False, keep_float32), array.shape
+    by_position = {j: _read_column(column, name) for j, column in enumerate(matrix.T)}
+    return *_stack(by_position, False, keep_float32), array.shape
 
 
 def _read_mapping(data: Mapping, name: str, keep_float32: bool) -> tuple[Array, Schema, tuple]:
@@ -223,7 +226,7 @@ def _as_array(data: Any, name: str) -> Array:
     if not hasattr(data, "__array__") and not isinstance(data, list | tuple | range | int | float):
         raise TypeError(f"`{name}` must be an array, list or frame, not {type(data).__name__}.")
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(float).filled(np.nan)
+        return np.ma.filled(data.astype(float), np.nan)
     try:
         array = np.asarray(data)
     except ValueError:
@@ -234,29 +237,37 @@ def _as_array(data: Any, name: str) -> Array:
     return np.asarray(data, dtype=object) if array.dtype.kind in "US" else array
 
 
-def _read_series(series: nw.Series) -> Column:
+def _read_series(series: nw.Series, name: str) -> Column:
     dtype = series.dtype
     if dtype in (nw.Categorical, nw.Enum, nw.String):
         codes, levels = _encode(series.to_list())
         return np.where(series.is_null().to_numpy(), np.nan, codes), levels
     if dtype == nw.Datetime and dtype.time_zone:  # type: ignore[attr-defined]
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    return _read_column(series.to_numpy())
+    return _read_column(series.to_numpy(), name)
 
 
-def _read_column(values: np.ndarray) -> Column:
+def _read_column(values: np.ndarray, name: str) -> Column:
     """Numbers stay numbers, times become seconds, and anything else is a category."""
     if values.dtype.kind in "biuf":
         return values, None
     if values.dtype.kind in "mM":
         elapsed = values - np.datetime64(0, "s") if values.dtype.kind == "M" else values
         return elapsed / np.timedelta64(1, "s"), None
+    if values.ndim > 1 or any(
+        isinstance(v, complex) or not isinstance(v, Hashable) for v in values
+    ):
+        raise TypeError(
+            f"`{name}` has complex numbers or lists in its cells; split them into columns."
+        )
     # `pd.NA != pd.NA` is neither true nor false.
-    items = [np.nan if v is None or str(v != v) != "False" else v for v in values.tolist()]
+    items: list = [np.nan if v is None or str(v != v) != "False" else v for v in values.tolist()]
     if all(hasattr(v, "__float__") and not isinstance(v, str) for v in items):
         return np.array(items, dtype=float), None
     if all(hasattr(v, "toordinal") for v in items):
-        return _read_column(np.array(items, dtype="datetime64[us]"))
+        return _read_column(np.array(items, dtype="datetime64[us]"), name)
+    if all(hasattr(v, "total_seconds") for v in items):
+        return np.array([v.total_seconds() for v in items]), None
     codes, levels = _encode(items)
     return np.where([v != v for v in items], np.nan, codes), levels
 

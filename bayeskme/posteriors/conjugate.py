@@ -27,7 +27,7 @@ class ConditionedProcess(GaussianProcess):
     explained: Array = 1.0
 
     @property
-    def schema(self) -> Schema:  # type: ignore[override]
+    def schema(self) -> Schema:
         return self.fitted.schema
 
     @property

@@ -18,7 +18,7 @@ def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
     """Dirichlet draws, with shape `(num_draws, len(concentrations))`."""
     shape = num_draws, len(concentrations)
     if is_traced(concentrations):
-        seed = draw(key, (), lambda rng: np.float64(rng.integers(2**24))).astype("uint32")
+        seed = draw(key, (), lambda rng: np.asarray(rng.integers(2**24))).astype("uint32")
         return jax.random.dirichlet(jax.random.key(seed), concentrations, (num_draws,))
     gammas = draw(key, shape, lambda rng: rng.standard_gamma(concentrations, shape))
     return gammas / gammas.sum(axis=1, keepdims=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
@@ -22,6 +23,9 @@ from bayeskme.posteriors.conjugate import ConditionedProcess
 
 _LANDMARKS = 50
 _WIDTH = 2.0  # η, in units of the starting lengthscale
+# With τ² free, the pseudolikelihood grows without bound as θ → ∞ and τ² → 0. So θ is learned at a
+# fixed τ², the largest value of the kernel.
+_NOISE = 1.0
 
 
 class Convolved(Kernel):
@@ -74,7 +78,9 @@ def flaxman_log_likelihood(
 def flaxman_model(x: Any) -> None:
     """A NumPyro model of the lengthscale, for NUTS. `x` must be concrete.
 
-    Sites: "scale" multiplies the default kernel's lengthscales, giving "lengthscale"; "noise" is τ².
+    The site "scale" multiplies the default kernel's lengthscales, giving "lengthscale". Its prior
+    is log-uniform within a factor of 3 of the best value: a lesser mode at long lengthscales
+    would otherwise trap the chain.
     """
     import numpyro
     import numpyro.distributions as dist
@@ -82,10 +88,10 @@ def flaxman_model(x: Any) -> None:
     points, schema = read(x, "x")
     start = _require_gaussian(choose_kernel(None, [points], schema))
     rows, landmarks = _hold_out(points, start.lengthscale)
-    scale = numpyro.sample("scale", dist.LogNormal(-1.0, 1.5))
-    noise = numpyro.sample("noise", dist.LogNormal(-3.0, 3.0))
+    best = _best_scale(rows, landmarks)
+    scale = numpyro.sample("scale", dist.LogUniform(best / 3, 3 * best))
     numpyro.deterministic("lengthscale", scale * start.lengthscale)
-    numpyro.factor("pseudolikelihood", _log_likelihood(rows, landmarks, scale, _WIDTH)(noise))
+    numpyro.factor("pseudolikelihood", _log_likelihood(rows, landmarks, scale, _WIDTH)(_NOISE))
 
 
 def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> ConditionedProcess:
@@ -96,29 +102,30 @@ def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> Cond
     noise = None if regularization is None else n**2 * regularization
     if learn or noise is None:
         rows, landmarks = _hold_out(points, unit)
-
-        def best_noise(scale: Array) -> tuple[Array, Array]:
-            likelihood = _log_likelihood(rows, landmarks, scale, _WIDTH)
-            best = (
-                minimize_on_log_grid(lambda t: -likelihood(t), 1e-10, 10.0)
-                if noise is None
-                else noise
-            )
-            return best, -likelihood(best)
-
         if learn:
-            stack = namespace(points).stack
-            scale = minimize_on_log_grid(
-                lambda s: stack([best_noise(t)[1] for t in s]), 0.005, 5.0, size=15
-            )
+            scale = _best_scale(rows, landmarks)
             kernel = kernel.with_lengthscale(scale * kernel.lengthscale)
-        noise = best_noise(scale)[0]
+        if noise is None:
+            likelihood = _log_likelihood(rows, landmarks, scale, _WIDTH)
+            noise = minimize_on_log_grid(lambda t: -likelihood(t), 1e-10, 10.0)
     prior = Convolved(scale, np.float64(_WIDTH), standardize(points).centre, unit)
     ridge = Ridge.cholesky(Gram(prior, points).dense(), noise / n)
     weights = ridge.solve(Gram(kernel, points) @ plain.weights)
     return ConditionedProcess(
         "flaxman", kernel, Embedding(prior, points, weights, plain.schema), ridge
     )
+
+
+def _best_scale(rows: Array, landmarks: Array) -> Array:
+    def losses(scales: Array) -> Array:
+        if is_traced(rows):
+            return jax.lax.map(loss, scales)
+        return np.array([loss(scale) for scale in scales])
+
+    def loss(scale: Array) -> Array:
+        return -_log_likelihood(rows, landmarks, scale, _WIDTH)(_NOISE)
+
+    return minimize_on_log_grid(losses, 0.005, 5.0, size=15)
 
 
 def _require_gaussian(kernel: Kernel) -> Gaussian:

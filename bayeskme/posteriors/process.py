@@ -24,7 +24,7 @@ class GaussianProcess(eqx.Module):
     A subclass gives the moments at a clean matrix, in the methods that end in `_at`.
     """
 
-    schema: eqx.AbstractVar[Schema]
+    __hash__ = object.__hash__  # so that `jax.jit(post.mean)` works
 
     def mean(self, z: Any) -> Array:
         """The posterior mean at each row of `z`."""
@@ -78,6 +78,11 @@ class GaussianProcess(eqx.Module):
     def signed(self) -> bool:
         """Whether plots should show where it departs from 0."""
         return False
+
+    @property
+    @abc.abstractmethod
+    def schema(self) -> Schema:
+        """The columns that it was fitted to."""
 
     @property
     @abc.abstractmethod

@@ -31,7 +31,9 @@ class Witness(GaussianProcess):
         first, second = (
             DirichletPosterior.fit(Units.of(*pair)) for pair in zip((x, y), labels, strict=True)
         )
-        shared, *positions = np.intersect1d(*map(np.unique, labels), return_indices=True)
+        shared, *positions = np.intersect1d(
+            np.unique(labels[0]), np.unique(labels[1]), return_indices=True
+        )
         return Witness(
             first, second, tuple(tuple(p.tolist()) for p in positions) if len(shared) else None
         )
@@ -46,7 +48,7 @@ class Witness(GaussianProcess):
         return self.first.kernel
 
     @property
-    def schema(self) -> Schema:  # type: ignore[override]
+    def schema(self) -> Schema:
         return self.first.schema
 
     @property
@@ -117,4 +119,7 @@ class Witness(GaussianProcess):
 
     def __repr__(self) -> str:
         sizes = len(self.first.sites), len(self.second.sites)
-        return f"Posterior over the witness μ_x - μ_y, from {sizes[0]:,} and {sizes[1]:,} rows\n  kernel  {self.kernel}"
+        return (
+            f"Posterior over the witness μ_x - μ_y, from {sizes[0]:,} and {sizes[1]:,} rows\n"
+            f"  kernel  {self.kernel}"
+        )
