@@ -3,9 +3,11 @@
 from bayeskme import kernels
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
+from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.shrinkage import shrink
+from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.posterior import posterior
@@ -13,10 +15,15 @@ from bayeskme.posteriors.process import GaussianProcess
 
 __all__ = [
     "Comparison",
+    "ConditionalEmbedding",
     "Embedding",
     "Expectation",
+    "ExtrapolationWarning",
     "GaussianProcess",
     "compare",
+    "conditional",
+    "conditional_embedding_posterior",
+    "conditional_posterior",
     "embed",
     "embed_distribution",
     "error_bound",

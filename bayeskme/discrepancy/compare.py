@@ -92,6 +92,10 @@ class Comparison(eqx.Module):
             f"more in y  rows {self.under_represented().tolist()} of y",
             f"kernel     {self.kernel}",
         ]
+        if self.witness.matched:
+            lines.append(
+                f"design     {len(self.witness.matched[0])} labels in both samples: matched pairs"
+            )
         if self.mmd_squared < 0:
             lines.insert(3, "           (unbiased, so below 0 when the samples are very alike)")
         return "\n  ".join(lines)

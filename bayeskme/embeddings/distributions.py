@@ -26,22 +26,28 @@ def embed_distribution(
     checks.count(num_points, "num_points", 2)
     atoms = gaussian_components(distribution) or discretize(distribution, num_points, key)
     schema = Schema.numeric(atoms.points.shape[1])
+    embedding = Embedding(
+        Linear(), atoms.points, atoms.weights, schema, covariances=atoms.covariances
+    )
+    sample = embedding.discretized(256).points if kernel is None else atoms.points
+    kernel = choose_kernel(kernel, [sample], schema)
+    return (embedding if has_gaussian_mean(kernel) else embedding.discretized(num_points)).under(
+        kernel
+    )
 
-    def under(kernel: Kernel) -> Embedding:
-        return Embedding(kernel, atoms.points, atoms.weights, schema, covariances=atoms.covariances)
 
-    sample = under(Linear()).discretized(256).points if kernel is None else atoms.points
-    embedding = under(choose_kernel(kernel, [sample], schema))
-    return embedding if has_gaussian_mean(embedding.kernel) else embedding.discretized(num_points)
+def as_embedding(value: Any, kernel: Kernel | None, name: str) -> Embedding:
+    """An embedding as it is, or a NumPyro distribution embedded with this kernel."""
+    if isinstance(value, Embedding):
+        return value
+    if not is_distribution(value):
+        raise TypeError(
+            f"`{name}` must be an Embedding or a NumPyro distribution, not "
+            f"{type(value).__name__}. Embed a sample with bk.embed first."
+        )
+    return embed_distribution(value, kernel=kernel)
 
 
 def embed_like(reference: Embedding, value: Any, name: str) -> Embedding:
     """An embedding or a NumPyro distribution, in the kernel and columns of `reference`."""
-    if not isinstance(value, Embedding):
-        if not is_distribution(value):
-            raise TypeError(
-                f"`{name}` must be an Embedding or a NumPyro distribution, not "
-                f"{type(value).__name__}. Embed a sample with bk.embed first."
-            )
-        value = embed_distribution(value, kernel=reference.kernel)
-    return reference.aligned(value, name)
+    return reference.aligned(as_embedding(value, reference.kernel, name), name)

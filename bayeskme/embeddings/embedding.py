@@ -11,7 +11,7 @@ from bayeskme.interop.distributions import covariance_root
 from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.kernels.gaussian_means import gaussian_mean
+from bayeskme.kernels.gaussian_means import gaussian_mean, has_gaussian_mean
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, align, read, read_weights
@@ -157,6 +157,12 @@ class Embedding(eqx.Module):
         return Embedding(
             self.kernel, self.points, weights, self.schema, covariances=self.covariances
         )
+
+    def under(self, kernel: Kernel) -> "Embedding":
+        """The same weighted points, embedded by another kernel."""
+        source = self if has_gaussian_mean(kernel) else self.discretized()
+        fields = source.points, source.weights, self.schema
+        return Embedding(kernel.bind(self.schema), *fields, covariances=source.covariances)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the function over the range of its points, averaged over any leading axes."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array
+from bayeskme.numerics.precision import Array, safe_divide
 from bayeskme.numerics.randomness import subset
 
 Function = Callable[[Array], Array]
@@ -42,13 +42,13 @@ def plot_function(
 
     A `signed` function is one whose departures from 0 matter, like a witness.
     """
-    ax = axes(ax)
+    ax, label = axes(ax), plain(label) + " (x - y)" * signed
     points = np.asarray(points, dtype=float)[subset(len(points), _SHOWN_ROWS)]
     if schema.width == 2 and not schema.categorical.any():
         _map(ax, function, band, points, schema, label, signed)
         return ax
     if schema.width > 1:
-        _ranked(ax, function, band, points)
+        _ranked(ax, function, band, points, schema)
     elif schema.levels[0] is None:
         _curve(ax, function, band, points)
     else:
@@ -58,7 +58,8 @@ def plot_function(
     if signed:
         ax.axhline(0, color="0.3", linewidth=0.8)
     if band is not None:
-        ax.legend(frameon=False)
+        handles, names = ax.get_legend_handles_labels()
+        ax.legend(handles[:2], names[:2])
     return ax
 
 
@@ -67,7 +68,7 @@ def _span(column: np.ndarray, size: int) -> np.ndarray:
     low, lower, upper, high = np.quantile(column, [0, 0.05, 0.95, 1])
     if upper > lower:
         low, high = max(low, 2 * lower - upper), min(high, 2 * upper - lower)
-    margin = 0.1 * (high - low) or 1.0
+    margin = max(0.1, 3 / len(column)) * (high - low) or 1.0
     return np.linspace(low - margin, high + margin, size)
 
 
@@ -85,8 +86,22 @@ def _curve(ax: Any, function: Function, band: Band | None, points: np.ndarray) -
     ax.set_xlim(grid[0], grid[-1])
 
 
-def _ranked(ax: Any, function: Function, band: Band | None, points: np.ndarray) -> None:
-    _line(ax, np.arange(len(points)), points[np.argsort(function(points))], function, band)
+def _ranked(
+    ax: Any, function: Function, band: Band | None, points: np.ndarray, schema: Schema
+) -> None:
+    ranked = points[np.argsort(function(points))]
+    _line(ax, np.arange(len(points)), ranked, function, band)
+    # Name the columns that change most along the ranking.
+    low, *_, high = (
+        np.array_split(ranked, min(4, len(ranked))) if len(ranked) > 1 else (ranked,) * 2
+    )
+    shifts = safe_divide(high.mean(axis=0) - low.mean(axis=0), ranked.std(axis=0))
+    verbs = np.where(schema.categorical, "changes", np.where(shifts > 0, "rises", "falls"))
+    leading = [j for j in np.argsort(-abs(shifts))[:3] if abs(shifts[j]) > 0.5]
+    trends = [f"{plain(schema.labels[j])} {verbs[j]}" for j in leading]
+    ax.set_title(
+        "left to right: " * bool(trends) + ", ".join(trends), fontsize="small", loc="right"
+    )
 
 
 def _categories(ax: Any, function: Function, band: Band | None, levels: tuple) -> None:
@@ -94,6 +109,7 @@ def _categories(ax: Any, function: Function, band: Band | None, levels: tuple) -
     (dots,) = ax.plot(codes, function(codes[:, None]), "o", label="mean")
     if band is not None:
         ax.vlines(codes, *band(codes[:, None]), color=dots.get_color(), label="95% band")
+    ax.set_xlim(-0.5, len(levels) - 0.5)
     ax.set_xticks(codes, [plain(level) for level in levels])
 
 
@@ -117,11 +133,10 @@ def _map(
         lower, upper = (bound.reshape(first.shape) for bound in band(z))
         if signed:
             clear = np.maximum(lower, -upper)
-            if clear.min() < 0 < clear.max():
-                ax.contour(first, second, clear, [0], colors="k", linewidths=1.2)
-            note = (
-                "outlined: the 95% band excludes 0" if clear.max() > 0 else "the 95% band holds 0"
-            )
+            if clear.min() <= 0:
+                levels = [clear.min() - 1, 0]
+                ax.contourf(first, second, clear, levels, colors="none", hatches=["..."])
+            note = "dotted: the 95% band holds 0"
         else:
             lines = ax.contour(first, second, (upper - lower) / 2, 4, colors="C1", linewidths=0.9)
             ax.clabel(lines, fmt="±%.2g", fontsize=8)

@@ -64,6 +64,10 @@ class Radial(UnitStationary):
     def frequencies(self, rng: np.random.Generator, size: int, width: int) -> np.ndarray:
         """Draws from the spectral density at lengthscale 1."""
 
+    def slope(self, distance: Array, value: Array) -> Array:
+        """The profile's derivative at `distance`, where it equals `value`."""
+        return (self.profile(distance + 1e-7) - value) / 1e-7
+
     def distances(self, x: Array, y: Array) -> Array:
         """Squared Euclidean distances, unless a subclass measures otherwise."""
         return squared_distances(x, y, self.lengthscale)
@@ -103,6 +107,9 @@ class Gaussian(Radial):
 
     def profile(self, distance: Array) -> Array:
         return namespace(distance).exp(-0.5 * distance)
+
+    def slope(self, distance: Array, value: Array) -> Array:
+        return -0.5 * value
 
     def frequencies(self, rng: np.random.Generator, size: int, width: int) -> np.ndarray:
         return rng.standard_normal((size, width))

@@ -40,8 +40,6 @@ class Gram:
         x, y = to_host((x, x if y is None else y))
         if is_traced(x, y):
             x, y = (namespace(x, y).asarray(a.copy(), dtype=float) for a in (x, y))
-        elif is_traced(kernel) and kernel.stationary:
-            x, y = x - x[0], y - x[0]  # before the caller's float32 can round them
         elif not (kernel.stationary and x.dtype == y.dtype == np.float32):
             x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
         self.kernel, self.x, self.y = kernel, x, y
@@ -92,7 +90,7 @@ class Gram:
         return total if weights.ndim == 1 else total[: weights.shape[1]]
 
     def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:
-        """The weighted sums of K[i, :] - origin[i] and of its square, in one pass."""
+        """The sums of K[i, :] - origin[i] and of its square, under non-negative weights."""
         tiling = self._tiling((self.x, origin), (self.y, weights**0.5))
         return tiling.fold_rows(_add_moments, lambda rows: (np.zeros(rows), np.zeros(rows)))
 
@@ -106,6 +104,9 @@ class Gram:
         return namespace(parts).concatenate(parts)
 
     def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Tiling:
+        if self.kernel.stationary and not is_traced(self.x) and is_traced(self.kernel, left, right):
+            # Centre concrete points before the caller's float32 can round them.
+            left, right = ((side[0] - self.x[0], *side[1:]) for side in (left, right))
         return Tiling(self.kernel, left, right, numpy_safe=self.kernel.numpy_safe, tile=tile)
 
     def _padded(self, weights: Array) -> Array:

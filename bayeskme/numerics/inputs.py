@@ -46,6 +46,14 @@ class Schema:
         names, levels = ([values[j] for j in columns] for values in (self.names, self.levels))
         return Schema(tuple(names), tuple(levels), self.named)
 
+    def beside(self, other: "Schema") -> "Schema":
+        """These columns, then the other's: by name if the names allow it, else by position."""
+        names = self.names + other.names
+        named = self.named and other.named and len(set(names)) == len(names)
+        return Schema(
+            names if named else tuple(range(len(names))), self.levels + other.levels, named
+        )
+
     def decode(self, points: Array) -> dict[Hashable, Array]:
         """The columns as the user knows them, with categories in place of codes."""
         return {

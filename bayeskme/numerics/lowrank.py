@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.gram import Gram, Pairwise
+from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.robust import standardize
 
 _BLOCK = 64
 
@@ -63,3 +65,17 @@ def pivoted_cholesky(
         residual[chosen] = 0
         pivots = np.concatenate([pivots, chosen])
     return LowRank(factor[: len(pivots)].T, pivots, float(residual.sum() / trace) if trace else 0.0)
+
+
+def principal_features(kernel: Pairwise, x: Array, size: int = 8) -> Array:
+    """The rows' coordinates along the leading principal axes of the kernel's features."""
+    xp = namespace(kernel, x)
+    landmarks = xp.asarray(x)[standardize(x).representatives(64)]
+    block = Gram(kernel, landmarks).dense()
+    centring = np.eye(len(block)) - 1 / len(block)
+    values, vectors = xp.linalg.eigh(centring @ block @ centring)
+    values, vectors = values[-size:], vectors[:, -size:]
+    resolved = values > 1e3 * xp.finfo(values.dtype).eps * block.trace()
+    return Gram(kernel, x, landmarks) @ (
+        vectors * resolved / xp.sqrt(xp.where(resolved, values, 1))
+    )

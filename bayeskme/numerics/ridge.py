@@ -59,6 +59,20 @@ class Ridge(eqx.Module):
 class CholeskyRidge(Ridge):
     lower: Array
 
+    def inverse(self) -> np.ndarray:
+        """(SᵀKS + penalty I)⁻¹, of a concrete factor."""
+        upper = scientific().linalg.lapack.dpotri(self.lower.T)[0]
+        return upper + np.triu(upper, 1).T
+
+    def inverse_diagonal(self) -> Array:
+        """The diagonal of (SᵀKS + penalty I)⁻¹."""
+        xp, linalg = namespace(self.lower), scientific(self.lower).linalg
+        if xp is np:
+            root = linalg.lapack.dtrtri(self.lower.T)[0]
+        else:
+            root = linalg.solve_triangular(self.lower.T, xp.eye(len(self.lower)))
+        return xp.einsum("ij,ij->i", root, root)
+
     def _solve(self, right: Array) -> Array:
         # The transpose is in LAPACK's memory order, which saves a copy.
         linalg = scientific(self.lower, right).linalg

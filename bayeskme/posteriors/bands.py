@@ -73,13 +73,13 @@ def beta_quantile(a: Array, b: Array, critical: Array) -> Array:
 
 
 class Spread(NamedTuple):
-    """How a quantity varies over `count` independent units: its mean, variance and extremes."""
+    """How a quantity varies over `size` independent units: its mean, variance and extremes."""
 
     mean: Array
     variance: Array
     low: Array
     high: Array
-    count: float
+    size: float
 
     def bounds(self, critical: Array, limits: tuple[Array, Array] | None) -> tuple[Array, Array]:
         """Bounds on its expectation, given any `limits` on its possible values.
@@ -89,7 +89,7 @@ class Spread(NamedTuple):
         """
         xp = namespace(self, critical, limits)
         # Few units understate the range, by about as much as Student exceeds the normal.
-        excess = student_critical(critical, self.count - 1) / critical - 1
+        excess = student_critical(critical, self.size - 1) / critical - 1
         low, high = (
             end + sign * excess * (self.high - self.low)
             for end, sign in ((self.low, -1), (self.high, 1))
@@ -106,8 +106,8 @@ class Spread(NamedTuple):
     def _upper(self, mean: Array, variance: Array, critical: Array) -> Array:
         """The upper bound for values in [0, 1]."""
         xp = namespace(mean, variance)
-        added = 0.5 / (self.count + 0.5)
-        variance = (1 - added) * (variance + added * (1 - mean) ** 2) / (self.count + 1.5)
+        added = 0.5 / (self.size + 0.5)
+        variance = (1 - added) * (variance + added * (1 - mean) ** 2) / (self.size + 1.5)
         mean = mean + added * (1 - mean)
         size = xp.maximum(safe_divide(mean * (1 - mean), variance) - 1, 1)
         return beta_quantile(mean * size, (1 - mean) * size, critical)

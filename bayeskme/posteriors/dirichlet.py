@@ -57,7 +57,7 @@ class DirichletPosterior(GaussianProcess):
         return self.embedding.kernel
 
     @property
-    def schema(self) -> Schema:  # type: ignore[override]
+    def schema(self) -> Schema:
         return self.embedding.schema
 
     @property

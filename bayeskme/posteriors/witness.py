@@ -85,9 +85,9 @@ class Witness(GaussianProcess):
         x_low, x_high = self.first.bounds_from(x, critical)
         y_low, y_high = self.second.bounds_from(y, critical)
         a, b = self._matched_roots(z)
-        deviations = safe_sqrt(x.variance / (x.count + 1)) * safe_sqrt(y.variance / (y.count + 1))
+        deviations = safe_sqrt(x.variance / (x.size + 1)) * safe_sqrt(y.variance / (y.size + 1))
         # Few pairs overstate a strong correlation too often.
-        correlation = safe_divide((a * b).sum(axis=1), deviations) * (1 - 1 / min(x.count, y.count))
+        correlation = safe_divide((a * b).sum(axis=1), deviations) * (1 - 1 / min(x.size, y.size))
 
         def margin(u: Array, v: Array) -> Array:
             return safe_sqrt(u**2 + v**2 - 2 * correlation * u * v)

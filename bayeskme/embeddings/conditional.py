@@ -1,0 +1,343 @@
+"""The conditional embedding: the distribution of Y given x, as weights on the observed outputs."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.embeddings import signed
+from bayeskme.embeddings.distributions import as_embedding
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import plot_function
+from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.tuning import Problem, tuned_smoother
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import MAX_ENTRIES, Gram
+from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.lowrank import principal_features
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.numerics.smoother import Smoother
+
+
+class ExtrapolationWarning(UserWarning):
+    """An answer rests on no nearby data."""
+
+
+class Conditioned(Embedding):
+    """An `Embedding` for each query. `extrapolated` marks the queries far from all the data."""
+
+    extrapolated: Array
+
+    def __repr__(self) -> str:
+        far = 0 if is_traced(self.extrapolated) else np.sum(self.extrapolated)
+        return super().__repr__() + f"\n  NOT RELIABLE: {far} lie(s) outside the data" * bool(far)
+
+
+class ConditionalEmbedding(eqx.Module):
+    """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
+
+    A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
+    predicts the part of any g(Y) that is linear in Y; `shape_smoother` predicts the rest.
+    """
+
+    smoother: Smoother
+    y: Array
+    schema_x: Schema = eqx.field(static=True)
+    schema_y: Schema = eqx.field(static=True)
+    given: tuple[Kernel | None, Kernel | None, Array | None]  # kernel_x, kernel_y, regularization
+    scalar: bool = eqx.field(static=True)  # whether y came without a column axis
+
+    @property
+    def x(self) -> Array:
+        return self.smoother.x
+
+    @property
+    def kernel_x(self) -> Any:
+        return self.smoother.kernel
+
+    @cached_property
+    def kernel_y(self) -> Kernel:
+        return choose_kernel(self.given[1], [self.y], self.schema_y, name="kernel_y")
+
+    @property
+    def regularization(self) -> Array:
+        return self.smoother.regularization
+
+    def __call__(self, x_new: Any) -> Conditioned:
+        """The embeddings at the rows of `x_new`: weights have shape `(len(x_new), n)`."""
+        z, far = self.read_queries(x_new)
+        return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
+
+    def mean(self, x_new: Any) -> Array:
+        """E[Y | x] at each row of `x_new`."""
+        means = self.mean_at(self.read_queries(x_new)[0])
+        return means[:, 0] if self.scalar else means
+
+    def expect(self, f: Callable[[Array], Array], x_new: Any) -> Array:
+        """E[f(Y) | x] at each row of `x_new`. `f` takes all outputs at once, as `(n, d)`."""
+        values = apply_to_rows(f, self.y, self.schema_y)
+        flat = self.predict(values.reshape(len(values), -1), self.read_queries(x_new)[0])
+        return flat.reshape(len(flat), *values.shape[1:])
+
+    def quantile(self, x_new: Any, q: Any) -> Array:
+        """Quantiles of each column of Y given x, with shape `q.shape + mean(x_new).shape`."""
+        levels = checks.positive(q, "q", or_zero=True)
+        if levels.max() > 1:
+            raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
+        self._require_numeric()
+        z = self.read_queries(x_new)[0]
+        found = self._from_residuals(z, lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1)))
+        return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
+
+    def sample(self, x_new: Any, num_draws: int, *, key: Key) -> Array:
+        """Draws of Y given x, with shape `(num_draws,) + mean(x_new).shape`."""
+        z, rng = self.read_queries(x_new)[0], generator(key)
+        checks.count(num_draws, "num_draws")
+        draws = self._from_residuals(
+            z, lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w))))
+        )
+        if self.schema_y.categorical.any():
+            columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
+            draws = np.column_stack(list(columns)).reshape(draws.shape)
+        return draws[..., 0] if self.scalar else draws
+
+    def marginalize(self, inputs: Any) -> Conditioned:
+        """The sum rule: embed Y when x follows `inputs`, an embedding or a NumPyro distribution."""
+        source = self._as_inputs(inputs)
+        mass = source.weights.sum(axis=-1)
+
+        def weights(smoother: Smoother) -> Array:
+            sections = source.under(smoother.kernel).at(smoother.basis)
+            return smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
+
+        combined = self._combine(weights).reshape(*mass.shape, len(self.y))
+        return Conditioned(
+            self.kernel_y, self.y, combined, self.schema_y, self._mostly_outside(source)
+        )
+
+    def joint(self, inputs: Any) -> Conditioned:
+        """The product rule: embed (x, Y) when x follows `inputs`, under the product kernel.
+
+        Its points are the training pairs, weighted as the sum rule weighs their outputs.
+        """
+        source = self._as_inputs(inputs)
+        sections = source.at(self.smoother.basis)
+        weights = self.smoother.weights(sections.T, source.weights.sum(axis=-1))
+        schema, width = self.schema_x.beside(self.schema_y), self.schema_x.width
+        kernel = self.kernel_x.on(*schema.names[:width]) * self.kernel_y.on(*schema.names[width:])
+        points = namespace(self.x, self.y).column_stack([self.x, self.y])
+        return Conditioned(
+            kernel.bind(schema), points, weights, schema, self._mostly_outside(source)
+        )
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the conditional mean of Y's first column."""
+        label = f"mean of {self.schema_y.labels[0] if self.schema_y.names[0] else 'y'}"
+        return plot_function(
+            ax, lambda z: self.mean_at(z)[:, 0], None, self.x, self.schema_x, label
+        )
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return "ConditionalEmbedding (traced)"
+        rank, error = len(self.smoother.basis), self.smoother.error
+        solver = (
+            "exact" if rank == len(self.x) else f"rank {rank}, relative trace error {error:.1g}"
+        )
+        return (
+            f"Conditional embedding of {self.schema_y.width} column(s) given {self.schema_x.width}, "
+            f"from {len(self.x):,} rows ({solver})\n  kernel_x        {self.kernel_x}\n"
+            f"  regularization  {self.regularization:.3g}"
+        )
+
+    def read_queries(self, x_new: Any) -> tuple[Array, Array]:
+        """Clean queries and which are extrapolations, with a warning if any is."""
+        z = read(x_new, "x_new", self.schema_x)[0]
+        far = self.outside(z)
+        if not is_traced(far) and far.any():
+            message = f"{far.sum()} of {len(z)} queries lie far outside the data: unreliable."
+            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        return z, far
+
+    def outside(self, z: Array) -> Array:
+        """Which rows are half the data's range beyond it, or out of the kernel's reach."""
+        low, high = self._box
+        margin = (high - low) / 2 * ~self.schema_x.categorical
+        far = (((z < low - margin) | (z > high + margin)) & (high > low)).any(axis=1)
+        limits, basis = self.kernel_x.bounds, self.smoother.basis
+        if limits is None:
+            return far
+        return far | (Gram(self.kernel_x, z, basis) @ np.ones(len(basis)) < 0.01 * limits[1])
+
+    def mean_at(self, z: Array) -> Array:
+        self._require_numeric()
+        centre, coefficients = self._mean
+        return centre + Gram(self.kernel_x, z, self.smoother.basis) @ coefficients
+
+    def predict(self, targets: Array, z: Array) -> Array:
+        """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
+        if self.shape_smoother is self.smoother:
+            return self.smoother.predict(targets, z)
+        linear = self._linear_part(targets)
+        return self.smoother.predict(linear, z) + self.shape_smoother.predict(targets - linear, z)
+
+    def weights_at(self, z: Array) -> Array:
+        if len(z) * len(self.y) > MAX_ENTRIES:
+            raise ValueError(
+                f"Weights for {len(z):,} queries on {len(self.y):,} rows are over the limit of "
+                f"{MAX_ENTRIES:,} entries. Use `mean` or `expect`, or fewer queries at a time."
+            )
+        return self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
+
+    def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
+        """A smoother for other targets, tuning again whatever the user left open."""
+        kernel, _, regularization = self.given
+        if kernel is not None and regularization is not None or is_traced(self, targets):
+            return self.smoother
+        problem = Problem.of(self.x, self.schema_x, targets, self.smoother.shares, pooled=pooled)
+        return tuned_smoother(problem, kernel, regularization)
+
+    @cached_property
+    def shape_smoother(self) -> Smoother:
+        if is_traced(self) or self.schema_y.categorical.all():
+            return self.smoother
+        features = principal_features(self.kernel_y, self.y)
+        remainder = features - self._linear_part(features)
+        linear = remainder.var(axis=0).sum() <= 1e-10 * features.var(axis=0).sum()
+        return self.smoother if linear else self.retuned(remainder, pooled=True)
+
+    @cached_property
+    def _mean(self) -> tuple[Array, Array]:
+        centre = self.smoother.shares @ self.y
+        return centre, self.smoother.coefficients(self.y - centre)
+
+    @cached_property
+    def _box(self) -> tuple[Array, Array]:
+        return self.x.min(axis=0), self.x.max(axis=0)
+
+    @cached_property
+    def _directions(self) -> tuple[Array, Array]:
+        """The standardised numeric outputs, and the map from a target to its slopes on them."""
+        shares = self.smoother.shares
+        y = Problem.of(self.x, self.schema_x, self.y[:, ~self.schema_y.categorical], shares).targets
+        return y, np.linalg.pinv((y.T * shares) @ y, rtol=1e-10, hermitian=True) @ (y.T * shares)
+
+    def _linear_part(self, targets: Array) -> Array:
+        y, slopes = self._directions
+        return y @ (slopes @ targets)
+
+    def _combine(self, weights: Callable[[Smoother], Array]) -> Array:
+        """The weights that `predict` applies, from each smoother's own."""
+        rest = weights(self.shape_smoother)
+        if self.shape_smoother is self.smoother:
+            return rest
+        y, slopes = self._directions
+        return rest + ((weights(self.smoother) - rest) @ y) @ slopes
+
+    @cached_property
+    def _residual_model(self) -> tuple[np.ndarray, np.ndarray, Smoother]:
+        """Which columns are continuous, Y less its mean in those, and a smoother for that."""
+        if is_traced(self):
+            raise TypeError("Quantiles and samples need concrete data: fit outside `jit`.")
+        distinct = np.array([len(np.unique(column)) for column in self.y.T])
+        continuous = (distinct > min(30, 0.8 * len(self.y))) & ~self.schema_y.categorical
+        residuals = np.where(continuous, self.smoother.residuals(self.y), self.y)
+        kernel = choose_kernel(None, [residuals], self.schema_y, scale=0.7)
+        return (
+            continuous,
+            residuals,
+            self.retuned(principal_features(kernel, residuals), pooled=True),
+        )
+
+    def _from_residuals(self, z: Array, pick: Callable[[Array, Array], Array]) -> Array:
+        """The mean plus `pick(residuals, weights)`: residuals vary with x far less than Y does."""
+        continuous, residuals, smoother = self._residual_model
+        blocks = np.array_split(z, min(len(z), -(-len(z) * len(self.y) // 2**24)))
+        picked = np.concatenate(
+            [pick(residuals, smoother.weights(smoother.sections(b))) for b in blocks], axis=1
+        )
+        means = self.smoother.predict(self.y, z) * continuous
+        return np.clip(means + picked, self.y.min(axis=0), self.y.max(axis=0))
+
+    def _as_inputs(self, inputs: Any) -> Embedding:
+        source = as_embedding(inputs, self.kernel_x, "inputs")
+        # Nobody can know a tuned kernel in advance, so any embedding's points will do.
+        source = source.under(self.kernel_x) if self.given[0] is None else source
+        return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x).aligned(
+            source, "inputs"
+        )
+
+    def _mostly_outside(self, source: Embedding) -> Array:
+        sample = source.discretized(256)
+        far = abs(sample.weights) @ self.outside(sample.points) > 0.2 * abs(sample.weights).sum(
+            axis=-1
+        )
+        if not is_traced(far) and far.any():
+            message = "Much of `inputs` lies far outside the data; do not rely on the result."
+            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        return far
+
+    def _require_numeric(self) -> None:
+        if self.schema_y.categorical.any():
+            raise TypeError(
+                "`y` holds categories, which have no mean or quantile. Use `expect` or `sample`."
+            )
+
+
+def conditional(
+    x: Any,
+    y: Any,
+    *,
+    kernel_x: Kernel | None = None,
+    kernel_y: Kernel | None = None,
+    regularization: Any = None,
+) -> ConditionalEmbedding:
+    """Learn the distribution of `y` given `x`.
+
+    Args:
+        x: The inputs.
+        y: The outputs, row for row.
+        kernel_x: None learns a Gaussian kernel with one lengthscale per column.
+        kernel_y: The kernel of the embeddings that come out; None is free of units.
+        regularization: λ in K + nλI; None selects it from the data.
+    """
+    (inputs, schema_x), (outputs, schema_y) = read(x, "x"), read(y, "y")
+    same_length("y", len(outputs), len(inputs))
+    checks.enough_rows(len(inputs), "x", 2, "conditioning")
+    kernel_x = kernel_x and require_kernel(kernel_x, "kernel_x").bind(schema_x)
+    kernel_y = kernel_y and require_kernel(kernel_y, "kernel_y").bind(schema_y)
+    if regularization is not None:
+        regularization = checks.positive(regularization, "regularization")
+    given = kernel_x, kernel_y, regularization
+    return fit_conditional(inputs, schema_x, outputs, schema_y, given, is_column(y, schema_y))
+
+
+def fit_conditional(
+    x: Array,
+    schema_x: Schema,
+    y: Array,
+    schema_y: Schema,
+    given: tuple,
+    scalar: bool,
+    shares: Array | None = None,
+) -> ConditionalEmbedding:
+    """`conditional` for clean matrices, whose rows may carry `shares` that sum to 1."""
+    if schema_y.categorical.all():
+        features = principal_features(choose_kernel(given[1], [y], schema_y), y)
+        problem = Problem.of(x, schema_x, features, shares, pooled=True)
+    else:
+        problem = Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares)
+    smoother = tuned_smoother(problem, given[0], given[2])
+    return ConditionalEmbedding(smoother, y, schema_x, schema_y, given, scalar)
+
+
+def is_column(data: Any, schema: Schema) -> bool:
+    """Whether the user's table came without a column axis."""
+    shape = data.shape if hasattr(data, "shape") else np.shape(data)
+    return schema.width == 1 and not schema.named and len(shape) < 2

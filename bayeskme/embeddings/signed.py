@@ -1,0 +1,38 @@
+"""Quantiles and draws from points with signed weights that sum to 1."""
+
+import numpy as np
+
+
+def quantiles(points: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Each column's quantiles, with shape `(len(levels), len(weights), columns)`.
+
+    `weights` has one row per distribution; `levels` has one column, or one per distribution.
+    """
+    levels = np.broadcast_to(levels, (len(levels), len(weights)))
+    found = np.empty((*levels.shape, points.shape[1]))
+    for j, column in enumerate(points.T):
+        values, position = np.unique(column, return_inverse=True)
+        for i, row in enumerate(weights):
+            # Sorting is the monotone rearrangement of a distribution function that may dip.
+            cumulative = np.sort(np.bincount(position, row).cumsum())
+            found[:, i, j] = values[
+                np.minimum(cumulative.searchsorted(levels[:, i]), len(values) - 1)
+            ]
+    return found
+
+
+def draws(points: np.ndarray, weights: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """Rows of `points` picked by `uniforms`; shape `(len(uniforms), len(weights), columns)`."""
+    if points.shape[1] == 1:
+        return quantiles(points, weights, uniforms)
+    positions = np.arange(len(points), dtype=float)[:, None]
+    return points[
+        quantiles(positions, nearest_probabilities(weights), uniforms)[..., 0].astype(int)
+    ]
+
+
+def nearest_probabilities(weights: np.ndarray) -> np.ndarray:
+    """The Euclidean projection of the last axis onto the simplex."""
+    descending = -np.sort(-weights, axis=-1)
+    cuts = (descending.cumsum(axis=-1) - 1) / np.arange(1, weights.shape[-1] + 1)
+    return np.maximum(weights - cuts.max(axis=-1, keepdims=True), 0)

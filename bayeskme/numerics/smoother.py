@@ -1,0 +1,253 @@
+"""Kernel ridge regression as a linear map from targets to predictions, at any size."""
+
+import abc
+from collections.abc import Iterator
+from functools import cached_property
+
+import equinox as eqx
+import numpy as np
+import scipy
+
+from bayeskme.numerics.gram import Gram, Pairwise
+from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.ridge import CholeskyRidge, Ridge
+
+_DENSE_ROWS = 700  # up to here, a low-rank factor is not worth trying
+_EXACT_ROWS = 20_000  # past here, the factor is used even if it misses its tolerance
+_MAX_RANK = 2048
+_BLOCK_ROWS = 4096
+
+
+class Smoother(eqx.Module):
+    """Minimises Σ shares_i (t_i - t̄ - f(x_i))² + regularization ‖f‖², where t̄ = Σ shares_i t_i.
+
+    Predictions t̄ + f(z) are linear in the targets, with weights that sum to 1. The function f is
+    a sum of kernels at the rows of `basis`.
+    """
+
+    kernel: Pairwise
+    x: Array
+    shares: Array
+    regularization: Array
+
+    @property
+    def basis(self) -> Array:
+        return self.x
+
+    @property
+    def error(self) -> float:
+        """The relative trace of the part of the Gram matrix that is left out."""
+        return 0.0
+
+    @property
+    def penalty(self) -> Array:
+        return len(self.x) * self.regularization
+
+    @abc.abstractmethod
+    def coefficients(self, centred: Array) -> Array:
+        """f's coefficients on the basis, for each column of centred targets."""
+
+    def pull_back(self, sections: Array) -> Array:
+        """The transpose of `coefficients`, applied to columns of kernel values at the basis."""
+        return self.coefficients(sections)
+
+    def explained(self, sections: Array) -> Array:
+        """k_zᵀ (K + penalty I)⁻¹ k_z', for the points z whose `sections` these are."""
+        return sections.T @ self.coefficients(sections)
+
+    def weight_blocks(self, sections: Array) -> Iterator[tuple[slice, Array]]:
+        """`pull_back(sections)`, a few rows at a time."""
+        yield slice(None), self.pull_back(sections)
+
+    @property
+    @abc.abstractmethod
+    def leverage(self) -> Array:
+        """The weight of each row's own target in f there."""
+
+    def sections(self, z: Array) -> Array:
+        """The kernel between the basis and z."""
+        return Gram(self.kernel, self.basis, z).dense()
+
+    def predict(self, targets: Array, z: Array) -> Array:
+        """The fit to targets of shape `(n,)` or `(n, k)`, at the rows of z."""
+        centre = self.shares @ targets
+        return centre + Gram(self.kernel, z, self.basis) @ self.coefficients(targets - centre)
+
+    def weights(self, sections: Array, mass: Array = 1.0) -> Array:
+        """The rows' weights, which sum to `mass`; shape `(queries, n)`."""
+        weights = self.pull_back(sections).T
+        return weights + (mass - weights.sum(axis=-1))[..., None] * self.shares
+
+    def residuals(self, targets: Array) -> Array:
+        """Leave-one-out residuals of `(n, k)` targets, in closed form."""
+        xp = namespace(self, targets)
+        centred = targets - self.shares @ targets
+        fitted = self._fitted(xp.column_stack([centred, np.ones(len(centred))]))
+        slack = 1 - self.leverage - self.shares * (1 - fitted[:, -1])
+        return (centred - fitted[:, :-1]) / xp.maximum(slack, 1e-12)[:, None]
+
+    def _fitted(self, centred: Array) -> Array:
+        return Gram(self.kernel, self.x, self.basis) @ self.coefficients(centred)
+
+    @property
+    def _scaling(self) -> Array:
+        return (len(self.x) * self.shares) ** 0.5
+
+
+class ExactSmoother(Smoother):
+    """Solves with the whole Gram matrix, factorised when first needed.
+
+    A `preconditioner` lets a few targets be solved by conjugate gradients instead, matrix-free.
+    """
+
+    preconditioner: Ridge | None = None
+
+    @cached_property
+    def ridge(self) -> CholeskyRidge:
+        return Ridge.cholesky(Gram(self.kernel, self.x).dense(), self.penalty, self._scaling)
+
+    def coefficients(self, centred: Array) -> Array:
+        columns = centred.reshape(len(centred), -1).T
+        if (
+            self.preconditioner is None
+            or "ridge" in vars(self)
+            or len(columns) > 3
+            or is_traced(columns)
+        ):
+            return self.ridge.solve(centred)
+        return np.column_stack([self._iterate(column) for column in columns]).reshape(centred.shape)
+
+    def _iterate(self, target: np.ndarray) -> np.ndarray:
+        gram, scaling, linalg = Gram(self.kernel, self.x), self._scaling, scipy.sparse.linalg
+        system, inverse = (
+            linalg.LinearOperator(gram.shape, apply, dtype=float)
+            for apply in (
+                lambda v: scaling * (gram @ (scaling * v)) + self.penalty * v,
+                self.preconditioner and self.preconditioner.solve,
+            )
+        )
+        solution, failed = linalg.cg(system, scaling * target, rtol=1e-6, maxiter=25, M=inverse)
+        return self.ridge.solve(target) if failed else scaling * solution
+
+    @cached_property
+    def leverage(self) -> Array:
+        return 1 - self.ridge.penalty * self.ridge.inverse_diagonal()
+
+
+class LowRankSmoother(Smoother):
+    """Keeps f in the span of a few pivot rows. Memory is linear in n."""
+
+    landmarks: np.ndarray
+    whitener: np.ndarray  # features are k(z, landmarks) @ whitener
+    ridge: Ridge  # of the features' weighted second moments
+    trace_error: float
+    factor: np.ndarray | None  # the rows' features, kept while they are few
+
+    @property
+    def basis(self) -> Array:
+        return self.landmarks
+
+    @property
+    def error(self) -> float:
+        return self.trace_error
+
+    def coefficients(self, centred: Array) -> Array:
+        weighted = (self._scaling**2 * centred.T).T
+        if self.factor is None:
+            projected = self.whitener.T @ (Gram(self.kernel, self.landmarks, self.x) @ weighted)
+        else:
+            projected = self.factor.T @ weighted
+        return self.whitener @ self.ridge.solve(projected)
+
+    def pull_back(self, sections: Array) -> Array:
+        return namespace(sections).concatenate([w for _, w in self.weight_blocks(sections)])
+
+    def weight_blocks(self, sections: Array) -> Iterator[tuple[slice, Array]]:
+        solved = self.ridge.solve(self.whitener.T @ sections)
+        on_basis, squares = self.whitener @ solved, self._scaling**2
+        for rows in _blocks(len(self.x)):
+            if self.factor is None:
+                block = Gram(self.kernel, self.x[rows], self.landmarks) @ on_basis
+            else:
+                block = self.factor[rows] @ solved
+            yield rows, (squares[rows] * block.T).T
+
+    def explained(self, sections: Array) -> Array:
+        features = self.whitener.T @ sections
+        return features.T @ (features - self.ridge.penalty * self.ridge.solve(features))
+
+    @cached_property
+    def leverage(self) -> Array:
+        inverse = self.ridge.solve(np.eye(len(self.landmarks)))
+        blocks = (
+            [self.factor]
+            if self.factor is not None
+            else _features(self.kernel, self.x, self.landmarks, self.whitener)
+        )
+        return self._scaling**2 * np.concatenate(
+            [np.einsum("ij,ij->i", b @ inverse, b) for b in blocks]
+        )
+
+
+def fit_smoother(
+    kernel: Pairwise,
+    x: Array,
+    regularization: Array,
+    shares: Array | None = None,
+    *,
+    slack: float = 3e-3,
+) -> Smoother:
+    """The cheapest smoother whose left-out trace is at most `slack` times the penalty."""
+    n = len(x)
+    shares = np.full(n, 1 / n) if shares is None else shares
+    settings = kernel, x, shares, regularization
+    if n <= _DENSE_ROWS or is_traced(settings):
+        return ExactSmoother(*settings)
+    gram = Gram(kernel, x[subset(n, _EXACT_ROWS)])
+    # Errors average out over more rows, so they may be larger.
+    tolerance = (
+        slack * max(1, n / 10_000) ** 0.5 * regularization / (gram.diagonal().mean() + 1e-300)
+    )
+    tolerance = float(np.clip(tolerance, 1e-12, 1e-4))
+    low_rank = pivoted_cholesky(gram, tolerance=tolerance, max_rank=min(n // 5, _MAX_RANK))
+    if low_rank.rank and (low_rank.error <= tolerance or n > _EXACT_ROWS):
+        return _low_rank_smoother(ExactSmoother(*settings), gram.x[low_rank.pivots], low_rank)
+    if n <= 3000 or not low_rank.rank:
+        return ExactSmoother(*settings)
+    # The left-out variance acts as a further penalty.
+    penalty = n * regularization + low_rank.error * gram.diagonal().mean()
+    return ExactSmoother(
+        *settings, Ridge.low_rank(low_rank.factor * (n * shares[:, None]) ** 0.5, penalty)
+    )
+
+
+def _low_rank_smoother(exact: Smoother, landmarks: np.ndarray, low_rank: LowRank) -> Smoother:
+    kernel, x, scaling = exact.kernel, exact.x, exact._scaling
+    whitener = np.linalg.inv(low_rank.root).T
+    factor = low_rank.factor if len(low_rank.factor) == len(x) else None
+    blocks = (
+        _features(kernel, x, landmarks, whitener)
+        if factor is None
+        else (factor[r] for r in _blocks(len(x)))
+    )
+    moments = np.zeros((low_rank.rank,) * 2)
+    for rows, block in zip(_blocks(len(x)), blocks, strict=True):
+        scaled = (
+            block * scaling[rows, None] if np.ptp(scaling[rows]) or scaling[rows][0] != 1 else block
+        )
+        moments += scaled.T @ scaled
+    error = max(1 - moments.trace() / (scaling**2 @ Gram(kernel, x).diagonal()), 0.0)
+    ridge = Ridge.cholesky(moments, exact.penalty)
+    return LowRankSmoother(
+        kernel, x, exact.shares, exact.regularization, landmarks, whitener, ridge, error, factor
+    )
+
+
+def _blocks(rows: int) -> list[slice]:
+    return [slice(at, at + _BLOCK_ROWS) for at in range(0, rows, _BLOCK_ROWS)]
+
+
+def _features(kernel: Pairwise, x: Array, landmarks: Array, whitener: Array) -> Iterator[Array]:
+    return (Gram(kernel, x[rows], landmarks).dense() @ whitener for rows in _blocks(len(x)))
