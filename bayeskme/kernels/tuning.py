@@ -17,6 +17,7 @@ from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.ridge import Ridge
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.numerics.threads import blas_threads
 
 _EVIDENCE_ROWS = 400
 _VALIDATION_ROWS = 8_000
@@ -133,14 +134,15 @@ def maximize_evidence(
     ratio = np.log(penalty or 0.1)
     guesses = [np.append(np.full(len(start), scale), ratio) for scale in (0.0, -1.2, -2.4)]
     limits = (ratio, ratio) if penalty else (np.log(_LEAST_PENALTY), np.log(1e4))
-    best = scipy.optimize.minimize(
-        objective,
-        min(guesses, key=lambda guess: objective(guess)[0]),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=[(-5.0, 6.0)] * len(start) + [limits],
-        options={"maxfun": 40, "ftol": 1e-5},
-    ).x
+    with blas_threads():
+        best = scipy.optimize.minimize(
+            objective,
+            min(guesses, key=lambda guess: objective(guess)[0]),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-5.0, 6.0)] * len(start) + [limits],
+            options={"maxfun": 40, "ftol": 1e-5},
+        ).x
     return start * np.exp(best[:-1]), float(np.exp(best[-1]))
 
 

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.numerics.precision import Array, namespace, scientific
+from bayeskme.numerics.threads import blas_threads
 
 
 class Ridge(eqx.Module):
@@ -61,14 +62,16 @@ class CholeskyRidge(Ridge):
 
     def inverse(self) -> np.ndarray:
         """(SᵀKS + penalty I)⁻¹, of a concrete factor."""
-        upper = scientific().linalg.lapack.dpotri(self.lower.T)[0]
+        with blas_threads(len(self.lower) ** 3):
+            upper = scientific().linalg.lapack.dpotri(self.lower.T)[0]
         return upper + np.triu(upper, 1).T
 
     def inverse_diagonal(self) -> Array:
         """The diagonal of (SᵀKS + penalty I)⁻¹."""
         xp, linalg = namespace(self.lower), scientific(self.lower).linalg
         if xp is np:
-            root = linalg.lapack.dtrtri(self.lower.T)[0]
+            with blas_threads(len(self.lower) ** 3 / 3):
+                root = linalg.lapack.dtrtri(self.lower.T)[0]
         else:
             root = linalg.solve_triangular(self.lower.T, xp.eye(len(self.lower)))
         return xp.einsum("ij,ij->i", root, root)
@@ -76,7 +79,8 @@ class CholeskyRidge(Ridge):
     def _solve(self, right: Array) -> Array:
         # The transpose is in LAPACK's memory order, which saves a copy.
         linalg = scientific(self.lower, right).linalg
-        return linalg.cho_solve((self.lower.T, False), right, check_finite=False)
+        with blas_threads(2 * len(right) * right.size):
+            return linalg.cho_solve((self.lower.T, False), right, check_finite=False)
 
     def log_determinant(self) -> Array:
         return 2 * namespace(self.lower).log(self.lower.diagonal()).sum()
@@ -105,7 +109,8 @@ def cholesky(matrix: Array, jitter: Array) -> Array:
         return xp.linalg.cholesky(matrix + jitter * xp.eye(len(matrix)))
     system = matrix.copy()
     system.flat[:: len(system) + 1] += jitter
-    return scientific().linalg.cholesky(system.T, overwrite_a=True, check_finite=False).T
+    with blas_threads(len(system) ** 3 / 3):
+        return scientific().linalg.cholesky(system.T, overwrite_a=True, check_finite=False).T
 
 
 def _transposed_times(scaling: Array | None, right: Array) -> Array:
@@ -115,4 +120,8 @@ def _transposed_times(scaling: Array | None, right: Array) -> Array:
 
 
 def _sandwich(scaling: Array | None, matrix: Array) -> Array:
+    if scaling is None or (
+        isinstance(scaling, np.ndarray) and scaling.ndim == 1 and np.abs(scaling - 1).max() < 1e-15
+    ):
+        return matrix
     return _transposed_times(scaling, _transposed_times(scaling, matrix).T).T

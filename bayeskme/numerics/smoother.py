@@ -13,6 +13,7 @@ from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.ridge import CholeskyRidge, Ridge
+from bayeskme.numerics.threads import blas_threads
 
 _DENSE_ROWS = 700  # up to here, a low-rank factor is not worth trying
 _EXACT_ROWS = 20_000  # past here, the factor is used even if it misses its tolerance
@@ -102,7 +103,7 @@ class ExactSmoother(Smoother):
     A `preconditioner` lets a few targets be solved by conjugate gradients instead, matrix-free.
     """
 
-    preconditioner: Ridge | None = None
+    preconditioner: "LowRankSmoother | None" = None
 
     @cached_property
     def ridge(self) -> CholeskyRidge:
@@ -125,10 +126,10 @@ class ExactSmoother(Smoother):
             linalg.LinearOperator(gram.shape, apply, dtype=float)
             for apply in (
                 lambda v: scaling * (gram @ (scaling * v)) + self.penalty * v,
-                self.preconditioner and self.preconditioner.solve,
+                self.preconditioner and self.preconditioner.precondition,
             )
         )
-        solution, failed = linalg.cg(system, scaling * target, rtol=1e-6, maxiter=25, M=inverse)
+        solution, failed = linalg.cg(system, scaling * target, rtol=1e-5, maxiter=25, M=inverse)
         return self.ridge.solve(target) if failed else scaling * solution
 
     @cached_property
@@ -174,6 +175,12 @@ class LowRankSmoother(Smoother):
                 block = self.factor[rows] @ solved
             yield rows, (squares[rows] * block.T).T
 
+    def precondition(self, vector: np.ndarray) -> np.ndarray:
+        """Solve with the stored factor in place of the Gram matrix, up to a constant."""
+        assert self.factor is not None
+        inner = self.ridge.solve(self.factor.T @ (self._scaling * vector))
+        return vector - self._scaling * (self.factor @ inner)
+
     def explained(self, sections: Array) -> Array:
         features = self.whitener.T @ sections
         return features.T @ (features - self.ridge.penalty * self.ridge.solve(features))
@@ -182,9 +189,10 @@ class LowRankSmoother(Smoother):
     def leverage(self) -> Array:
         inverse = self.ridge.solve(np.eye(len(self.landmarks)))
         blocks = (
-            [self.factor]
-            if self.factor is not None
-            else _features(self.kernel, self.x, self.landmarks, self.whitener)
+            _features(self.kernel, self.x[rows], self.landmarks, self.whitener)
+            if self.factor is None
+            else self.factor[rows]
+            for rows in _blocks(len(self.x))
         )
         return self._scaling**2 * np.concatenate(
             [np.einsum("ij,ij->i", b @ inverse, b) for b in blocks]
@@ -211,43 +219,35 @@ def fit_smoother(
         slack * max(1, n / 10_000) ** 0.5 * regularization / (gram.diagonal().mean() + 1e-300)
     )
     tolerance = float(np.clip(tolerance, 1e-12, 1e-4))
-    low_rank = pivoted_cholesky(gram, tolerance=tolerance, max_rank=min(n // 5, _MAX_RANK))
-    if low_rank.rank and (low_rank.error <= tolerance or n > _EXACT_ROWS):
-        return _low_rank_smoother(ExactSmoother(*settings), gram.x[low_rank.pivots], low_rank)
-    if n <= 3000 or not low_rank.rank:
+    low_rank = pivoted_cholesky(gram, tolerance=tolerance, max_rank=min(n // 7, _MAX_RANK))
+    accurate = low_rank.error <= tolerance or n > _EXACT_ROWS
+    if not low_rank.rank or (n <= 3000 and not accurate):
         return ExactSmoother(*settings)
-    # The left-out variance acts as a further penalty.
-    penalty = n * regularization + low_rank.error * gram.diagonal().mean()
-    return ExactSmoother(
-        *settings, Ridge.low_rank(low_rank.factor * (n * shares[:, None]) ** 0.5, penalty)
-    )
+    approximate = _low_rank_smoother(ExactSmoother(*settings), gram.x[low_rank.pivots], low_rank)
+    return approximate if accurate else ExactSmoother(*settings, approximate)
 
 
-def _low_rank_smoother(exact: Smoother, landmarks: np.ndarray, low_rank: LowRank) -> Smoother:
+def _low_rank_smoother(
+    exact: Smoother, landmarks: np.ndarray, low_rank: LowRank
+) -> LowRankSmoother:
     kernel, x, scaling = exact.kernel, exact.x, exact._scaling
-    whitener = np.linalg.inv(low_rank.root).T
+    with blas_threads():
+        whitener = scipy.linalg.lapack.dtrtri(low_rank.root.T)[0]
     factor = low_rank.factor if len(low_rank.factor) == len(x) else None
-    blocks = (
-        _features(kernel, x, landmarks, whitener)
-        if factor is None
-        else (factor[r] for r in _blocks(len(x)))
-    )
-    moments = np.zeros((low_rank.rank,) * 2)
-    for rows, block in zip(_blocks(len(x)), blocks, strict=True):
-        scaled = (
-            block * scaling[rows, None] if np.ptp(scaling[rows]) or scaling[rows][0] != 1 else block
-        )
+    moments, uneven = np.zeros((low_rank.rank,) * 2), np.ptp(scaling) > 0
+    for rows in _blocks(len(x)):
+        block = _features(kernel, x[rows], landmarks, whitener) if factor is None else factor[rows]
+        scaled = block * scaling[rows, None] if uneven else block
         moments += scaled.T @ scaled
     error = max(1 - moments.trace() / (scaling**2 @ Gram(kernel, x).diagonal()), 0.0)
     ridge = Ridge.cholesky(moments, exact.penalty)
-    return LowRankSmoother(
-        kernel, x, exact.shares, exact.regularization, landmarks, whitener, ridge, error, factor
-    )
+    settings = kernel, x, exact.shares, exact.regularization
+    return LowRankSmoother(*settings, landmarks, whitener, ridge, error, factor)
 
 
 def _blocks(rows: int) -> list[slice]:
     return [slice(at, at + _BLOCK_ROWS) for at in range(0, rows, _BLOCK_ROWS)]
 
 
-def _features(kernel: Pairwise, x: Array, landmarks: Array, whitener: Array) -> Iterator[Array]:
-    return (Gram(kernel, x[rows], landmarks).dense() @ whitener for rows in _blocks(len(x)))
+def _features(kernel: Pairwise, x: Array, landmarks: Array, whitener: Array) -> Array:
+    return Gram(kernel, x, landmarks).dense() @ whitener
