@@ -3,6 +3,7 @@
 from bayeskme import kernels
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
+from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
@@ -14,12 +15,14 @@ from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.process import GaussianProcess
 
 __all__ = [
+    "BayesRule",
     "Comparison",
     "ConditionalEmbedding",
     "Embedding",
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "bayes_rule",
     "compare",
     "conditional",
     "conditional_embedding_posterior",
