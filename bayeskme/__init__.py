@@ -3,6 +3,7 @@
 from bayeskme import kernels
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
+from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
 from bayeskme.embeddings.distributions import embed_distribution
@@ -15,6 +16,7 @@ from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.process import GaussianProcess
 
 __all__ = [
+    "BayesFilter",
     "BayesRule",
     "Comparison",
     "ConditionalEmbedding",
@@ -22,6 +24,7 @@ __all__ = [
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "bayes_filter",
     "bayes_rule",
     "compare",
     "conditional",
