@@ -6,6 +6,7 @@ from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
+from bayeskme.embeddings.density_ratio import DensityRatio, density_ratio
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.shrinkage import shrink
@@ -20,6 +21,7 @@ __all__ = [
     "BayesRule",
     "Comparison",
     "ConditionalEmbedding",
+    "DensityRatio",
     "Embedding",
     "Expectation",
     "ExtrapolationWarning",
@@ -30,6 +32,7 @@ __all__ = [
     "conditional",
     "conditional_embedding_posterior",
     "conditional_posterior",
+    "density_ratio",
     "embed",
     "embed_distribution",
     "error_bound",
