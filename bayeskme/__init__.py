@@ -9,6 +9,7 @@ from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationW
 from bayeskme.embeddings.density_ratio import DensityRatio, density_ratio
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
+from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
 from bayeskme.embeddings.shrinkage import shrink
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.expectation import Expectation
@@ -21,6 +22,7 @@ __all__ = [
     "BayesRule",
     "Comparison",
     "ConditionalEmbedding",
+    "CovarianceOperator",
     "DensityRatio",
     "Embedding",
     "Expectation",
@@ -32,6 +34,7 @@ __all__ = [
     "conditional",
     "conditional_embedding_posterior",
     "conditional_posterior",
+    "covariance_operator",
     "density_ratio",
     "embed",
     "embed_distribution",
