@@ -11,6 +11,7 @@ from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
 from bayeskme.embeddings.shrinkage import shrink
+from bayeskme.posteriors.bayesimp import bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
@@ -29,6 +30,7 @@ __all__ = [
     "ExtrapolationWarning",
     "GaussianProcess",
     "bayes_filter",
+    "bayes_imp",
     "bayes_rule",
     "compare",
     "conditional",
