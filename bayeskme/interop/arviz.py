@@ -1,4 +1,4 @@
-"""ArviZ export. The only file that knows ArviZ's version."""
+"""ArviZ export and import. The only file that knows ArviZ's version."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,3 +25,24 @@ def to_arviz(
     if arviz.__version__.startswith("0."):
         return from_dict(**arrays, dims=dims, coords=coords)
     return from_dict(arrays, dims=dims, coords=coords)
+
+
+def is_mcmc_output(data: Any) -> bool:
+    """Whether it is an `InferenceData`, a `DataTree` or a `Dataset`. Imports nothing."""
+    return type(data).__name__ in ("InferenceData", "DataTree", "Dataset")
+
+
+def stacked_draws(data: Any, name: str) -> dict[str, np.ndarray]:
+    """Each posterior variable as a matrix with one row per draw, chain after chain."""
+    posterior = getattr(data, "posterior", data)
+    if not {"chain", "draw"} <= set(getattr(posterior, "dims", ())):
+        raise ValueError(
+            f"`{name}` has no posterior group with chain and draw dimensions. Pass the group that "
+            "holds the draws, such as `idata.prior`."
+        )
+    rows = posterior.sizes["chain"] * posterior.sizes["draw"]
+    return {
+        str(label): values.transpose("chain", "draw", ...).to_numpy().reshape(rows, -1)
+        for label, values in posterior.data_vars.items()
+        if {"chain", "draw"} <= set(values.dims)
+    }

@@ -1,0 +1,63 @@
+"""Summarising a large sample by a few of its rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bayeskme.interop.arviz import is_mcmc_output, stacked_draws
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import read
+from bayeskme.numerics.precision import is_traced
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.selection import select
+
+# Each cell keeps at most _KEPT rows from a pool of _POOL, so the cost is linear in n and in size.
+_KEPT, _POOL, _SWEEPS = 512, 8192, 4
+
+
+def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
+    """The sorted indices of `size` distinct rows whose embedding is close to that of all rows.
+
+    For ArviZ output the rows are the posterior's draws, chain after chain, as in `az.extract`.
+    """
+    points, schema = read(stacked_draws(x, "x") if is_mcmc_output(x) else x, "x")
+    checks.enough_rows(len(points), "x", checks.count(size, "size"), "that `size`")
+    if is_traced(points, kernel):
+        raise TypeError("`x` and `kernel` cannot be traced here: call `thin` outside `jit`.")
+    kernel = choose_kernel(kernel, [points], schema)
+    shuffled = generator(key).permutation(len(points))
+    if size == len(points):
+        return np.arange(size)
+    values = standardize(points).values if size > _KEPT else points
+    kept = [
+        rows[_thin_cell(kernel, points[rows], share)]
+        for rows, share in _cells(values, shuffled, size)
+    ]
+    return np.sort(np.concatenate(kept))
+
+
+def _cells(values: np.ndarray, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Halve along the widest column until each cell's share is small. Rows stay shuffled."""
+    if size <= _KEPT:
+        yield rows, size
+        return
+    widest = np.clip(values[rows[:_POOL]], -5, 5).std(axis=0).argmax()
+    order = np.argsort(values[rows, widest], kind="stable")
+    cut = round(len(rows) * (size // 2) / size)
+    yield from _cells(values, rows[np.sort(order[:cut])], size // 2)
+    yield from _cells(values, rows[np.sort(order[cut:])], size - size // 2)
+
+
+def _thin_cell(kernel: Kernel, shuffled: np.ndarray, size: int) -> np.ndarray:
+    """Improve a random subset by swaps, against the exact embedding of the whole cell.
+
+    The random start keeps detail finer than the kernel resolves, which a greedy one distorts.
+    """
+    pool = shuffled[:_POOL]
+    target = Gram(kernel, pool, shuffled) @ np.full(len(shuffled), 1 / len(shuffled))
+    return select(kernel, pool, target, size, sweeps=_SWEEPS, placed=size)
