@@ -9,6 +9,7 @@ from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationW
 from bayeskme.embeddings.density_ratio import DensityRatio, density_ratio
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
+from bayeskme.embeddings.herding import herd
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
 from bayeskme.embeddings.shrinkage import shrink
 from bayeskme.posteriors.bayesimp import bayes_imp
@@ -43,6 +44,7 @@ __all__ = [
     "error_bound",
     "flaxman_log_likelihood",
     "flaxman_model",
+    "herd",
     "kernels",
     "mmd_squared",
     "posterior",
