@@ -12,6 +12,7 @@ from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.herding import herd
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
 from bayeskme.embeddings.shrinkage import shrink
+from bayeskme.embeddings.thinning import thin
 from bayeskme.posteriors.bayesimp import bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.expectation import Expectation
@@ -49,4 +50,5 @@ __all__ = [
     "mmd_squared",
     "posterior",
     "shrink",
+    "thin",
 ]
