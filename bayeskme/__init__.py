@@ -11,6 +11,7 @@ from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.herding import herd
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
+from bayeskme.embeddings.quadrature import quadrature
 from bayeskme.embeddings.shrinkage import shrink
 from bayeskme.embeddings.thinning import thin
 from bayeskme.posteriors.bayesimp import bayes_imp
@@ -49,6 +50,7 @@ __all__ = [
     "kernels",
     "mmd_squared",
     "posterior",
+    "quadrature",
     "shrink",
     "thin",
 ]
