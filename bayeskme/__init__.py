@@ -11,6 +11,7 @@ from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.herding import herd
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
+from bayeskme.embeddings.preimages import mixture_preimage, preimage
 from bayeskme.embeddings.quadrature import quadrature
 from bayeskme.embeddings.shrinkage import shrink
 from bayeskme.embeddings.thinning import thin
@@ -48,8 +49,10 @@ __all__ = [
     "flaxman_model",
     "herd",
     "kernels",
+    "mixture_preimage",
     "mmd_squared",
     "posterior",
+    "preimage",
     "quadrature",
     "shrink",
     "thin",
