@@ -1,9 +1,8 @@
 """The conditional embedding: the distribution of Y given x, as weights on the observed outputs."""
 
-import warnings
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import equinox as eqx
 import numpy as np
@@ -11,6 +10,10 @@ import numpy as np
 from bayeskme.embeddings import signed
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.embeddings.extrapolation import Conditioned, Extent, out_of_reach, warn_if_any
+from bayeskme.embeddings.extrapolation import ExtrapolationWarning as ExtrapolationWarning
+from bayeskme.embeddings.operators import paired
+from bayeskme.embeddings.residuals import ResidualModel
 from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.kernels.default import choose_kernel
@@ -19,24 +22,10 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.numerics.smoother import Smoother
-
-
-class ExtrapolationWarning(UserWarning):
-    """An answer rests on no nearby data."""
-
-
-class Conditioned(Embedding):
-    """An `Embedding` for each query. `extrapolated` marks the queries far from all the data."""
-
-    extrapolated: Array
-
-    def __repr__(self) -> str:
-        far = 0 if is_traced(self.extrapolated) else np.sum(self.extrapolated)
-        return super().__repr__() + f"\n  NOT RELIABLE: {far} lie(s) outside the data" * bool(far)
 
 
 class ConditionalEmbedding(eqx.Module):
@@ -52,6 +41,8 @@ class ConditionalEmbedding(eqx.Module):
     schema_y: Schema = eqx.field(static=True)
     given: tuple[Kernel | None, Kernel | None, Array | None]  # kernel_x, kernel_y, regularization
     scalar: bool = eqx.field(static=True)  # whether y came without a column axis
+
+    __hash__ = object.__hash__  # so that `jax.jit(c.mean)` works
 
     @property
     def x(self) -> Array:
@@ -92,14 +83,16 @@ class ConditionalEmbedding(eqx.Module):
             raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
         self._require_numeric()
         z = self.read_queries(x_new)[0]
-        found = self._from_residuals(z, lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1)))
+        found = self._residual_model.values(
+            z, lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
+        )
         return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
 
     def sample(self, x_new: Any, num_draws: int, *, key: Key) -> Array:
         """Draws of Y given x, with shape `(num_draws,) + mean(x_new).shape`."""
         z, rng = self.read_queries(x_new)[0], generator(key)
         checks.count(num_draws, "num_draws")
-        draws = self._from_residuals(
+        draws = self._residual_model.values(
             z, lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w))))
         )
         if self.schema_y.categorical.any():
@@ -110,34 +103,27 @@ class ConditionalEmbedding(eqx.Module):
     def marginalize(self, inputs: Any) -> Conditioned:
         """The sum rule: embed Y when x follows `inputs`, an embedding or a NumPyro distribution."""
         source = self._as_inputs(inputs)
-        mass = source.weights.sum(axis=-1)
-
-        def weights(smoother: Smoother) -> Array:
-            sections = source.under(smoother.kernel).at(smoother.basis)
-            return smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
-
-        combined = self._combine(weights).reshape(*mass.shape, len(self.y))
-        return Conditioned(
-            self.kernel_y, self.y, combined, self.schema_y, self._mostly_outside(source)
-        )
+        weights = self._combine(lambda smoother: _sum_rule(smoother, source))
+        far = self._mostly_outside(source)
+        return Conditioned(self.kernel_y, self.y, weights, self.schema_y, far)
 
     def joint(self, inputs: Any) -> Conditioned:
         """The product rule: embed (x, Y) when x follows `inputs`, under the product kernel.
 
-        Its points are the training pairs, weighted as the sum rule weighs their outputs.
+        Its points are the training pairs.
         """
-        source = self._as_inputs(inputs)
-        sections = source.at(self.smoother.basis)
-        weights = self.smoother.weights(sections.T, source.weights.sum(axis=-1))
-        schema, width = self.schema_x.beside(self.schema_y), self.schema_x.width
-        kernel = self.kernel_x.on(*schema.names[:width]) * self.kernel_y.on(*schema.names[width:])
-        points = namespace(self.x, self.y).column_stack([self.x, self.y])
-        return Conditioned(
-            kernel.bind(schema), points, weights, schema, self._mostly_outside(source)
-        )
+        source, outputs = self._as_inputs(inputs), self._outputs
+        pairs = paired(self._inputs, outputs)
+        # The weights must move x's own distribution, even where Y does not depend on x.
+        plain = self._inputs.under(choose_kernel(self.given[0], [self.x], self.schema_x))
+        features = principal_features(paired(plain, outputs).kernel, pairs.points)
+        weights = _sum_rule(self.retuned(features, pooled=True), source)
+        far = self._mostly_outside(source)
+        return Conditioned(pairs.kernel, pairs.points, weights, pairs.schema, far)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the conditional mean of Y's first column."""
+        self._require_numeric()
         label = f"mean of {self.schema_y.labels[0] if self.schema_y.names[0] else 'y'}"
         return plot_function(
             ax, lambda z: self.mean_at(z)[:, 0], None, self.x, self.schema_x, label
@@ -151,8 +137,9 @@ class ConditionalEmbedding(eqx.Module):
             "exact" if rank == len(self.x) else f"rank {rank}, relative trace error {error:.1g}"
         )
         return (
-            f"Conditional embedding of {self.schema_y.width} column(s) given {self.schema_x.width}, "
-            f"from {len(self.x):,} rows ({solver})\n  kernel_x        {self.kernel_x}\n"
+            f"Conditional embedding of {self.schema_y.width} column(s) given "
+            f"{self.schema_x.width}, from {len(self.x):,} rows ({solver})\n"
+            f"  kernel_x        {self.kernel_x}\n"
             f"  regularization  {self.regularization:.3g}"
         )
 
@@ -160,20 +147,12 @@ class ConditionalEmbedding(eqx.Module):
         """Clean queries and which are extrapolations, with a warning if any is."""
         z = read(x_new, "x_new", self.schema_x)[0]
         far = self.outside(z)
-        if not is_traced(far) and far.any():
-            message = f"{far.sum()} of {len(z)} queries lie far outside the data: unreliable."
-            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        warn_if_any(far, "queries lie")
         return z, far
 
     def outside(self, z: Array) -> Array:
-        """Which rows are half the data's range beyond it, or out of the kernel's reach."""
-        low, high = self._box
-        margin = (high - low) / 2 * ~self.schema_x.categorical
-        far = (((z < low - margin) | (z > high + margin)) & (high > low)).any(axis=1)
-        limits, basis = self.kernel_x.bounds, self.smoother.basis
-        if limits is None:
-            return far
-        return far | (Gram(self.kernel_x, z, basis) @ np.ones(len(basis)) < 0.01 * limits[1])
+        """Which rows are well beyond the data's range, or out of the kernel's reach."""
+        return self._extent.excludes(z) | out_of_reach(self.kernel_x, self.smoother.basis, z)
 
     def mean_at(self, z: Array) -> Array:
         self._require_numeric()
@@ -218,8 +197,16 @@ class ConditionalEmbedding(eqx.Module):
         return centre, self.smoother.coefficients(self.y - centre)
 
     @cached_property
-    def _box(self) -> tuple[Array, Array]:
-        return self.x.min(axis=0), self.x.max(axis=0)
+    def _extent(self) -> Extent:
+        return Extent(self.x, self.schema_x)
+
+    @property
+    def _inputs(self) -> Embedding:
+        return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x)
+
+    @property
+    def _outputs(self) -> Embedding:
+        return Embedding(self.kernel_y, self.y, self.smoother.shares, self.schema_y)
 
     @cached_property
     def _directions(self) -> tuple[Array, Array]:
@@ -241,46 +228,24 @@ class ConditionalEmbedding(eqx.Module):
         return rest + ((weights(self.smoother) - rest) @ y) @ slopes
 
     @cached_property
-    def _residual_model(self) -> tuple[np.ndarray, np.ndarray, Smoother]:
-        """Which columns are continuous, Y less its mean in those, and a smoother for that."""
+    def _residual_model(self) -> ResidualModel:
         if is_traced(self):
             raise TypeError("Quantiles and samples need concrete data: fit outside `jit`.")
-        distinct = np.array([len(np.unique(column)) for column in self.y.T])
-        continuous = (distinct > min(30, 0.8 * len(self.y))) & ~self.schema_y.categorical
-        residuals = np.where(continuous, self.smoother.residuals(self.y), self.y)
-        kernel = choose_kernel(None, [residuals], self.schema_y, scale=0.7)
-        return (
-            continuous,
-            residuals,
-            self.retuned(principal_features(kernel, residuals), pooled=True),
+        return ResidualModel(
+            self.smoother, self.y, self.schema_y, partial(self.retuned, pooled=True)
         )
-
-    def _from_residuals(self, z: Array, pick: Callable[[Array, Array], Array]) -> Array:
-        """The mean plus `pick(residuals, weights)`: residuals vary with x far less than Y does."""
-        continuous, residuals, smoother = self._residual_model
-        blocks = np.array_split(z, min(len(z), -(-len(z) * len(self.y) // 2**24)))
-        picked = np.concatenate(
-            [pick(residuals, smoother.weights(smoother.sections(b))) for b in blocks], axis=1
-        )
-        means = self.smoother.predict(self.y, z) * continuous
-        return np.clip(means + picked, self.y.min(axis=0), self.y.max(axis=0))
 
     def _as_inputs(self, inputs: Any) -> Embedding:
         source = as_embedding(inputs, self.kernel_x, "inputs")
         # Nobody can know a tuned kernel in advance, so any embedding's points will do.
         source = source.under(self.kernel_x) if self.given[0] is None else source
-        return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x).aligned(
-            source, "inputs"
-        )
+        return self._inputs.aligned(source, "inputs")
 
     def _mostly_outside(self, source: Embedding) -> Array:
         sample = source.discretized(256)
-        far = abs(sample.weights) @ self.outside(sample.points) > 0.2 * abs(sample.weights).sum(
-            axis=-1
-        )
-        if not is_traced(far) and far.any():
-            message = "Much of `inputs` lies far outside the data; do not rely on the result."
-            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        sizes = abs(sample.weights)
+        far = sizes @ self.outside(sample.points) > 0.2 * sizes.sum(axis=-1)
+        warn_if_any(far, "distributions in `inputs` reach")
         return far
 
     def _require_numeric(self) -> None:
@@ -310,10 +275,14 @@ def conditional(
     (inputs, schema_x), (outputs, schema_y) = read(x, "x"), read(y, "y")
     same_length("y", len(outputs), len(inputs))
     checks.enough_rows(len(inputs), "x", 2, "conditioning")
-    kernel_x = kernel_x and require_kernel(kernel_x, "kernel_x").bind(schema_x)
-    kernel_y = kernel_y and require_kernel(kernel_y, "kernel_y").bind(schema_y)
+    if kernel_x is not None:
+        kernel_x = require_kernel(kernel_x, "kernel_x").bind(schema_x)
+    if kernel_y is not None:
+        kernel_y = require_kernel(kernel_y, "kernel_y").bind(schema_y)
     if regularization is not None:
         regularization = checks.positive(regularization, "regularization")
+        if regularization.ndim:
+            raise ValueError(f"`regularization` is one number, not shape {regularization.shape}.")
     given = kernel_x, kernel_y, regularization
     return fit_conditional(inputs, schema_x, outputs, schema_y, given, is_column(y, schema_y))
 
@@ -335,6 +304,23 @@ def fit_conditional(
         problem = Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares)
     smoother = tuned_smoother(problem, given[0], given[2])
     return ConditionalEmbedding(smoother, y, schema_x, schema_y, given, scalar)
+
+
+def require_conditional(value: Any) -> ConditionalEmbedding:
+    """Refuse anything that is not a conditional embedding."""
+    if not isinstance(value, ConditionalEmbedding):
+        raise TypeError(
+            f"`conditional` must come from bk.conditional, not be a {type(value).__name__}."
+        )
+    return value
+
+
+def _sum_rule(smoother: Smoother, source: Embedding) -> Array:
+    """The rows' weights, averaged over inputs that follow `source`."""
+    mass = source.weights.sum(axis=-1)
+    sections = source.under(cast(Kernel, smoother.kernel)).at(smoother.basis)
+    weights = smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
+    return weights.reshape(*mass.shape, -1)
 
 
 def is_column(data: Any, schema: Schema) -> bool:

@@ -53,7 +53,8 @@ def plot_function(
         _curve(ax, function, band, points)
     else:
         _categories(ax, function, band, schema.levels[0])
-    ax.set_xlabel(plain(schema.labels[0]) if schema.width == 1 else "rows, ranked by value")
+    ranking = "rows, from most like y to most like x" if signed else "rows, ranked by value"
+    ax.set_xlabel(plain(schema.labels[0]) if schema.width == 1 else ranking)
     ax.set_ylabel(label)
     if signed:
         ax.axhline(0, color="0.3", linewidth=0.8)
@@ -135,8 +136,8 @@ def _map(
             clear = np.maximum(lower, -upper)
             if clear.min() <= 0:
                 levels = [clear.min() - 1, 0]
-                ax.contourf(first, second, clear, levels, colors="none", hatches=["..."])
-            note = "dotted: the 95% band holds 0"
+                ax.contourf(first, second, clear, levels, colors="none", hatches=["//"])
+            note = "red: more x; blue: more y; hatched: no clear difference (95%)"
         else:
             lines = ax.contour(first, second, (upper - lower) / 2, 4, colors="C1", linewidths=0.9)
             ax.clabel(lines, fmt="±%.2g", fontsize=8)

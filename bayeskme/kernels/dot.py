@@ -8,7 +8,9 @@ import equinox as eqx
 from bayeskme.kernels.base import Kernel, require_numeric
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
+
+_LARGEST_EXPONENT = 350  # so that a value's square is finite too
 
 
 class DotProduct(Kernel):
@@ -63,7 +65,13 @@ class ExponentialDot(DotProduct):
             raise ValueError("`lengthscale` is one number here; rescale columns with `.after`.")
 
     def profile(self, dot: Array) -> Array:
-        return namespace(dot, self).exp(dot / self.lengthscale**2)
+        exponent = dot / self.lengthscale**2
+        if not is_traced(exponent) and exponent.max() > _LARGEST_EXPONENT:
+            raise ValueError(
+                f"ExponentialDot overflows: xᵀy / lengthscale² reaches {exponent.max():.3g}. "
+                "Standardise the data, or raise `lengthscale`."
+            )
+        return namespace(exponent).exp(exponent)
 
     @property
     def is_characteristic(self) -> bool:

@@ -1,7 +1,7 @@
 """The input layer: every kind of table becomes a float matrix and a `Schema`."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ class Schema:
     names: tuple[Hashable, ...]
     levels: tuple[Levels, ...]
     named: bool = False
+    rows: int | None = field(default=None, compare=False)  # of the table first read, for messages
 
     @classmethod
     def numeric(cls, width: int) -> "Schema":
@@ -82,7 +83,9 @@ def read(
             f"`{name}` has missing or infinite values (NaN, NA, inf) in {' and '.join(places)}. "
             "Drop or impute those rows first."
         )
-    return (points, schema) if like is None else align(points, schema, like, name, shape)
+    if like is None:
+        return points, replace(schema, rows=len(points))
+    return align(points, schema, like, name, shape)
 
 
 def read_samples(
@@ -115,8 +118,8 @@ def align(
     elif schema.width != like.width:
         raise ValueError(
             f"`{name}` has shape {shape or points.shape}, but the data it is used with has "
-            f"{like.width} column(s), so shape (n, {like.width}) is needed. An (n,) array is n "
-            f"scalars; write a single row as shape (1, {like.width})."
+            f"shape ({like.rows or 'n'}, {like.width}), so (n, {like.width}) is needed. An (n,) "
+            f"array is n scalars; write a single row as shape (1, {like.width})."
         )
     levels = list(like.levels)
     for j, (given, known) in enumerate(zip(schema.levels, like.levels, strict=True)):
@@ -133,7 +136,7 @@ def align(
         points = points.copy()
         points[:, j], levels[j] = _encode(values.tolist(), known)
     names = schema.names if schema.named and not like.named else like.names
-    return points, Schema(names, tuple(levels), like.named or schema.named)
+    return points, Schema(names, tuple(levels), like.named or schema.named, like.rows)
 
 
 def read_vector(data: Any, name: str, rows: int | None = None) -> Array:

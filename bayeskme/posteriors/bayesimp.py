@@ -1,0 +1,249 @@
+"""The Bayesian conditional embedding and two-stage posterior of BayesIMP (Chau et al., 2021)."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import scipy
+
+from bayeskme.embeddings.conditional import ConditionalEmbedding, require_conditional
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import median_lengthscale
+from bayeskme.kernels.radial import Gaussian
+from bayeskme.kernels.tuning import kernel_with
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema, read, read_vector
+from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.optimize import minimize_on_log_grid
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.ridge import CholeskyRidge, Ridge
+from bayeskme.numerics.robust import standardize
+from bayeskme.posteriors.conjugate import ConditionedProcess
+from bayeskme.posteriors.flaxman import Convolved
+from bayeskme.posteriors.process import GaussianProcess
+
+_LIMIT = 5_000  # rows in each stage
+_EVIDENCE_ROWS = 200
+
+
+class TwoStagePosterior(GaussianProcess):
+    """The mean and covariance of g(x) = ⟨f, μ(x, ·)⟩, for independent Gaussian f and μ.
+
+    With α(x) = (K + nλI)⁻¹ k_x, the mean is `centre + α(x) @ fitted`, and the covariance is
+    α(x)ᵀ `spread` α(x') + `prior` k(x, x') - `explained` k_xᵀ α(x').
+    """
+
+    kernel_x: Kernel
+    kernel_y: Kernel
+    x: Array
+    ridge: Ridge
+    centre: Array
+    fitted: Array
+    spread: Array
+    prior: Array
+    explained: Array
+    columns: Schema = eqx.field(static=True)
+
+    @property
+    def schema(self) -> Schema:
+        return self.columns
+
+    @property
+    def sites(self) -> Array:
+        return self.x
+
+    @property
+    def label(self) -> str:
+        return "mean_outcome"
+
+    def mean_at(self, z: Array) -> Array:
+        return self.centre + Gram(self.kernel_x, z, self.x) @ self.ridge.solve(self.fitted)
+
+    def variance_at(self, z: Array) -> Array:
+        gram = Gram(self.kernel_x, z, self.x)
+
+        def changes(block: Array) -> Array:
+            left, right = self._factors(block.T)
+            return (left * right).sum(axis=0)
+
+        change = gram.map_row_blocks(changes)
+        return namespace(change).maximum(self.prior * gram.diagonal() + change, 0)
+
+    def covariance_at(self, z: Array) -> Array:
+        left, right = self._factors(Gram(self.kernel_x, self.x, z).dense())
+        change = left.T @ right
+        return self.prior * Gram(self.kernel_x, z).dense() + (change + change.T) / 2
+
+    def _factors(self, sections: Array) -> tuple[Array, Array]:
+        weights = self.ridge.solve(sections)
+        return weights, self.spread @ weights - self.explained * sections
+
+    def __repr__(self) -> str:
+        return (
+            f"BayesIMP posterior over the mean outcome given x, from {len(self.x):,} rows\n"
+            f"  kernel_x  {self.kernel_x}\n  kernel_y  {self.kernel_y}\n"
+            "  Its intervals state the model's belief; they are not calibrated error bars."
+        )
+
+
+def bayes_imp(conditional: ConditionalEmbedding, y: Any, outcome: Any) -> TwoStagePosterior:
+    """A function posterior over x ↦ E[f(Y) | x], when f is learned from a second data set.
+
+    Args:
+        conditional: Y given x. What it left open is chosen again, by BayesIMP's evidence.
+        y: Further rows of Y.
+        outcome: f plus noise, at each of those rows.
+    """
+    kernel_y = _checked_kernel(require_conditional(conditional))
+    sites = read(y, "y", conditional.schema_y)[0]
+    values = read_vector(outcome, "outcome", len(sites))
+    if is_traced(conditional, sites, values):
+        raise TypeError("`bayes_imp` needs concrete data: fit outside `jit`.")
+    checks.enough_rows(len(sites), "y", 3, "the second stage")
+    checks.dense_size(len(sites), "BayesIMP", "Pass a subsample of `y` and `outcome`.", _LIMIT)
+    pooled, centred = np.concatenate([conditional.y, sites]), values - values.mean()
+    if conditional.given[1] is None:
+        kernel_y = _best_output_kernel(kernel_y, pooled, sites, centred)
+    prior = convolved(kernel_y, pooled)
+    kernel_x, ridge = first_stage(conditional, kernel_y, prior)
+
+    # Functions are written in an orthonormal basis of the Hilbert space, where L⁻¹ is the identity.
+    basis = pivoted_cholesky(Gram(kernel_y, pooled), tolerance=1e-8)
+    pivots, whitener = pooled[basis.pivots], np.linalg.inv(basis.root)
+    marginal = whitener @ Gram(prior, pivots).dense() @ whitener.T
+    first, second = (whitener @ Gram(prior, pivots, at).dense() for at in (conditional.y, sites))
+
+    _, amplitude, ratio = regression_evidence(prior, sites, centred)
+    regression = Ridge.cholesky(Gram(prior, sites).dense(), ratio)
+    f_mean = second @ regression.solve(centred)
+    f_covariance = amplitude * (marginal - second @ regression.solve(second.T))
+    f_moment = f_covariance + np.outer(f_mean, f_mean)
+
+    interpolated = _interpolator(prior, conditional.y).solve(first.T)
+    features = Gram(kernel_y, conditional.y) @ interpolated
+    return TwoStagePosterior(
+        kernel_x,
+        kernel_y,
+        conditional.x,
+        ridge,
+        centre=values.mean(),
+        fitted=features @ f_mean,
+        spread=features @ f_covariance @ features.T,
+        prior=(marginal * f_moment).sum(),
+        explained=(first @ interpolated * f_moment).sum(),
+        columns=conditional.schema_x,
+    )
+
+
+def embedding_posterior(conditional: ConditionalEmbedding, z: Array) -> ConditionedProcess:
+    """μ ~ GP(0, k ⊗ r), seen at the training outputs, at the single clean row z."""
+    kernel_y, y = _checked_kernel(conditional), conditional.y
+    prior = convolved(kernel_y, y)
+    kernel_x, ridge = first_stage(conditional, kernel_y, prior)
+    section = Gram(kernel_x, conditional.x, z).dense()[:, 0]
+    weights, variance = ridge.solve(section), Gram(kernel_x, z).diagonal()[0] + 1e-30
+    scaled = prior * variance
+    interpolator = _interpolator(scaled, y)
+    mean = Embedding(
+        scaled, y, interpolator.solve(Gram(kernel_y, y) @ weights), conditional.schema_y
+    )
+    return ConditionedProcess(
+        "bayesimp", kernel_y, mean, interpolator, section @ weights / variance
+    )
+
+
+def convolved(kernel: Gaussian, y: Array) -> Convolved:
+    """The kernel's convolution with itself, under a window that holds the rows of y."""
+    xp = namespace(kernel, y)
+    unit = xp.broadcast_to(kernel.lengthscale, y.shape[1:])
+    width = 2 * xp.maximum((y.std(axis=0) / unit).max(), 1)
+    return Convolved(np.float64(1), width, y.mean(axis=0), unit)
+
+
+def first_stage(
+    conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel
+) -> tuple[Kernel, Ridge]:
+    """The input kernel and the factorised K + nλI."""
+    kernel, _, regularization = conditional.given
+    penalty = None if regularization is None else len(conditional.x) * regularization
+    if kernel is None or penalty is None:
+        if is_traced(conditional):
+            raise TypeError("BayesIMP cannot be tuned under `jit`: give `kernel_x` and λ.")
+        kernel, penalty = _maximize_evidence(conditional, kernel_y, prior, penalty)
+    return kernel, Ridge.cholesky(Gram(kernel, conditional.x).dense(), penalty)
+
+
+def _maximize_evidence(
+    conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel, penalty: float | None
+) -> tuple[Kernel, float]:
+    """Minimise m log det K_λ + tr(K_λ⁻¹ L R⁻¹ L) over whatever was left open.
+
+    m counts the directions of R that rise above its jitter. The others hold no data, and
+    counting them would drive λ to 0.
+    """
+    schema, given = conditional.schema_x, conditional.given[0]
+    rows = _evidence_rows(conditional.x, conditional.y)
+    x, y = conditional.x[rows], conditional.y[rows]
+    interpolator, outputs = _interpolator(prior, y), Gram(kernel_y, y).dense()
+    count = len(y) - interpolator.penalty * interpolator.inverse_diagonal().sum()
+    values, vectors = np.linalg.eigh(outputs @ interpolator.solve(outputs) / count)
+    kept = values > 1e-10 * values[-1]
+    targets, size = vectors[:, kept] * values[kept] ** 0.5, values.mean()
+    start = np.where(schema.categorical, 1.0, median_lengthscale(x))
+
+    def settings(logs: np.ndarray) -> tuple[Kernel, float]:
+        noise, amplitude = size * np.exp(logs[:2]) if given is None else (size * np.exp(logs[0]), 1)
+        kernel = given or kernel_with(start * np.exp(logs[2:]), schema) * amplitude
+        return kernel, penalty or noise
+
+    def loss(logs: np.ndarray) -> float:
+        kernel, noise = settings(logs)
+        ridge = Ridge.cholesky(Gram(kernel, x).dense(), noise)
+        return (ridge.log_determinant() + (targets * ridge.solve(targets)).sum()) / len(x)
+
+    bounds = [(-12, 3)] + ([(-8, 3)] + [(-4, 5)] * schema.width) * (given is None)
+    guess = np.full(len(bounds), -0.7)
+    return settings(scipy.optimize.minimize(loss, guess, bounds=bounds, tol=1e-6).x)
+
+
+def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float, float, float]:
+    """The least -2 log evidence of a GP regression, its amplitude, and its noise ratio."""
+    rows = _evidence_rows(y, centred)
+    spectrum = Ridge.spectral(Gram(prior, y[rows]).dense(), 1.0)
+    squares, scale = (centred[rows] @ spectrum.vectors) ** 2, spectrum.values.mean()
+
+    def amplitudes(ratios: Array) -> Array:
+        return (squares / (spectrum.values + ratios[..., None])).mean(axis=-1) + 1e-300
+
+    def losses(ratios: Array) -> Array:
+        log_determinant = np.log(spectrum.values + ratios[..., None]).sum(axis=-1)
+        return len(rows) * np.log(amplitudes(ratios)) + log_determinant
+
+    ratio = minimize_on_log_grid(losses, 1e-7 * scale, 1e3 * scale)
+    return losses(ratio), amplitudes(ratio), ratio
+
+
+def _best_output_kernel(start: Gaussian, pooled: Array, y: Array, centred: Array) -> Gaussian:
+    """The second stage decides: in the first, another kernel would mean other data."""
+    kernels = [start.with_lengthscale(s * start.lengthscale) for s in np.geomspace(2, 0.07, 10)]
+    return min(kernels, key=lambda k: regression_evidence(convolved(k, pooled), y, centred)[0])
+
+
+def _evidence_rows(*columns: Array) -> np.ndarray:
+    return standardize(np.column_stack(columns)).representatives(_EVIDENCE_ROWS)
+
+
+def _interpolator(prior: Kernel, y: Array) -> CholeskyRidge:
+    """R⁻¹, with the jitter that so smooth a kernel needs."""
+    matrix = Gram(prior, y).dense()
+    return Ridge.cholesky(matrix, 1e-11 * matrix.trace())
+
+
+def _checked_kernel(conditional: ConditionalEmbedding) -> Gaussian:
+    checks.dense_size(len(conditional.y), "BayesIMP", "The default model has no limit.", _LIMIT)
+    kernel = conditional.kernel_y
+    if not isinstance(kernel, Gaussian):
+        raise TypeError(f"BayesIMP needs numeric `y` and a Gaussian `kernel_y`, not {kernel}.")
+    return kernel

@@ -1,0 +1,167 @@
+"""The posterior over a regression curve, under noise that varies with the input."""
+
+import jax
+import numpy as np
+
+from bayeskme.embeddings.conditional import ConditionalEmbedding
+from bayeskme.kernels.radial import Gaussian, Matern
+from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.posteriors.bands import student_critical
+from bayeskme.posteriors.process import GaussianProcess
+
+_QUERY_BLOCK = 512
+_EVIDENCE_ROWS = 600
+_SMOOTHNESS = 1.5
+_LARGEST_PENALTY = 3.0  # so that failing to find a curve never rules one out
+
+
+class RegressionPosterior(GaussianProcess):
+    """The error of a smoother's prediction, when the true curve is a Gaussian process.
+
+    It is the smoothing bias, which grows away from the data, plus each row's own noise times its
+    squared weight, plus any structure that the smoother is known to miss.
+    """
+
+    conditional: ConditionalEmbedding
+    smoother: Smoother
+    targets: Array
+    amplitude: Array  # the curve's prior variance, in units of the kernel
+    noise: Array  # each row's variance
+    missed: Array  # a variance, in units of the conditional's own kernel
+    kurtosis: Array  # the noise's, in excess of a normal's
+
+    @staticmethod
+    def fit(
+        conditional: ConditionalEmbedding, pilot: Smoother, values: Array
+    ) -> "RegressionPosterior":
+        """From `(n, 1)` values, and a first fit to them that treats all rows alike."""
+        residuals = pilot.residuals(values)
+        level = _noise_level(conditional, residuals)
+        smoother, missed = pilot, np.zeros(())
+        if is_open(conditional, values):
+            shares = pilot.shares / level
+            smoother = rough_smoother(conditional, values, shares / shares.sum())
+            missed = _missed_variance(conditional, pilot, smoother, values)
+        noise = (residuals[:, 0] ** 2 + level * (residuals**2).mean()) / 2
+        amplitude = prior_amplitude(smoother, values)
+        squares = residuals[:, 0] ** 2 / level
+        kurtosis = ((squares / (squares.mean() + 1e-30)) ** 2).mean() - 3
+        return RegressionPosterior(
+            conditional, smoother, values[:, 0], amplitude, noise, missed, kurtosis
+        )
+
+    @property
+    def schema(self) -> Schema:
+        return self.conditional.schema_x
+
+    @property
+    def sites(self) -> Array:
+        return self.smoother.x
+
+    @property
+    def label(self) -> str:
+        return "conditional_mean"
+
+    def mean_at(self, z: Array) -> Array:
+        return self.smoother.predict(self.targets, z)
+
+    def variance_at(self, z: Array) -> Array:
+        blocks = [z[at : at + _QUERY_BLOCK] for at in range(0, len(z), _QUERY_BLOCK)]
+        variances = [self.covariance_at(block).diagonal() for block in blocks]
+        xp = namespace(variances)
+        return xp.maximum(xp.concatenate(variances), 0)
+
+    def covariance_at(self, z: Array) -> Array:
+        missed = self.missed * Gram(self.conditional.kernel_x, z).dense()
+        return missed + error_covariance(self.smoother, z, self.amplitude, self.noise)
+
+    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
+        """Student's bounds: a few rows of heavy-tailed noise say little about its variance."""
+        if not is_traced(self) and self.kurtosis > 0:
+            nearby = len(self.sites) / (1 + self.smoother.leverage.sum())
+            critical = student_critical(critical, max(4 * nearby / self.kurtosis, 8))
+        return super().bounds_at(z, critical)
+
+    def _read(self, z: Array) -> Array:
+        return self.conditional.read_queries(z)[0]
+
+    def __repr__(self) -> str:
+        rows, kernel = len(self.sites), self.smoother.kernel
+        return f"Posterior over E[f(Y) | x], from {rows:,} rows\n  kernel  {kernel}"
+
+
+def is_open(conditional: ConditionalEmbedding, targets: Array) -> bool:
+    """Whether the kernel on x is ours to choose."""
+    return conditional.given[0] is None and not is_traced(conditional, targets)
+
+
+def rough_smoother(conditional: ConditionalEmbedding, targets: Array, shares: Array) -> Smoother:
+    """A Matérn fit by evidence. A Gaussian kernel rules out kinks, so its error bars are short."""
+    x, schema, regularization = conditional.x, conditional.schema_x, conditional.given[2]
+    problem = Problem.of(x, schema, targets, shares, pooled=True).thinned(_EVIDENCE_ROWS)
+    given = None if regularization is None else len(x) * regularization
+    lengthscale, penalty = maximize_evidence(problem, Matern(nu=_SMOOTHNESS), given)
+    kernel = jax.tree.map(
+        lambda k: Matern(k.lengthscale, _SMOOTHNESS) if isinstance(k, Gaussian) else k,
+        kernel_with(lengthscale, schema),
+        is_leaf=lambda k: isinstance(k, Gaussian),
+    )
+    penalty = given or min(penalty, _LARGEST_PENALTY)
+    return fit_smoother(kernel, x, np.float64(penalty / len(x)), shares, slack=0.1)
+
+
+def error_covariance(smoother: Smoother, z: Array, amplitude: Array, noise: Array) -> Array:
+    """The covariance of the smoother's errors at z, given the prior's amplitude and rows' noise."""
+    xp, sections, shares = namespace(smoother, z), smoother.sections(z), smoother.shares
+    # The usual GP covariance is the bias plus noise of the size that the penalty assumes.
+    assumed = amplitude * smoother.regularization / xp.where(shares > 0, shares, xp.inf)
+    covariance = amplitude * (Gram(smoother.kernel, z).dense() - smoother.explained(sections))
+    rest, overlap = 1.0, 0.0  # the part of the prediction that is the targets' mean
+    for rows, weights in smoother.weight_blocks(sections):
+        covariance = covariance + (weights.T * (noise - assumed)[rows]) @ weights
+        rest, overlap = rest - weights.sum(axis=0), overlap + (noise * shares)[rows] @ weights
+    cross = xp.outer(rest, overlap + rest * (noise @ shares**2) / 2)
+    return (covariance + covariance.T) / 2 + cross + cross.T
+
+
+def prior_amplitude(smoother: Smoother, targets: Array) -> Array:
+    """The prior variance, summed over targets: the larger of two estimates.
+
+    They are the fit's squared norm per degree of freedom and the evidence's best amplitude, and
+    they agree where the penalty maximises the evidence.
+    """
+    centred, fitted = targets - smoother.shares @ targets, smoother.predict(targets, smoother.x)
+    norm = Gram(smoother.kernel, smoother.basis).quadratic(smoother.coefficients(centred)).sum()
+    best = smoother.shares @ (centred * (targets - fitted)).sum(axis=1) / smoother.penalty
+    return namespace(norm).maximum(norm / (smoother.leverage.sum() + 1e-30), best)
+
+
+def _noise_level(conditional: ConditionalEmbedding, residuals: Array) -> Array:
+    """Each row's noise variance relative to the average, from the other rows' residuals."""
+    xp, sizes = namespace(residuals), abs(residuals) / (abs(residuals).mean() + 1e-30)
+    smooth = (sizes - conditional.retuned(sizes).residuals(sizes))[:, 0]
+    level = xp.maximum(smooth, 0.25) ** 2
+    return level / level.mean()
+
+
+def _missed_variance(
+    conditional: ConditionalEmbedding, pilot: Smoother, smoother: Smoother, values: Array
+) -> Array:
+    """The smoother's squared bias on plausible curves, beyond what its own error bar allows.
+
+    One curve is the pilot's. The other predicts f(Y) from the fitted mean of Y, which is often
+    clear where f(Y) is too noisy to show any structure by itself.
+    """
+    x, curves = conditional.x, [pilot.predict(values, conditional.x)]
+    if pilot is not conditional.smoother and not conditional.schema_y.categorical.any():
+        y, means = conditional.y, conditional.smoother
+        problem = Problem.of(y - means.residuals(y), conditional.schema_y, values, pilot.shares)
+        curves.append(tuned_smoother(problem, None, None).predict(values, means.predict(y, x)))
+    plausible = np.column_stack(curves)
+    bias = (pilot.shares @ (plausible - smoother.predict(plausible, x)) ** 2).max()
+    allowed = prior_amplitude(smoother, values) * smoother.regularization * smoother.leverage.sum()
+    return np.maximum(2 * bias - allowed, 0)

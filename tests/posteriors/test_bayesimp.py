@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+import bayeskme as bk
+from bayeskme.kernels import Gaussian, Linear
+from bayeskme.posteriors.bayesimp import convolved, regression_evidence
+from tests.oracles import close, gaussian
+
+X, Y = np.linspace(-2, 2, 6), np.array([0.0, 1.5, 4.5, 3.0, 7.5, 6.0])
+GIVEN = {"kernel_x": Gaussian(1.0), "kernel_y": Gaussian(1.0), "regularization": 0.05}
+
+
+def conditioned(prior, x_new, y_new):
+    """Dense conditioning of μ on the grid x_new by y_new, given all n² values l(y_i, y_j)."""
+    seen = np.kron(gaussian(X) + 0.3 * np.eye(6), prior.gram(Y))
+    cross = np.kron(gaussian(x_new, X), prior.gram(y_new, Y))
+    gain = np.linalg.solve(seen, cross.T).T
+    return gain @ gaussian(Y).ravel(), np.kron(gaussian(x_new), prior.gram(y_new)) - gain @ cross.T
+
+
+def test_embedding_posterior_is_gaussian_conditioning():
+    post = bk.conditional_embedding_posterior(bk.conditional(X, Y, **GIVEN), 0.3, model="bayesimp")
+    z = np.linspace(-1, 9, 7)
+    mean, covariance = conditioned(convolved(Gaussian(1.0), Y[:, None]), [0.3], z)
+    close(post.mean(z), mean, 1e-7)
+    close(post.covariance(z), covariance, 1e-7)
+    close(post.variance(z), covariance.diagonal(), 1e-7)
+
+
+def test_two_stage_posterior_has_the_three_terms():
+    y, outcome, z = np.array([0.7, 2.2, 3.8, 5.3, 6.8]), np.array([1, 3, 3.5, 2, 0]), [-1.0, 0.4]
+    post = bk.bayes_imp(bk.conditional(X, Y, **GIVEN), y, outcome)
+    pooled, centred = np.concatenate([Y, y]), outcome - outcome.mean()
+    prior = convolved(Gaussian(1.0), pooled[:, None])
+    _, amplitude, ratio = regression_evidence(prior, y[:, None], centred)
+    gain = prior.gram(pooled, y) @ np.linalg.inv(prior.gram(y) + ratio * np.eye(5))
+    inverse = np.linalg.inv(gaussian(pooled))
+    f = inverse @ gain @ centred
+    s_f = amplitude * inverse @ (prior.gram(pooled) - gain @ prior.gram(y, pooled)) @ inverse
+    mu, s_mu = conditioned(prior, z, pooled)
+    mu, s_mu = mu.reshape(2, 11), s_mu.reshape(2, 11, 2, 11)
+    covariance = mu @ s_f @ mu.T + np.einsum("aibj,ij->ab", s_mu, np.outer(f, f) + s_f)
+    close(post.mean(z), outcome.mean() + mu @ f, 1e-6)
+    close(post.covariance(z), covariance, 1e-6)
+    close(post.variance(z), covariance.diagonal(), 1e-6)
+
+
+def test_tuned_model_finds_the_curve_in_any_units(rng):
+    x, y, z = rng.uniform(-2, 2, 150), rng.uniform(-3, 3, 100), np.linspace(-1.5, 1.5, 9)
+    first, outcome = x + 0.4 * rng.normal(size=150), np.sin(y) + 0.1 * rng.normal(size=100)
+    post = bk.bayes_imp(bk.conditional(x, first), y, outcome)
+    close(post.mean(z), np.sin(z) * np.exp(-0.08), 0.15)
+    assert post.variance([6.0]) > 5 * post.variance([0.0])
+    other = bk.bayes_imp(bk.conditional(100 * x, first / 50 + 3), y / 50 + 3, 10 * outcome + 7)
+    close(other.mean(100 * z), 10 * post.mean(z) + 7, 0.02)
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="Gaussian `kernel_y`"):
+        bk.bayes_imp(bk.conditional(X, Y, kernel_y=Linear()), Y, X)
+    with pytest.raises(ValueError, match="`outcome` has 2 rows"):
+        bk.bayes_imp(bk.conditional(X, Y), Y, X[:2])
