@@ -18,7 +18,9 @@ def published_rule(prior, hidden, seen, queries):
         return np.exp(-cdist(a, b, "sqeuclidean") / (2 * np.median(pdist(a)) ** 2))
 
     n, identity = len(hidden), np.eye(len(hidden))
-    ratios = n * np.linalg.solve(gram(hidden, hidden) + 0.01 * identity, gram(hidden, prior).mean(1))
+    ratios = n * np.linalg.solve(
+        gram(hidden, hidden) + 0.01 * identity, gram(hidden, prior).mean(1)
+    )
     product = ratios[:, None] * gram(seen, seen)
     right = ratios[:, None] * gram(seen, queries)
     return (product @ np.linalg.solve(product @ product + 0.02 / n * identity, right)).T @ hidden
@@ -34,7 +36,10 @@ def gaussian(repeats=10, seed=0):
             rng = np.random.default_rng([seed, d, repeat])
             model = GaussianPairs.random(rng, d)
             (hidden, seen), (spread, _, seen_spread) = model.sample(rng, 200), model.blocks
-            prior, queries = centred_normal(rng, spread / 2, 200), centred_normal(rng, seen_spread, 1000)
+            prior, queries = (
+                centred_normal(rng, spread / 2, 200),
+                centred_normal(rng, seen_spread, 1000),
+            )
             rule = bk.bayes_rule(bk.embed(prior), hidden, seen)
             means = [
                 rule.mean(queries),
@@ -49,7 +54,7 @@ def gaussian(repeats=10, seed=0):
         row(d, *average, average[0] / average[2], np.median(ratios), f"{flagged}/{repeats}")
 
 
-def filtering(repeats=10, seed=0):
+def filtering(repeats=10, seed=0, only=""):
     """MSE of the filtered mean over 200 steps, after training on 500."""
     warnings.simplefilter("ignore", bk.ExtrapolationWarning)
     models = {
@@ -59,7 +64,7 @@ def filtering(repeats=10, seed=0):
         "linear, one column seen": state_space.damped_rotation(1),
     }
     row("model", "kernel filter", "(extended) Kalman", "ratio", "worst ratio", "flagged steps")
-    for name, model in models.items():
+    for name, model in (item for item in models.items() if only in item[0]):
         errors, flagged = [], []
         for repeat in range(repeats):
             rng = np.random.default_rng([seed, repeat])

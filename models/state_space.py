@@ -7,7 +7,7 @@ import numpy as np
 
 
 class StateSpace(NamedTuple):
-    """state' = move(state) + N(0, state_noise² I); seen = sensor @ state + N(0, sensor_noise² I)."""
+    """state' = move(state) + noise; seen = sensor @ state + noise. Noises are given as sds."""
 
     move: Callable[[np.ndarray], np.ndarray]
     jacobian: Callable[[np.ndarray], np.ndarray]
@@ -33,7 +33,10 @@ class StateSpace(NamedTuple):
             covariance = slope @ covariance @ slope.T + self.state_noise**2 * identity
             spread = sensor @ covariance @ sensor.T + self.sensor_noise**2 * np.eye(len(sensor))
             gain = np.linalg.solve(spread, sensor @ covariance).T
-            mean, covariance = mean + gain @ (seen - sensor @ mean), covariance - gain @ spread @ gain.T
+            mean, covariance = (
+                mean + gain @ (seen - sensor @ mean),
+                covariance - gain @ spread @ gain.T,
+            )
             means.append(mean)
         return np.array(means)
 

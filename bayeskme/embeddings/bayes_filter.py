@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.bayes_rule import regression_targets
-from bayeskme.embeddings.conditional import Conditioned, ExtrapolationWarning, is_column
+from bayeskme.embeddings.conditional import is_column
 from bayeskme.embeddings.density_ratio import (
     fit_ratio,
     lengthscales,
@@ -17,6 +17,7 @@ from bayeskme.embeddings.density_ratio import (
     read_distribution,
     require_concrete,
 )
+from bayeskme.embeddings.extrapolation import Conditioned, ExtrapolationWarning
 from bayeskme.embeddings.filter_step import Features, Recursion, forecaster, run, run_in_numpy
 from bayeskme.embeddings.search import coordinate_search
 from bayeskme.interop.plots import axes, plain
@@ -28,8 +29,7 @@ from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.precision import Array, is_traced
 
 _TUNING_ROWS = 1000
-_FOLDS = 4
-_HELD_STEPS = 80  # of each fold
+_FOLDS = 8
 
 
 class Filtered(Conditioned):
@@ -153,7 +153,7 @@ def bayes_filter(
     (x, schema_x), (y, schema_y) = read(states, "states"), read(observations, "observations")
     require_concrete(x, y, kernel_state, kernel_observation)
     same_length("observations", len(y), len(x))
-    checks.enough_rows(len(x), "states", 5 * _FOLDS, "learning a filter")
+    checks.enough_rows(len(x), "states", 3 * _FOLDS, "learning a filter")
     given = (
         optional_kernel(kernel_state, "kernel_state", schema_x),
         optional_kernel(kernel_observation, "kernel_observation", schema_y),
@@ -162,7 +162,7 @@ def bayes_filter(
     )
     kernel_x, kernel_y, transition, correction = _tune(x, schema_x, y, schema_y, given)
     own, seen = Features.of(kernel_x, x).rows, Features.of(kernel_y, y)
-    forecast = forecaster(own, np.arange(len(x) - 1), transition, transition)
+    forecast = forecaster(own, np.arange(len(x) - 1), transition)
     recursion = Recursion(own, forecast, seen.rows, correction)
     reach = kernel_with(lengthscales(y, schema_y) / 2, schema_y)
     scalar = is_column(states, schema_x)
@@ -177,7 +177,7 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
     x, y = x[-_TUNING_ROWS:], y[-_TUNING_ROWS:]
     targets, pooled = regression_targets(x, schema_x)
     problem, n = Problem.of(y, schema_y, targets, pooled=pooled), len(x)
-    stretches = [fold[:_HELD_STEPS] for fold in np.array_split(np.arange(n), _FOLDS)]
+    stretches = np.array_split(np.arange(n), _FOLDS)
 
     def kernel(side: int, scale: float) -> Kernel:
         return given[side] or kernel_with(scale * widths[side], (schema_x, schema_y)[side])
@@ -185,8 +185,11 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
     features = cache(lambda side, scale: Features.of(kernel(side, scale), (x, y)[side]).rows)
 
     def settings(factors: np.ndarray, size: int) -> tuple[float, float, float, float]:
-        transition, correction = given[2] or 0.5 * factors[2] / size, given[3] or 0.01 * factors[3]
-        return 0.5 * factors[0], 2 * factors[1], transition, correction
+        transition, correction = (
+            given[2] or 0.3 * factors[2] / size,
+            given[3] or 0.5 * factors[3] / size,
+        )
+        return 0.3 * factors[0], 2 * factors[1], transition, correction
 
     def loss(factors: np.ndarray) -> float:
         scale_x, scale_y, transition, correction = settings(factors, n)
@@ -194,12 +197,14 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
         for held in stretches:
             kept = np.delete(np.arange(n), held)
             starts = np.flatnonzero(np.diff(kept) == 1)
-            forecast = forecaster(own[kept], starts, transition, transition)
+            forecast = forecaster(own[kept], starts, transition)
             recursion = Recursion(own[kept], forecast, seen[kept], correction)
             weights = run_in_numpy(recursion, np.full(len(kept), 1 / len(kept)), seen[held])
             errors += ((weights @ problem.targets[kept] - problem.targets[held]) ** 2).sum(axis=0)
         return problem.importance @ np.log(errors)
 
-    steps = [step if fixed is None else 1 for step, fixed in zip((1.6, 2, 4, 3), given, strict=True)]
-    scale_x, scale_y, *penalties = settings(coordinate_search(loss, steps, 3e-3, 5), rows)
+    steps = [
+        step if fixed is None else 1 for step, fixed in zip((1.6, 2, 4, 3), given, strict=True)
+    ]
+    scale_x, scale_y, *penalties = settings(coordinate_search(loss, steps, 0.01, 5), rows)
     return kernel(0, scale_x), kernel(1, scale_y), *penalties

@@ -1,14 +1,14 @@
 """Kernel Bayes' rule: the distribution of a hidden quantity given a seen one, under a new prior."""
 
 import warnings
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 import scipy
 
-from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, is_column
+from bayeskme.embeddings.conditional import ConditionalEmbedding, is_column
 from bayeskme.embeddings.density_ratio import (
     DensityRatio,
     fit_ratio,
@@ -19,6 +19,7 @@ from bayeskme.embeddings.density_ratio import (
     require_concrete,
     resampled,
 )
+from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.search import coordinate_search
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
@@ -32,7 +33,8 @@ from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.smoother import Smoother, fit_smoother
 
 _EVIDENCE_ROWS = 300
-_TUNING_ROWS = 1000
+_TUNING_ROWS = 700
+_FLATTENING = 0.3  # the odds of flat shares that the search starts from
 _SQUARED_ROWS = 5000
 _FOLDS = 5
 
@@ -86,7 +88,7 @@ class BayesRule(ConditionalEmbedding):
         if is_traced(self, targets):
             return self.smoother
         problem = Problem.of(self.x, self.schema_x, targets, self.ratio.weights, pooled=pooled)
-        return _smoother(problem, self.ratio, self.method, self.given[0], self.given[2])
+        return _smoother(problem, self.ratio, self.method, self.given, flatten=False)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the posterior mean of the first hidden column."""
@@ -107,7 +109,10 @@ class BayesRule(ConditionalEmbedding):
     @cached_property
     def _predicted(self) -> tuple[Kernel, np.ndarray, np.ndarray]:
         """The prior predictive as a kernel, points, and the rows that each point is worth."""
-        points, shares, _ = resampled(self.x, self.ratio.weights, _TUNING_ROWS)
+        weights, ascending = self.ratio.weights, np.sort(self.ratio.weights)
+        # The lightest rows are ripples of the fit as often as they are the prior's tails.
+        least = ascending[ascending.cumsum().searchsorted(0.02)]
+        points, shares, _ = resampled(self.x, weights * (weights >= least), _TUNING_ROWS)
         kernel = kernel_with(lengthscales(points, self.schema_x), self.schema_x)
         return kernel, points, shares * self.effective_sample_size
 
@@ -157,12 +162,13 @@ def bayes_rule(
         warnings.warn(message, ExtrapolationWarning, stacklevel=2)
     targets, pooled = regression_targets(y, schema_y)
     problem = Problem.of(x, schema_x, targets, ratio.weights, pooled=pooled)
+    given = kernel_x, kernel_y, regularization
     return BayesRule(
-        smoother=_smoother(problem, ratio, method, kernel_x, regularization),
+        smoother=_smoother(problem, ratio, method, given, flatten=True),
         y=y,
         schema_x=schema_x,
         schema_y=schema_y,
-        given=(kernel_x, kernel_y, regularization),
+        given=given,
         scalar=is_column(hidden, schema_y),
         ratio=ratio,
         method=method,
@@ -178,49 +184,90 @@ def regression_targets(y: np.ndarray, schema: Schema) -> tuple[np.ndarray, bool]
 
 
 def _smoother(
-    problem: Problem, ratio: DensityRatio, method: str, kernel: Kernel | None, given: Any
+    problem: Problem, ratio: DensityRatio, method: str, given: tuple, *, flatten: bool
 ) -> Smoother:
-    regularization = given
-    if kernel is None or given is None:
-        kernel, regularization = _tune(problem, kernel, given)
+    kernel, _, regularization = given
+    shares, tuned = problem.shares, regularization is None
+    if kernel is None or tuned:
+        flatten = flatten and tuned and method == "importance"
+        kernel, regularization, shares = _tune(problem, kernel, regularization, flatten)
     if method == "importance":
-        return fit_smoother(kernel, problem.x, regularization, problem.shares, slack=0.1)
+        return fit_smoother(kernel, problem.x, regularization, shares, slack=0.1)
     ratios = len(problem.x) * ratio.signed
-    if given is None:
+    if tuned:
         regularization = _tune_squared(problem, ratios, kernel, regularization)
-    return SquaredSmoother(kernel, problem.x, problem.shares, regularization, ratios)
+    return SquaredSmoother(kernel, problem.x, shares, regularization, ratios)
 
 
-def _tune(problem: Problem, kernel: Kernel | None, given: float | None) -> tuple[Kernel, float]:
-    """Start from the evidence of rows drawn by weight; finish by weighted leave-one-out error.
+def _tune(
+    problem: Problem, kernel: Kernel | None, given: float | None, flatten: bool
+) -> tuple[Kernel, float, np.ndarray]:
+    """The kernel, regularisation and shares with the least weighted leave-one-out error.
 
-    The evidence of all rows would take a small weight for a large noise, which it is not.
+    To `flatten` is to mix in shares that ignore `hidden`: a little bias for less variance.
     """
-    size = 1 / (problem.shares @ problem.shares)
-    widths, penalty = None, 0.1
-    if kernel is None:
-        widths, penalty = maximize_evidence(_drawn(problem, _EVIDENCE_ROWS, True), Gaussian())
-    sample = _drawn(problem, _TUNING_ROWS, False)
-    sample_size = 1 / (sample.shares @ sample.shares)
+    flat = _flat_shares(problem) if flatten else problem.shares
+    sample, sample_flat = _tuning_sample(problem, flat)
+    size, sample_size = (1 / (p.shares @ p.shares) for p in (problem, sample))
 
-    def settings(factors: np.ndarray, rows: float) -> tuple[Kernel, float]:
+    def settings(start: tuple, factors: np.ndarray, full: bool) -> tuple[Kernel, float, Array]:
+        (widths, penalty), rows = start, size if full else sample_size
+        odds = _FLATTENING * factors[2] * sample_size / rows if flatten and factors[2] > 0.1 else 0
+        shares = problem.shares + odds * flat if full else sample.shares + odds * sample_flat
         scaled = kernel or kernel_with(widths * factors[0], problem.schema)
-        return scaled, given or penalty * factors[1] / rows
+        return scaled, given or penalty * factors[1] / rows, shares / (1 + odds)
 
-    def loss(factors: np.ndarray) -> float:
-        scaled, regularization = settings(factors, sample_size)
-        return sample.loss(fit_smoother(scaled, sample.x, regularization, sample.shares, slack=0.1))
+    def loss(start: tuple, factors: np.ndarray) -> float:
+        scaled, regularization, shares = settings(start, factors, full=False)
+        return sample.loss(fit_smoother(scaled, sample.x, regularization, shares, slack=0.1))
 
-    factors = [1 if kernel else 1.5, 1 if given else 3]
-    return settings(coordinate_search(loss, factors, 1 / sample_size, 8 if kernel else 4), size)
+    steps = [1 if kernel else 1.5, 1 if given else 3, 3 if flatten else 1]
+    found = []
+    for start in [(None, 0.1)] if kernel else _starts(problem):
+        factors = coordinate_search(
+            partial(loss, start), steps, 0.3 / sample_size, 8 if kernel else 4
+        )
+        found.append((loss(start, factors), start, factors))
+    return settings(*min(found, key=lambda fit: fit[0])[1:], full=True)
 
 
-def _drawn(problem: Problem, size: int, equal: bool) -> Problem:
-    """At most `size` rows, drawn by their shares."""
-    _, shares, rows = resampled(problem.x, problem.shares, size)
-    shares = np.full(len(rows), 1 / len(rows)) if equal else shares
-    targets = problem.targets[rows]
-    return problem._replace(x=problem.x[rows], targets=targets - shares @ targets, shares=shares)
+def _starts(problem: Problem) -> list[tuple[np.ndarray, float]]:
+    """Lengthscales and penalties to search from: a nearly linear fit, and the evidence's.
+
+    The evidence is of rows drawn by weight, since it would take a small weight for a large noise.
+    """
+    rows = resampled(problem.x, problem.shares, _EVIDENCE_ROWS)[2]
+    targets = problem.targets[rows] - problem.targets[rows].mean(axis=0)
+    shares = np.full(len(rows), 1 / len(rows))
+    drawn = problem._replace(x=problem.x[rows], targets=targets, shares=shares)
+    return [
+        (4 * lengthscales(problem.x, problem.schema), 0.01),
+        maximize_evidence(drawn, Gaussian()),
+    ]
+
+
+def _flat_shares(problem: Problem) -> np.ndarray:
+    """The shares averaged over rows with similar `seen`.
+
+    Equal shares would not do: they would swamp the prior wherever it predicts few rows.
+    """
+    x, equal = problem.x, np.ones(len(problem.x))
+    weighted, plain = (resampled(x, w, _EVIDENCE_ROWS)[:2] for w in (problem.shares, equal))
+    kernel = kernel_with(lengthscales(weighted[0], problem.schema) / 2, problem.schema)
+    above, below = (Gram(kernel, x, points) @ shares for points, shares in (weighted, plain))
+    flat = above / (below + 1 / _EVIDENCE_ROWS)
+    return flat / flat.sum()
+
+
+def _tuning_sample(problem: Problem, flat: np.ndarray) -> tuple[Problem, np.ndarray]:
+    """Few enough rows to tune on, and their part of the `flat` shares."""
+    if len(problem.x) <= _TUNING_ROWS:
+        return problem, flat
+    chances = 0.8 * problem.shares + 0.2 * flat
+    x, drawn, rows = resampled(problem.x, chances, _TUNING_ROWS)
+    shares, flat = (drawn * w[rows] / chances[rows] for w in (problem.shares, flat))
+    sample = problem._replace(x=x, targets=problem.targets[rows], shares=shares / shares.sum())
+    return sample, flat / flat.sum()
 
 
 def _tune_squared(problem: Problem, ratios: np.ndarray, kernel: Kernel, start: float) -> float:

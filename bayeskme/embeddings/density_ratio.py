@@ -6,9 +6,9 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.conditional import ExtrapolationWarning
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.signed import nearest_probabilities
 from bayeskme.interop.plots import axes
 from bayeskme.kernels.base import Kernel, require_kernel
@@ -28,7 +28,7 @@ _SCALES = (0.25, 0.5, 1.0, 2.0)
 _PENALTIES = np.logspace(-3, 2, 11)
 _NOISE = 0.1  # the variance of what gets averaged, relative to its smooth part
 _LEAST_SIZE = 10
-_MOST_MISMATCH = 0.04  # that of a Gaussian shifted by just under half a standard deviation
+_DRAW_MISMATCH = 0.4  # m draws from a Gaussian miss it by an MMD² of about this over m
 
 
 class DensityRatio(eqx.Module):
@@ -47,20 +47,20 @@ class DensityRatio(eqx.Module):
 
     @property
     def effective_sample_size(self) -> float:
-        """How many equally weighted rows would be as precise."""
-        return float(1 / (self.weights @ self.weights))
+        """How many draws from the target would be as good, counting variance and mismatch."""
+        return float(1 / (self.weights @ self.weights + self.mismatch / _DRAW_MISMATCH))
 
     @property
     def reliable(self) -> bool:
         """Whether enough rows carry the weight, and together they resemble the target."""
-        return self.effective_sample_size >= _LEAST_SIZE and self.mismatch <= _MOST_MISMATCH
+        return self.effective_sample_size >= _LEAST_SIZE
 
     @property
     def overlap(self) -> str:
-        """The two figures behind `reliable`, in words."""
+        """The figure behind `reliable`, in words."""
         return (
             f"effective sample size {self.effective_sample_size:,.1f} of {len(self.weights):,} "
-            f"(needs {_LEAST_SIZE}), mismatch {self.mismatch:.2g} (limit {_MOST_MISMATCH})"
+            f"(at least {_LEAST_SIZE} needed)"
         )
 
     def plot(self, ax: Any = None) -> Any:
@@ -116,11 +116,12 @@ def fit_ratio(
     cloud = _condensed(target.discretized(1024))
     own = lengthscales(resampled(cloud.points, abs(cloud.weights), 512)[0], schema)
     # A column in which the target is constant has no width of its own.
-    widths = np.where(np.isfinite(own), own, lengthscales(x, schema) / 4)
+    pooled = lengthscales(np.concatenate([x, cloud.points[:1]]), schema)
+    widths = np.where(np.isfinite(own), own, pooled / 4)
     if kernel is None or regularization is None:
         penalties = _PENALTIES if regularization is None else np.array([len(x) * regularization])
         rows = x[standardize(x).representatives(_TUNING_ROWS)]
-        narrowest = np.minimum(widths, lengthscales(x, schema))
+        narrowest = np.minimum(widths, pooled)
         kernels = [kernel] if kernel else [kernel_with(s * narrowest, schema) for s in _SCALES]
         kernel, penalty = _best_match(rows, cloud, kernels, penalties, narrowest)
         regularization = penalty / len(x)

@@ -13,6 +13,7 @@ from bayeskme.numerics.precision import Array, in_float64, is_traced, matmul, na
 from bayeskme.numerics.ridge import Ridge
 
 _MAX_RANK = 192
+_RATIO_SMOOTHING = 6  # a smoother ratio spreads each correction over more rows
 _SHORTEST = 256  # steps that a scan is compiled for
 
 
@@ -57,16 +58,15 @@ class Recursion(NamedTuple):
         return shares + shares**0.5 * matmul(scaled, ridge.solve(observation - centre))
 
 
-def forecaster(
-    features: np.ndarray, starts: np.ndarray, transition: float, prior: float
-) -> np.ndarray:
+def forecaster(features: np.ndarray, starts: np.ndarray, regularization: float) -> np.ndarray:
     """`Recursion.forecast`, learnt from the moves out of the rows `starts`.
 
     It regresses the next state's embedding on the state, then finds the density ratio for that.
     """
     before, after = features[starts], features[starts + 1]
-    move = Ridge.cholesky(before.T @ before, len(starts) * transition).solve(before.T @ after)
-    return features @ Ridge.cholesky(features.T @ features, len(features) * prior).solve(move.T)
+    move = Ridge.cholesky(before.T @ before, len(starts) * regularization).solve(before.T @ after)
+    penalty = _RATIO_SMOOTHING * len(features) * regularization
+    return features @ Ridge.cholesky(features.T @ features, penalty).solve(move.T)
 
 
 def run_in_numpy(recursion: Recursion, prior: np.ndarray, observations: np.ndarray) -> np.ndarray:
