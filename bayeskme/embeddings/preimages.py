@@ -91,8 +91,8 @@ def _descend(
     return np.clip(place(best.x[None])[0], support.lower, support.upper)
 
 
-def _minimize(objective: Any, start: np.ndarray, bounds: np.ndarray) -> Any:
-    options = {"maxiter": 300, "ftol": 1e-14, "gtol": 1e-9}
+def _minimize(objective: Any, start: np.ndarray, bounds: Any) -> Any:
+    options: Any = {"maxiter": 300, "ftol": 1e-14, "gtol": 1e-9}
     return scipy.optimize.minimize(
         objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
     )

@@ -17,7 +17,8 @@ from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.selection import select
 
 # Each cell keeps at most _KEPT rows from a pool of _POOL, so the cost is linear in n and in size.
-_KEPT, _POOL, _SWEEPS = 512, 8192, 4
+_KEPT, _POOL = 512, 8192
+_SWEEPS, _OVERSHOOTS, _MOMENTUM = 2, 9, 0.7
 
 
 def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
@@ -54,10 +55,23 @@ def _cells(values: np.ndarray, rows: np.ndarray, size: int) -> Iterator[tuple[np
 
 
 def _thin_cell(kernel: Kernel, shuffled: np.ndarray, size: int) -> np.ndarray:
-    """Improve a random subset by swaps, against the exact embedding of the whole cell.
-
-    The random start keeps detail finer than the kernel resolves, which a greedy one distorts.
-    """
+    """Improve a subset by swaps, against the exact embedding of the whole cell."""
     pool = shuffled[:_POOL]
     target = Gram(kernel, pool, shuffled) @ np.full(len(shuffled), 1 / len(shuffled))
-    return select(kernel, pool, target, size, sweeps=_SWEEPS, placed=size)
+    equal = np.full(size, 1 / size)
+
+    def misfit(rows: np.ndarray) -> float:
+        return Gram(kernel, pool[rows]).quadratic(equal) - 2 * target[rows].mean()
+
+    # A random start tends to win on clustered data, and a herded one elsewhere.
+    starts = [select(kernel, pool, target, size, sweeps=_SWEEPS, placed=n) for n in (size, 0)]
+    tried, push = [min(starts, key=misfit)], np.zeros(len(pool))
+    # Single swaps soon stall. Aiming past the target, by the error that persists, frees them;
+    # every third sweep aims true again.
+    for turn in range(1, _OVERSHOOTS + 1):
+        rows = tried[-1]
+        push = _MOMENTUM * push + target - Gram(kernel, pool, pool[rows]) @ equal
+        aim = target + push if turn % 3 else target
+        order = np.concatenate([rows, np.delete(np.arange(len(pool)), rows)])
+        tried.append(order[select(kernel, pool[order], aim[order], size, sweeps=1, placed=size)])
+    return min(tried, key=misfit)

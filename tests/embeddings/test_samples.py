@@ -128,16 +128,26 @@ def test_preimage_is_the_mode_the_mean_or_the_nearest_bound(rng):
     close(bk.preimage(bk.embed(x, kernel=bk.kernels.Linear())), x.mean(axis=0), 1e-5)
 
 
-def test_mixture_preimage_recovers_a_mixture_in_any_units(quick_compile):
-    for units in np.array([[1, 1], [1e5, 1e-4]]):
-        means, roots = np.array([[-2.0, 0], [2, 1]]), np.array([[[1, 0], [0.6, 0.5]], np.eye(2)])
-        parts = dist.MultivariateNormal(means * units, scale_tril=roots * units[:, None])
-        truth = dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), parts)
-        fit = bk.mixture_preimage(bk.embed_distribution(truth), 2)
-        order = np.argsort(np.asarray(fit.mixing_distribution.probs))
-        close(fit.mixing_distribution.probs[order], np.array([0.3, 0.7]), 1e-3)
-        close(fit.component_distribution.loc[order] / units, means, 1e-2)
-        close(fit.component_distribution.scale_tril[order] / units[:, None], roots, 1e-2)
+def test_mixture_preimage_recovers_a_mixture(quick_compile):
+    means, roots = np.array([[-2.0, 0], [2, 1]]), np.array([[[1, 0], [0.6, 0.5]], np.eye(2)])
+    parts = dist.MultivariateNormal(means, scale_tril=roots)
+    truth = dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), parts)
+    fit = bk.mixture_preimage(bk.embed_distribution(truth), 2)
+    order = np.argsort(fit.mixing_distribution.probs)
+    close(fit.mixing_distribution.probs[order], np.array([0.3, 0.7]), 1e-3)
+    close(fit.component_distribution.loc[order], means, 1e-2)
+    close(fit.component_distribution.scale_tril[order], roots, 1e-2)
+
+
+def test_mixture_preimage_of_a_sample_is_free_of_units(rng, quick_compile):
+    x, units = rng.normal(size=(500, 2)) + 4 * rng.integers(2, size=(500, 1)), np.array([1e5, 1e-4])
+    plain, odd = (
+        bk.mixture_preimage(bk.embed(data), 2).component_distribution for data in (x, x * units)
+    )
+    first, second = np.argsort(plain.loc[:, 0]), np.argsort(odd.loc[:, 0])
+    close(plain.loc[first], np.array([[0.0, 0], [4, 4]]), 0.25)
+    close(odd.loc[second] / units, plain.loc[first], 1e-3)
+    close(odd.scale_tril[second] / units[:, None], plain.scale_tril[first], 1e-3)
 
 
 def test_bad_input_is_named():
