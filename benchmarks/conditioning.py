@@ -74,10 +74,12 @@ def scaling():
         row(name, "100,000", small[0], "1,000,000", large, "ratio", large / small[0], error, memory)
 
 
-def coverage(repeats=40):
+def coverage(repeats=40, only=None):
     """95% intervals and bands on E[Y | x] and E[Y² | x], with noise that varies tenfold"""
     row("curve", "d", "n", "Y", "quiet half", "noisy half", "band", "Y²", "Y² band", "width")
-    for curve, (d, n) in itertools.product(CURVES, ((1, 100), (1, 500), (3, 400))):
+    for curve, (d, n) in itertools.product(
+        [only] if only else CURVES, ((1, 100), (1, 500), (3, 400))
+    ):
         rng, hits = np.random.default_rng(n), []
         for _ in range(repeats):
             x, z = rng.uniform(-2, 2, (n, d)), rng.uniform(-2, 2, (100, d))

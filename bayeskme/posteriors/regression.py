@@ -27,6 +27,7 @@ class RegressionPosterior(GaussianProcess):
     """
 
     conditional: ConditionalEmbedding
+    pilot: Smoother  # a rival fit, which weighs all rows alike
     smoother: Smoother
     targets: Array
     amplitude: Array  # the curve's prior variance, in units of the kernel
@@ -51,7 +52,7 @@ class RegressionPosterior(GaussianProcess):
         squares = residuals[:, 0] ** 2 / level
         kurtosis = ((squares / (squares.mean() + 1e-30)) ** 2).mean() - 3
         return RegressionPosterior(
-            conditional, smoother, values[:, 0], amplitude, noise, missed, kurtosis
+            conditional, pilot, smoother, values[:, 0], amplitude, noise, missed, kurtosis
         )
 
     @property
@@ -77,6 +78,9 @@ class RegressionPosterior(GaussianProcess):
 
     def covariance_at(self, z: Array) -> Array:
         missed = self.missed * Gram(self.conditional.kernel_x, z).dense()
+        # Either fit may be the right one, so half their squared gap counts as error.
+        gap = self.pilot.predict(self.targets, z) - self.mean_at(z)
+        missed = missed + gap[:, None] * gap / 2
         return missed + error_covariance(self.smoother, z, self.amplitude, self.noise)
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
@@ -156,7 +160,7 @@ def _missed_variance(
     One curve is the pilot's. The other predicts f(Y) from the fitted mean of Y, which is often
     clear where f(Y) is too noisy to show any structure by itself.
     """
-    x, curves = conditional.x, [pilot.predict(values, conditional.x)]
+    x, curves = conditional.x, [values - pilot.residuals(values)]
     if pilot is not conditional.smoother and not conditional.schema_y.categorical.any():
         y, means = conditional.y, conditional.smoother
         problem = Problem.of(y - means.residuals(y), conditional.schema_y, values, pilot.shares)
