@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayeskme.numerics.precision import Array, as_float, in_float64, namespace
+from bayeskme.numerics.precision import Array, as_float, constant, in_float64, namespace
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.ridge import cholesky
 
@@ -94,6 +94,10 @@ def multivariate_normal(mean: Array, covariance: Array) -> Any:
 def covariance_root(covariance: Array) -> Array:
     """A lower-triangular root of a covariance that rounding may have left indefinite."""
     xp = namespace(covariance)
-    lowest = xp.linalg.eigvalsh(covariance)[0]
-    rounding = 8 * xp.finfo(covariance.dtype).eps * xp.abs(covariance.diagonal()).sum() + 1e-30
-    return cholesky(covariance, xp.maximum(-2 * lowest, 0) + rounding)
+    variances = covariance.diagonal()
+    # Jitter is relative to each column, whatever its units.
+    scale = xp.sqrt(xp.where(variances > 1e-30, variances, 1e-30))
+    correlation = xp.clip(covariance / xp.outer(scale, scale), -2, 2)
+    rounding = 8 * xp.finfo(covariance.dtype).eps * len(scale)
+    jitter = xp.maximum(-2 * xp.linalg.eigvalsh(constant(correlation))[0], 0) + rounding
+    return scale[:, None] * cholesky(correlation, jitter)

@@ -1,0 +1,1 @@
+"""The default calibration: a likelihood learned from the runs, in rounds."""

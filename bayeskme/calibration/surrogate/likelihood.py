@@ -1,0 +1,253 @@
+"""The conditional embedding of a simulator's output in location-scale form, as a likelihood.
+
+    warp(x) = mean(θ) + scale(θ) z,    pairs of z have correlation ρ(θ),    the rest has one shape
+
+Every part is fitted to leave-one-out residuals, so the likelihood includes its own error.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayeskme.calibration.surrogate import outputs
+from bayeskme.calibration.surrogate.regression import Features, Fit, Regressor
+from bayeskme.calibration.surrogate.shape import Student, fit_shape
+from bayeskme.numerics.mixture import Mixture
+
+
+class Noise(NamedTuple):
+    """How warped outputs scatter, given each one's mean and log variance, and the pairs' atanh ρ."""
+
+    continuous: np.ndarray  # the other outputs are small counts
+    pairs: np.ndarray
+    shape: Student | Mixture | None = None
+    counts: outputs.Counts | None = None
+
+    def standardize(
+        self, values: np.ndarray, predicted: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The continuous outputs' z, and the log Jacobian of making it."""
+        means, log_variances, angles = np.split(
+            predicted, [values.shape[1], 2 * values.shape[1]], axis=1
+        )
+        z = (values - means) * np.exp(-log_variances / 2)
+        first, second = self.pairs.T
+        z[:, second] = z[:, second] * np.cosh(angles) - z[:, first] * np.sinh(angles)
+        jacobian = np.log(np.cosh(angles)).sum(axis=1) - log_variances @ self.continuous / 2
+        return z[:, self.continuous], jacobian
+
+    def log_prob(self, values: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density, and its part that says how typical the residuals are."""
+        z, jacobian = self.standardize(values, predicted)
+        typical = np.zeros(len(z)) if self.shape is None else self.shape.log_prob(z)
+        if self.counts is not None:
+            roots = predicted[:, : values.shape[1]][:, ~self.continuous]
+            typical += self.counts.log_prob(_unroot(values[:, ~self.continuous]), roots).sum(axis=1)
+        return typical + jacobian, typical
+
+
+class Likelihood(NamedTuple):
+    """A likelihood for one observation, whose rows are independent repeats."""
+
+    features: Features
+    coefficients: np.ndarray
+    limits: np.ndarray  # on each prediction: scales are not extrapolated
+    noise: Noise
+    observed: np.ndarray
+    score: float  # the held-out log likelihood of all runs
+    typical: np.ndarray  # how typical each run's held-out residuals are
+
+    def evaluate(self, theta: np.ndarray) -> np.ndarray:
+        """The log likelihood, and how typical the observation's residuals are."""
+        predicted = np.clip(self.features.predict(theta, self.coefficients), *self.limits)
+        return np.sum([self.noise.log_prob(row[None], predicted) for row in self.observed], axis=0)
+
+
+def fit_likelihood(
+    theta: np.ndarray, x: np.ndarray, observed: np.ndarray, rng: np.random.Generator, *, final: bool
+) -> Likelihood:
+    """Fit to outputs that vary, pooling repeated draws if that predicts the runs better."""
+    plain = _fit(theta, x, observed[None], rng, final)
+    layout = outputs.repeat_layout(theta, x)
+    if layout is None:
+        return plain
+    repeats, width = layout.shape
+    pooled = _fit(
+        theta.repeat(repeats, axis=0), x[:, layout].reshape(-1, width), observed[layout], rng, final
+    )
+    pooled = pooled._replace(typical=pooled.typical.reshape(-1, repeats).sum(axis=1))
+    return max(plain, pooled, key=lambda likelihood: likelihood.score)
+
+
+class _Runs(NamedTuple):
+    """Warped runs, with what every fit to them shares."""
+
+    regressor: Regressor
+    x: np.ndarray
+    values: np.ndarray
+    observed: np.ndarray
+    log_slopes: np.ndarray
+    rounding: np.ndarray  # the width that a whole number stands for, once warped
+    countable: np.ndarray
+
+
+def _fit(
+    theta: np.ndarray, x: np.ndarray, observed: np.ndarray, rng: np.random.Generator, final: bool
+) -> Likelihood:
+    runs = _warp(theta, x, observed, final)
+    mean = runs.regressor.fit(runs.values)
+    scale = _fit_scale(runs, mean)
+    if scale.coefficients[1:].any():
+        mean = runs.regressor.fit(runs.values, np.exp(-scale.held_out))
+        scale = _fit_scale(runs, mean)
+    best, predicted = _fit_noise(runs, mean, scale, 15 if final else 4, rng)
+    # Least squares wastes the sharp edges of a non-Gaussian shape; Fisher scoring uses them.
+    for _ in range(3 if final and isinstance(best.noise.shape, Mixture) else 0):
+        targets = _scoring_step(best.noise, runs.values, predicted)
+        mean = runs.regressor.fit(targets, np.exp(-scale.held_out))
+        rival, predicted = _fit_noise(runs, mean, _fit_scale(runs, mean), 15, rng)
+        best = max(best, rival, key=lambda likelihood: likelihood.score)
+    return best
+
+
+def _warp(theta: np.ndarray, x: np.ndarray, observed: np.ndarray, final: bool) -> _Runs:
+    n, columns = len(x), np.arange(x.shape[1])
+    options, slopes = outputs.warps(x, observed)
+    pilot = options[np.isfinite(slopes[1, 0]).astype(int), :n, columns].T
+    regressor = Regressor(
+        theta, pilot, int(np.clip(n // 3, 10, (200 if n < 2000 else 400) if final else 100))
+    )
+    countable = outputs.small_counts(x, observed)
+    warp = np.where(countable, 1, outputs.choose_warps(regressor, options[:, :n], slopes[:, :n]))
+    values, target = np.split(options[warp, :, columns].T, [n])
+    log_slopes = slopes[warp, :n, columns].T
+    rounding = (x == np.round(x)).all(axis=0) * np.exp(log_slopes)
+    return _Runs(regressor, x, values, target, log_slopes, rounding, countable)
+
+
+def _fit_scale(runs: _Runs, mean: Fit) -> Fit:
+    floor = runs.rounding**2 / 12 + (1e-7 * runs.values.std(axis=0)) ** 2
+    squares = (runs.values - mean.held_out) ** 2 + floor + 1e-200
+    if squares.shape[1] < 3:
+        return _fit_log_variance(runs.regressor, squares)
+    # What the outputs' scales have in common is learned from all of them at once.
+    common = _fit_log_variance(
+        runs.regressor, (squares / np.median(squares, axis=0)).mean(axis=1, keepdims=True)
+    )
+    own = _fit_log_variance(runs.regressor, squares * np.exp(-common.held_out))
+    shared = Fit(own.coefficients + common.coefficients, own.held_out + common.held_out)
+    separate = _fit_log_variance(runs.regressor, squares)
+    return min(shared, separate, key=lambda fit: fit.held_out.sum())
+
+
+def _fit_noise(
+    runs: _Runs, mean: Fit, scale: Fit, max_components: int, rng: np.random.Generator
+) -> tuple[Likelihood, np.ndarray]:
+    """The likelihood around this mean and scale, and its held-out predictions for the runs."""
+    spread = runs.values + runs.rounding * rng.uniform(-0.5, 0.5, runs.x.shape)
+    z = (spread - mean.held_out) * np.exp(-scale.held_out / 2)
+    counts, counted = _fit_counts(
+        runs.x, mean.held_out, z, runs.log_slopes - scale.held_out / 2, runs.countable
+    )
+    pairs, angle = _fit_correlations(runs.regressor, z * ~counted)
+    coefficients, held_out = (np.hstack(parts) for parts in zip(mean, scale, angle, strict=True))
+    noise, seen = Noise(~counted, pairs, counts=counts), np.where(counted, runs.values, spread)
+    if not counted.all():
+        noise = noise._replace(
+            shape=fit_shape(noise.standardize(seen, held_out)[0], max_components, rng)
+        )
+    density, typical = noise.log_prob(seen, held_out)
+    limits = np.quantile(held_out, [0.001, 0.999], axis=0)
+    limits[:, : len(counted)] = [[-np.inf], [np.inf]]
+    score = density.sum() + runs.log_slopes[:, ~counted].sum()
+    features = runs.regressor.features
+    return Likelihood(
+        features, coefficients, limits, noise, runs.observed, score, typical
+    ), held_out
+
+
+def _scoring_step(noise: Noise, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Working targets for the mean: its current value plus the score over the information."""
+    width = values.shape[1]
+    scales, here = np.exp(predicted[:, width : 2 * width] / 2), noise.log_prob(values, predicted)[0]
+    nudges = 1e-5 * np.eye(width, predicted.shape[1])
+    scores = (
+        np.column_stack(
+            [
+                noise.log_prob(values, predicted + s[:, None] * nudge)[0] - here
+                for s, nudge in zip(scales.T, nudges, strict=True)
+            ]
+        )
+        / 1e-5
+    )
+    return predicted[:, :width] + scales * (
+        scores @ np.linalg.pinv(scores.T @ scores / len(scores))
+    )
+
+
+def _fit_log_variance(regressor: Regressor, squares: np.ndarray) -> Fit:
+    """Regress log squares for a robust start, then take Fisher-scoring steps of a Gaussian."""
+    logs = np.log(squares + 1e-3 * np.median(squares, axis=0))
+    fit = regressor.fit(logs, caution=2)
+    for _ in range(2 if fit.coefficients[1:].any() else 0):
+        level = _bounded(fit.held_out)
+        level = level + np.log(np.minimum(squares * np.exp(-level), 100).mean(axis=0))
+        fit = regressor.fit(level + np.minimum(squares * np.exp(-level), 10) - 1, caution=2)
+    level = _bounded(fit.held_out)
+    # Where nothing was found, each row's own residual must not move its scale.
+    level = np.where(fit.coefficients[1:].any(axis=0), level, fit.coefficients[0])
+    shift = np.log((squares * np.exp(-level)).mean(axis=0))
+    fit.coefficients[0] += shift
+    return Fit(fit.coefficients, level + shift)
+
+
+def _bounded(predictions: np.ndarray) -> np.ndarray:
+    return np.clip(predictions, *np.quantile(predictions, [0.005, 0.995], axis=0))
+
+
+def _fit_counts(
+    x: np.ndarray, roots: np.ndarray, z: np.ndarray, log_slopes: np.ndarray, candidates: np.ndarray
+) -> tuple[outputs.Counts | None, np.ndarray]:
+    """Treat as counts the candidates that are likelier so, than as correlated Gaussians."""
+    counted = candidates.copy()
+    if candidates.any():
+        n, width = z.shape
+        as_counts = outputs.Counts.fit(x[:, candidates], roots[:, candidates])
+        scores = as_counts.log_prob(x[:, candidates], roots[:, candidates]).mean(axis=0)
+        precision = np.linalg.inv(z.T @ z / n + 1e-6 * np.eye(width)).diagonal()
+        gaussian = log_slopes.mean(axis=0) + (np.log(precision / (2 * np.pi)) - 1 - width / n) / 2
+        counted[candidates] = scores > gaussian[candidates] - 0.01
+    return (
+        outputs.Counts.fit(x[:, counted], roots[:, counted]) if counted.any() else None
+    ), counted
+
+
+def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, Fit]:
+    """Find disjoint pairs whose correlation moves with the parameters, and fit atanh ρ."""
+    n, z = len(z), np.clip(z, -4, 4)
+    first, second = np.triu_indices(z.shape[1], 1)
+    products = z[:, first] * z[:, second]
+    products = (products - products.mean(axis=0)) / (products.std(axis=0) + 1e-300)
+    terms = regressor.terms[..., :2].reshape(n, -1)
+    terms = (terms - terms.mean(axis=0)) / (terms.std(axis=0) + 1e-12)
+    strength = np.abs(terms.T @ products).max(axis=0) / np.sqrt(n)
+    chosen: list[list[int]] = []
+    for k in np.argsort(-strength)[: np.sum(strength > 6)]:
+        if not np.isin([first[k], second[k]], chosen).any():
+            chosen.append([first[k], second[k]])
+    pairs = np.array(chosen, dtype=int).reshape(-1, 2)
+    a, b = z[:, pairs[:, 0]], z[:, pairs[:, 1]]
+    fit = Fit(
+        np.zeros((1 + regressor.terms[0].size + len(regressor.features.landmarks), len(pairs))),
+        0 * a,
+    )
+    for _ in range(6 if chosen else 0):
+        angle = np.clip(fit.held_out, -3, 3)
+        rho = np.tanh(angle)
+        score = rho + (a * b * (1 + rho**2) - rho * (a**2 + b**2)) / (1 - rho**2)
+        fit = regressor.fit(angle + np.clip(score / (1 + rho**2), -5, 5), 1 + rho**2, caution=2)
+    return pairs, Fit(fit.coefficients, np.clip(fit.held_out, -3, 3))
+
+
+def _unroot(values: np.ndarray) -> np.ndarray:
+    return np.round(values**2 - 0.375)

@@ -1,0 +1,173 @@
+"""A NumPyro prior as a density over flat coordinates."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayeskme.interop.distributions import is_distribution
+from bayeskme.numerics.precision import Array, float64_scope, in_float64
+
+_BATCH = 1024  # rows per compiled call, so that nothing recompiles
+
+
+class Site(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of its value
+    flat_shape: tuple[int, ...]  # of its coordinates; a simplex has one fewer
+    start: int
+    discrete: bool
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.flat_shape))
+
+
+class Prior:
+    """A model function or dict of distributions, over `(n, width)` matrices of coordinates.
+
+    Real and bounded sites are their own coordinates. Others are unconstrained, so a positive site
+    is its logarithm. A discrete site is its value plus uniform noise that rounds away.
+    """
+
+    def __init__(self, prior: Any) -> None:
+        self.model = _as_model(prior)
+        with float64_scope():
+            self.sites = _find_sites(self.model)
+        self.width = self.sites[-1].columns.stop
+        self.discrete = np.concatenate(
+            [np.full(math.prod(s.flat_shape), s.discrete) for s in self.sites]
+        )
+        self._evaluate = jax.jit(jax.vmap(self._values_and_density))
+        self._draw = jax.jit(jax.vmap(self._draw_one))
+        self._flatten = jax.jit(jax.vmap(partial(self._coordinates, 0)))
+
+    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """The coordinates of `size` draws."""
+        return self.jittered(_batched(self._draw, rng.integers(2**62, size=size)), rng)
+
+    def log_prob(self, coordinates: np.ndarray) -> np.ndarray:
+        """The log density of the coordinates; -inf outside the support."""
+        return _batched(self._evaluate, coordinates)[1]
+
+    def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
+        """The parameters that the coordinates stand for."""
+        values = _batched(self._evaluate, coordinates)[0]
+        return {site.name: values[site.name] for site in self.sites}
+
+    def coordinates(self, values: Mapping[str, Any]) -> np.ndarray:
+        """The inverse of `values`."""
+        kinds = {site.name: int if site.discrete else float for site in self.sites}
+        return _batched(
+            self._flatten, {n: np.asarray(values[n], kind) for n, kind in kinds.items()}
+        )
+
+    def rounded(self, coordinates: np.ndarray) -> np.ndarray:
+        """The coordinates without the discrete sites' noise: what a simulator sees."""
+        return np.where(self.discrete, np.round(coordinates), coordinates)
+
+    def jittered(self, coordinates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.rounded(coordinates) + self.discrete * rng.uniform(-0.5, 0.5, coordinates.shape)
+
+    def _draw_one(self, seed: Array) -> Array:
+        return self._coordinates(seed, {})
+
+    def _coordinates(self, seed: Array, values: dict[str, Array]) -> Array:
+        from numpyro import handlers
+
+        model = handlers.substitute(handlers.seed(self.model, jax.random.key(seed)), values)
+        trace = handlers.trace(model).get_trace()
+        parts = [_transform(trace[s.name]["fn"]).inv(trace[s.name]["value"]) for s in self.sites]
+        return jnp.concatenate([jnp.ravel(part).astype(float) for part in parts])
+
+    def _values_and_density(self, row: Array) -> tuple[dict[str, Array], Array]:
+        from numpyro import handlers
+
+        sites, values, terms = {site.name: site for site in self.sites}, {}, []
+
+        # Each transform is made as its site is reached: a support may depend on earlier sites.
+        def fill(message: dict) -> Array:
+            if message["type"] != "sample":
+                return None
+            site, fn = sites[message["name"]], message["fn"]
+            raw, transform = row[site.columns].reshape(site.flat_shape), _transform(fn)
+            value = jnp.round(raw).astype(int) if site.discrete else transform(raw)
+            density = fn.log_prob(value).sum() + transform.log_abs_det_jacobian(raw, value).sum()
+            terms.append(jnp.where(jnp.all(fn.support(value)), density, -jnp.inf))
+            values[site.name] = value
+            return value
+
+        handlers.substitute(self.model, substitute_fn=fill)()
+        total = sum(terms)
+        return values, jnp.where(jnp.isfinite(total), total, -jnp.inf)
+
+
+def _as_model(prior: Any) -> Callable[[], Any]:
+    import numpyro
+
+    if isinstance(prior, Mapping) and prior and all(map(is_distribution, prior.values())):
+        sites = dict(prior)
+        return lambda: [numpyro.sample(name, fn) for name, fn in sites.items()]
+    if not callable(prior) or is_distribution(prior):
+        raise TypeError(
+            "`prior` must be a NumPyro model function or a dict of NumPyro distributions, like "
+            f"{{'rate': dist.LogNormal(0, 1)}}, not {prior!r}."
+        )
+    return prior
+
+
+def _find_sites(model: Callable[[], Any]) -> list[Site]:
+    from numpyro import handlers
+
+    sites: list[Site] = []
+
+    def inspect(key: Array) -> None:
+        for name, message in handlers.trace(handlers.seed(model, key)).get_trace().items():
+            if message["type"] != "sample":
+                continue
+            if message["is_observed"]:
+                raise ValueError(
+                    f"`prior` has an observed site or factor, {name!r}, which drawing from it "
+                    "would ignore. Keep only the parameters' own distributions."
+                )
+            fn, shape = message["fn"], jnp.shape(message["value"])
+            if fn.support.is_discrete and fn.event_shape:
+                raise ValueError(
+                    f"`prior` site {name!r} has counts that constrain each other; use scalar ones."
+                )
+            start = sites[-1].columns.stop if sites else 0
+            sites.append(
+                Site(
+                    name, shape, _transform(fn).inverse_shape(shape), start, fn.support.is_discrete
+                )
+            )
+
+    jax.eval_shape(lambda: inspect(jax.random.key(0)))
+    if not sites:
+        raise ValueError("`prior` has no `numpyro.sample` sites, so there is nothing to calibrate.")
+    return sites
+
+
+def _transform(fn: Any) -> Any:
+    from numpyro.distributions import biject_to, transforms
+
+    support = fn.support
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    bounded = hasattr(support, "lower_bound") and hasattr(support, "upper_bound")
+    return (
+        transforms.IdentityTransform() if bounded or support.is_discrete else biject_to(fn.support)
+    )
+
+
+def _batched(function: Callable, rows: Any) -> Any:
+    size = len(jax.tree.leaves(rows)[0])
+    batches = np.minimum(np.arange(max(1, -(-size // _BATCH)) * _BATCH), size - 1).reshape(
+        -1, _BATCH
+    )
+    parts = [in_float64(function, jax.tree.map(lambda a, at=at: a[at], rows)) for at in batches]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:size], *parts)
