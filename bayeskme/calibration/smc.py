@@ -92,7 +92,7 @@ def _move(
     rng: np.random.Generator,
     stride: float = 1.0,
 ) -> None:
-    """Metropolis sweeps in place: fresh draws from a fitted mixture, then differential evolution."""
+    """Metropolis sweeps in place: draws from a fitted mixture, then differential evolution."""
     (n, width), proposal = points.shape, cover(population, rng)
     for sweep in range(sweeps):
         if sweep % 2 == 0:

@@ -19,13 +19,13 @@ from bayeskme.embeddings.density_ratio import (
 )
 from bayeskme.embeddings.extrapolation import Conditioned, ExtrapolationWarning
 from bayeskme.embeddings.filter_step import Features, Recursion, forecaster, run, run_in_numpy
-from bayeskme.embeddings.search import coordinate_search
 from bayeskme.interop.plots import axes, plain
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.tuning import Problem, kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.optimize import coordinate_search
 from bayeskme.numerics.precision import Array, is_traced
 
 _TUNING_ROWS = 1000

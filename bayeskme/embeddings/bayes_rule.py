@@ -20,7 +20,6 @@ from bayeskme.embeddings.density_ratio import (
     resampled,
 )
 from bayeskme.embeddings.extrapolation import ExtrapolationWarning
-from bayeskme.embeddings.search import coordinate_search
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
@@ -29,6 +28,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.lowrank import principal_features
+from bayeskme.numerics.optimize import coordinate_search
 from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.smoother import Smoother, fit_smoother
 

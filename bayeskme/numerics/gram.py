@@ -42,6 +42,8 @@ class Gram:
             x, y = (namespace(x, y).asarray(a.copy(), dtype=float) for a in (x, y))
         elif not (kernel.stationary and x.dtype == y.dtype == np.float32):
             x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        if kernel.numpy_safe and not kernel.stationary and not is_traced(kernel, x):
+            kernel.diagonal(np.concatenate([x, y]))  # compiled tiles cannot report an overflow
         self.kernel, self.x, self.y = kernel, x, y
 
     @property
@@ -91,7 +93,7 @@ class Gram:
 
     def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:
         """The sums of K[i, :] - origin[i] and of its square, under non-negative weights."""
-        tiling = self._tiling((self.x, origin), (self.y, weights**0.5))
+        tiling = self._tiling((self.x, origin), (self.y, weights**0.5), TILE // 2)
         return tiling.fold_rows(_add_moments, lambda rows: (np.zeros(rows), np.zeros(rows)))
 
     def map_row_blocks(self, reduce: Callable[[Array], Array], entries: int = 2**23) -> Array:

@@ -205,7 +205,7 @@ def fit_smoother(
     regularization: Array,
     shares: Array | None = None,
     *,
-    slack: float = 3e-3,
+    slack: float = 1e-2,
 ) -> Smoother:
     """The cheapest smoother whose left-out trace is at most `slack` times the penalty."""
     n = len(x)

@@ -157,13 +157,15 @@ def _log_likelihood(
     distances = (offsets**2).sum(axis=2)
     log_features = -distances / (2 * lengthscale**2)
     # The Jacobian underflows at small lengthscales, so its largest factor is taken out.
-    moving = xp.where(distances > 0, log_features, -xp.inf)
+    # A row that coincides with every landmark has no volume at any lengthscale, and is left out.
+    apart = (distances > 0).any(axis=1)
+    moving = xp.where((distances > 0) | ~apart[:, None], log_features, -xp.inf)
     largest = moving.max(axis=1, keepdims=True)
     jacobian = offsets * xp.exp(moving - largest)[:, :, None]
     metric = jacobian.swapaxes(1, 2) @ jacobian
-    floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2)
+    floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2) + ~apart
     log_volume = xp.linalg.slogdet(metric + floor[:, None, None] * np.eye(d))[1].sum() / 2
-    log_volume += d * (largest.sum() - 2 * n * xp.log(lengthscale))
+    log_volume += d * (largest.sum() - 2 * apart.sum() * xp.log(lengthscale))
 
     features = xp.exp(log_features)
     mean = features.mean(axis=0)

@@ -16,7 +16,7 @@ from bayeskme.numerics.mixture import Mixture
 
 
 class Noise(NamedTuple):
-    """How warped outputs scatter, given each one's mean and log variance, and the pairs' atanh ρ."""
+    """How warped outputs scatter, given their means, log variances and the pairs' atanh ρ."""
 
     continuous: np.ndarray  # the other outputs are small counts
     pairs: np.ndarray

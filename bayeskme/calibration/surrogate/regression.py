@@ -94,7 +94,7 @@ class _Process:
         return Fit(coefficients, targets - residuals / np.maximum(1 - leverage, 1e-3))
 
     def curvature(self, theta: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The covariance of the fit's gradients, in lengthscales and units of each target's noise."""
+        """The covariance of the fit's gradients, in lengthscales and units of noise."""
         fit = self.fit(targets)
         coefficients = fit.coefficients / ((targets - fit.held_out).std(axis=0) + 1e-100)
         rows, steps = (

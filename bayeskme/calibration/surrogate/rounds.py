@@ -21,11 +21,12 @@ _PARTICLES = 1024
 
 
 class _Surrogate(NamedTuple):
-    """The posterior under one fitted likelihood, trusted only near the runs that it was fitted to."""
+    """The posterior under one fitted likelihood, trusted only near its runs."""
 
     study: Study
     likelihood: Likelihood
     fitted: np.ndarray
+    outputs: np.ndarray
     outside: Callable[[np.ndarray], np.ndarray]
     success: Callable[[np.ndarray], np.ndarray]
 
@@ -48,82 +49,109 @@ class _Surrogate(NamedTuple):
         start = smc.cover(self.study.prior.jittered(self.fitted, rng), rng)
         return smc.anneal(self.target(power), start, size, rng, sweeps)
 
-    def fit_p_value(self, particles: np.ndarray) -> float:
-        """How often a run's residuals are as unusual as the observation's, over the posterior."""
-        observed = self.likelihood.evaluate(self.study.prior.rounded(particles))[1]
-        runs = np.sort(self.likelihood.typical)
-        return float((1 + runs.searchsorted(observed, "right")).mean() / (1 + len(runs)))
-
 
 def solve(study: Study) -> Solution:
     """Spend the budget in rounds, each drawn from a flattened posterior."""
     rng, prior = study.rng(), study.prior
-    least = 12 * (prior.width + 2)  # runs that a first fit needs
-    rounds = int(np.clip(study.budget // least, 1, _ROUNDS))
-    sizes = np.diff(
-        np.round(study.budget * np.linspace(0, 1, rounds + 2)[[0, *range(2, rounds + 2)]])
-    ).astype(int)
-    study.run(prior.sample(sizes[0], rng)) if sizes[0] else None
-    surrogate, proposals = None, None
-    # Runs made elsewhere get the same narrowing, without new runs.
-    for size in sizes[1:] if rounds > 1 else [0] * 3:
+    first, *later = _schedule(study)
+    if first:
+        study.run(prior.sample(first, rng))
+    focus = None
+    for size in later:
+        theta = None
         with blas_threads():
-            surrogate = _refit(study, surrogate, proposals, least, rng, final=False)
-            proposals = surrogate.particles(
-                _FLATTENING, max(_PARTICLES // 2, min(size, 2 * _PARTICLES)), rng, 4
-            )
-            chosen = (
-                smc.refresh(surrogate.target(_FLATTENING), proposals, size, rng, 2)
-                if size
-                else None
-            )
-        if chosen is not None:
-            study.run(chosen)
+            if surrogate := _refit(study, focus, rng, final=False):
+                count = int(np.clip(size, _PARTICLES // 2, 2 * _PARTICLES))
+                focus = surrogate, surrogate.particles(_FLATTENING, count, rng, 4)
+                theta = (
+                    smc.refresh(surrogate.target(_FLATTENING), focus[1], size, rng, 2)
+                    if size
+                    else None
+                )
+        if size:
+            study.run(prior.sample(size, rng) if theta is None else theta)
     with blas_threads():
-        final = _refit(study, surrogate, proposals, least, rng, final=True)
-        particles = final.particles(1.0, 2 * _PARTICLES, rng, 6)
-        p_value, power = final.fit_p_value(particles), 1.0
-        if p_value < 2 / len(final.fitted):
-            # No parameter explains the data, so the likelihood's sharpness means nothing.
-            misfit = np.median(final.likelihood.typical) - np.median(
-                final.likelihood.evaluate(prior.rounded(particles))[1]
-            )
-            power = 1 / max(misfit, 1.0)
-            particles = final.particles(power, 2 * _PARTICLES, rng, 6)
+        return _conclude(study, _refit(study, focus, rng, final=True), rng)
+
+
+def _schedule(study: Study) -> list[int]:
+    """The runs in each round. The first, from the prior, counts double."""
+    rounds = min(study.budget // _least_runs(study), _ROUNDS)
+    if rounds < 2:
+        return [study.budget, 0, 0, 0]  # the fit still narrows, without new runs
+    ends = np.round(study.budget * np.arange(2, rounds + 2) / (rounds + 1)).astype(int)
+    return np.diff(ends, prepend=0).tolist()
+
+
+def _least_runs(study: Study) -> int:
+    return 10 * (study.prior.width + 2)
+
+
+def _conclude(study: Study, surrogate: _Surrogate | None, rng: np.random.Generator) -> Solution:
+    succeeded = study.outputs[~study.failed]
+    if surrogate is None and np.ptp(succeeded, axis=0).any():
+        raise ValueError(
+            f"Only {len(succeeded)} of {len(study.theta)} runs succeeded, too few to learn "
+            f"{study.prior.width} parameter(s) from. Raise `num_simulations`."
+        )
+    fitted = succeeded if surrogate is None else surrogate.outputs
+    # An output that never varied says nothing about θ, unless the observation contradicts it.
+    constant = np.ptp(fitted, axis=0) == 0
+    agrees = np.allclose(fitted[0, constant], study.observed[constant], rtol=1e-6, atol=0)
+    p_value, power = 1.0 if agrees else 1 / (1 + len(fitted)), 1.0
+    if surrogate is None:
+        return Solution(study.prior.sample, float(len(fitted)), p_value)
+    particles = surrogate.particles(power, 2 * _PARTICLES, rng, 6)
+    observed = surrogate.likelihood.evaluate(study.prior.rounded(particles))[1]
+    runs = np.sort(surrogate.likelihood.typical)
+    # How often a run's held-out residuals are as unusual as the observation's, over the posterior.
+    p_value = min(p_value, (1 + runs.searchsorted(observed, "right").mean()) / (1 + len(runs)))
+    if np.median(observed) < runs[0]:
+        # No parameter explains the data, so the likelihood's sharpness means nothing.
+        power = 1 / max(np.median(runs) - np.median(observed), 1.0)
+        particles = surrogate.particles(power, 2 * _PARTICLES, rng, 6)
 
     def draw(size: int, rng: np.random.Generator) -> np.ndarray:
         with blas_threads():
-            return smc.refresh(final.target(power), particles, size, rng)
+            return smc.refresh(surrogate.target(power), particles, size, rng)
 
-    return Solution(draw, effective_sample_size=float(len(final.fitted)), fit_p_value=p_value)
+    return Solution(draw, float(len(fitted)), float(p_value))
 
 
 def _refit(
     study: Study,
-    previous: _Surrogate | None,
-    proposals: np.ndarray | None,
-    least: int,
+    focus: tuple[_Surrogate, np.ndarray] | None,
     rng: np.random.Generator,
     *,
     final: bool,
-) -> _Surrogate:
-    """Fit to the runs near the proposals. They are chosen by θ alone, which leaves p(x | θ) as it is."""
+) -> _Surrogate | None:
+    """Fit to the runs near the last proposals; None if there is nothing to learn from yet.
+
+    The runs are chosen by θ alone, which leaves p(x | θ) as it is.
+    """
     everywhere = study.prior.rounded(study.theta)
-    theta, x = everywhere[~study.failed], study.outputs[~study.failed]
-    if previous is not None and proposals is not None:
+    theta, outputs = everywhere[~study.failed], study.outputs[~study.failed]
+    if len(theta) < 2 * study.prior.width + 8 or not np.ptp(outputs, axis=0).any():
+        return None
+    if focus is not None:
+        previous, proposals = focus
         scores = previous.log_likelihood(theta, _FLATTENING)
         cut = np.quantile(previous.log_likelihood(proposals, _FLATTENING), 0.01) - 0.5
-        near = np.argsort(-scores)[: max(np.sum(scores >= cut), least, len(theta) // 8)]
-        theta, x = theta[near], x[near]
-    varies = np.ptp(x, axis=0) > 0
-    x, observed = x[:, varies], study.observed[varies]
-    if x.shape[1] > _MAX_OUTPUTS:
+        near = np.argsort(-scores)[
+            : max(np.sum(scores >= cut), _least_runs(study), len(theta) // 8)
+        ]
+        if np.ptp(outputs[near], axis=0).any():
+            theta, outputs = theta[near], outputs[near]
+    # A repeated output would count its evidence twice.
+    distinct = np.sort(np.unique(outputs, axis=1, return_index=True)[1])
+    useful = distinct[np.ptp(outputs[:, distinct], axis=0) > 0]
+    x, observed = outputs[:, useful], study.observed[useful]
+    if x.shape[1] > min(_MAX_OUTPUTS, len(x) // 2):
         x, observed = learn_summaries(theta, x, observed)
     likelihood = fit_likelihood(theta, x, observed, rng, final=final)
-    outside = _distrust(
-        theta, likelihood.features.landmarks[:: max(1, len(likelihood.features.landmarks) // 100)]
-    )
-    return _Surrogate(study, likelihood, theta, outside, success_log_prob(everywhere, study.failed))
+    outside = _distrust(theta, likelihood.features.landmarks)
+    success = success_log_prob(everywhere, study.failed)
+    return _Surrogate(study, likelihood, theta, outputs, outside, success)
 
 
 def _distrust(theta: np.ndarray, landmarks: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
