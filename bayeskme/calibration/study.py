@@ -1,5 +1,6 @@
 """What a calibration method is given, and what it hands back."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class Study:
     """A prior, an observation, the runs so far, and a budget for more.
 
     `theta` holds the prior's coordinates. `outputs` and `observed` are flat, after any summary;
-    a failed run's outputs are NaN.
+    a failed run's outputs are NaN. `observed_shape` is the shape that they had before flattening.
     """
 
     def __init__(
@@ -32,10 +33,23 @@ class Study:
         simulate: Callable[[np.ndarray], np.ndarray],
         budget: int,
         key: Key,
+        observed_shape: tuple[int, ...] | None = None,
     ) -> None:
         self.prior, self.observed, self.budget = prior, observed, budget
         self.theta, self.outputs = np.empty((0, prior.width)), np.empty((0, len(observed)))
-        self._simulate, self._key = simulate, key
+        self.observed_shape = observed.shape if observed_shape is None else observed_shape
+        self._simulate, self._key, self._stream = simulate, key, [0]
+
+    def start_from(self, theta: np.ndarray, outputs: np.ndarray) -> None:
+        """Begin with finished runs. The method then draws anew, and does not repeat their design."""
+        self.theta, self.outputs, self._stream = theta, outputs, [0, len(theta)]
+
+    def replace(self, observed: np.ndarray, rows: np.ndarray | slice = slice(None)) -> "Study":
+        """The same runs, or these `rows` of them, for another flat observation, with no budget."""
+        other = copy.copy(self)
+        other.observed, other.budget = observed, 0
+        other.theta, other.outputs = self.theta[rows], self.outputs[rows]
+        return other
 
     @property
     def failed(self) -> np.ndarray:
@@ -43,10 +57,15 @@ class Study:
 
     def rng(self) -> np.random.Generator:
         """The method's own random numbers. A resumed study replays them."""
-        return generator(self._key, 0)
+        return generator(self._key, *self._stream)
 
     def run(self, theta: np.ndarray) -> np.ndarray:
         """Simulate at these coordinates, record the runs, and return their outputs."""
+        if len(theta) > self.budget:
+            raise ValueError(
+                f"`method` asked for {len(theta)} new runs, but `num_simulations` leaves "
+                f"{self.budget}. Raise it, or choose a method that can work from finished runs."
+            )
         outputs = self._simulate(theta)
         self.theta, self.outputs = (
             np.vstack([self.theta, theta]),

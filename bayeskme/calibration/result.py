@@ -1,0 +1,256 @@
+"""A calibrated simulator: its posterior, its runs and its checks."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy
+
+from bayeskme.calibration.execution import Runner
+from bayeskme.calibration.failures import known_to_run
+from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, rows_of, seeds
+from bayeskme.calibration.records import Observation, Record, from_record
+from bayeskme.calibration.runs import Run, Runs, stack
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.calibration.surrogate.regression import whitening
+from bayeskme.embeddings.embedding import Embedding, embed
+from bayeskme.interop.arviz import to_arviz
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key, generator
+
+Method = Callable[[Study], Solution]
+_LEVEL = 0.01  # of the test of fit
+_DRAWS = 2000  # behind the embedding and the printed summary
+_ATTEMPTS = 20
+_PRINTED_ROWS = 12
+
+
+class MisfitWarning(UserWarning):
+    """No parameter value makes the simulator's output look like the observation."""
+
+
+class Calibration:
+    """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again."""
+
+    def __init__(
+        self,
+        study: Study,
+        method: Method,
+        name: str,
+        ledger: Ledger,
+        observation: Observation,
+        key: Key,
+    ) -> None:
+        self.method, self.method_name, self._ledger, self._key = method, name, ledger, key
+        self._solve(study, observation)
+        self.runs: Runs = ledger.runs
+
+    def _solve(self, study: Study, observation: Observation) -> None:
+        self.study, self._observation = study, observation
+        self.solution = self.method(study)
+        p_value = self.solution.fit_p_value
+        if p_value is None:
+            from bayeskme.calibration.checks import misspecification_p_value
+
+            p_value = misspecification_p_value(study)
+        self.fit_p_value = float(p_value)
+        if not self.fits:
+            warnings.warn(self._verdict, MisfitWarning, stacklevel=4)
+
+    @property
+    def observed(self) -> Any:
+        """The observation before any summary: an array, or a dict of arrays."""
+        return from_record(self._observation.record)
+
+    @property
+    def fits(self) -> bool:
+        """False if the observation is unlike the simulator's output, at the 1% level."""
+        return self.fit_p_value > _LEVEL
+
+    @property
+    def num_failed(self) -> int:
+        return int(self.runs.failed.sum())
+
+    @property
+    def effective_sample_size(self) -> float:
+        """How many runs the posterior rests on."""
+        return self.solution.effective_sample_size
+
+    @cached_property
+    def embedding(self) -> Embedding:
+        """The posterior's embedding. Its columns are the sites, with `a[0]`, ... for a vector."""
+        return embed({name: v.reshape(_DRAWS, -1) for name, v in self._typical.items()})
+
+    def sample(self, num_draws: int, *, key: Key) -> dict[str, np.ndarray]:
+        """Equally weighted posterior draws, by site, with draws on the first axis."""
+        size = checks.count(num_draws, "num_draws")
+        return self.study.prior.values(self._draw(size, generator(key, POSTERIOR)))
+
+    def given(self, observed: Any) -> "Calibration":
+        """The posterior for another observation, from the same runs and no new ones.
+
+        Runs that "auto" placed for one observation bias nothing, because it learns the output given
+        the parameters. Few of them may lie near the new posterior, which is then less sharp.
+        """
+        observation = self._ledger.observation.like(observed)
+        other = copy.copy(self)
+        for cached in ("embedding", "_typical"):
+            vars(other).pop(cached, None)
+        other._solve(self.study.replace(observation.flat), observation)
+        return other
+
+    def posterior_predictive(
+        self, num_draws: int, *, key: Key, executor: Executor | None = None
+    ) -> Any:
+        """Outputs of `num_draws` NEW runs at posterior draws, with any observation noise.
+
+        They are shaped like the observation, with draws on a new first axis. A run that fails is
+        replaced. `nearby_outputs` costs no runs.
+        """
+        size, simulator = checks.count(num_draws, "num_draws"), self._ledger.runner.simulator
+        if simulator is None:
+            raise ValueError("New runs need a `simulator`; `nearby_outputs` reuses finished ones.")
+        runner, rng = Runner(simulator, executor, None), generator(key, POSTERIOR)
+        records: list[Record] = []
+        for attempt in range(_ATTEMPTS):
+            values = self.study.prior.values(self._draw(size - len(records), rng))
+            seed, runs = seeds(key, (PREDICTIVE, attempt)), dict[int, Run]()
+            runner.run(
+                {i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__
+            )
+            measured = (self._observation.usable(runs[i].output, rng) for i in sorted(runs))
+            records += filter(None, measured)
+            if len(records) == size:
+                return stack(records, np.zeros(size, bool))
+            if not records and (attempt + 1) * size >= _ATTEMPTS:
+                break
+        reason = Runs.from_rows(list(runs.values())).first_traceback or "The output has NaN."
+        raise ValueError(f"`simulator` keeps failing at posterior draws:\n\n{reason}")
+
+    def nearby_outputs(self, num_draws: int, *, key: Key) -> Any:
+        """Approximate predictive draws: the finished run nearest to each of `sample`'s draws."""
+        size = checks.count(num_draws, "num_draws")
+        indices = self._nearest(self._draw(size, generator(key, POSTERIOR)))
+        return stack([self._ledger.measured(index) for index in indices], np.zeros(size, bool))
+
+    def to_arviz(self, num_draws: int = 2000, *, key: Key = 0, predictive: Any = None) -> Any:
+        """Groups `posterior`, `prior`, `observed_data` and `posterior_predictive`, in one chain.
+
+        The last holds `nearby_outputs`, so exporting costs no runs. For exact draws, pass
+        `predictive=fit.posterior_predictive(n, key=0)`.
+        """
+        prior, observed = self.study.prior, self._observation.record
+        theta = self._draw(checks.count(num_draws, "num_draws"), generator(key, POSTERIOR))
+        if predictive is None:
+            records = [self._ledger.measured(index) for index in self._nearest(theta)]
+        else:
+            blank = {"row": np.arange(len(_first(predictive)))}
+            records = [run.output or {} for run in Runs(blank, predictive).rows]
+        observed, outputs = self._observation.tabulate(records)
+        groups = {
+            "posterior": prior.values(theta),
+            "prior": prior.values(prior.sample(num_draws, generator(key, PREDICTIVE))),
+            "observed_data": observed,
+            "posterior_predictive": outputs,
+        }
+        return to_arviz(groups)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Each parameter's prior against its posterior."""
+        from bayeskme.calibration.plots import plot_marginals
+
+        return plot_marginals(self, ax)
+
+    def plot_pairs(self, ax: Any = None) -> Any:
+        """The posterior of each pair of parameters."""
+        from bayeskme.calibration.plots import plot_pairs
+
+        return plot_pairs(self, ax)
+
+    def plot_predictive(self, ax: Any = None) -> Any:
+        """The observation against a ribbon of predictive draws."""
+        from bayeskme.calibration.plots import plot_predictive
+
+        return plot_predictive(self, ax)
+
+    def __repr__(self) -> str:
+        point = self.solution.point_estimate
+        lines = [
+            f"{'Point estimate' if point else 'Posterior'} by {self.method_name!r} from "
+            f"{len(self.runs):,} runs ({self.num_failed:,} failed); effective sample size "
+            f"{self.effective_sample_size:,.0f}",
+            *_table(self._typical, point),
+            self._verdict,
+        ]
+        if point:
+            lines.append("This is a point estimate: its draws' spread is not an uncertainty.")
+        return "\n".join(lines)
+
+    @property
+    def _verdict(self) -> str:
+        if self.fits:
+            return f"No sign of misfit (p = {self.fit_p_value:.2g})."
+        return (
+            f"The model does not fit (p = {self.fit_p_value:.2g}): no parameter value gives runs "
+            "like `observed`, so do not trust the posterior. Check the prior's range, the "
+            "simulator and `observation_noise`."
+        )
+
+    @cached_property
+    def _typical(self) -> dict[str, np.ndarray]:
+        return self.sample(_DRAWS, key=self._key)
+
+    @cached_property
+    def _known_to_run(self) -> Callable[[np.ndarray], np.ndarray]:
+        return known_to_run(self.study.prior.rounded(self.study.theta), self.study.failed)
+
+    def _draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """The method's draws, less those where runs always fail."""
+        asked = size
+        while True:
+            theta = self.solution.draw(asked, rng)
+            kept = theta[self._known_to_run(self.study.prior.rounded(theta))]
+            if len(kept) >= size:
+                return kept[:size]
+            if asked > 50 * size + 1000:
+                break
+            asked = int(1.2 * asked * size / max(len(kept), asked / 50)) + 20
+        raise ValueError(
+            "The posterior lies where `simulator` always fails. Narrow the prior to where it runs, "
+            "or mend it; see `runs.first_traceback`."
+        )
+
+    def _nearest(self, theta: np.ndarray) -> np.ndarray:
+        """The ledger's numbers of the successful runs nearest to these draws."""
+        prior, good = self.study.prior, np.flatnonzero(~self.study.failed)
+        metric = whitening(prior.jittered(prior.coordinates(self._typical), generator(0)))
+        metric[prior.discrete] *= 10  # another category is never near
+        tree = scipy.spatial.KDTree(prior.rounded(self.study.theta[good]) @ metric)
+        return self._ledger.numbers(len(self.study.theta))[
+            good[tree.query(prior.rounded(theta) @ metric)[1]]
+        ]
+
+
+def _first(outputs: Any) -> Any:
+    return next(iter(outputs.values())) if isinstance(outputs, dict) else outputs
+
+
+def _table(draws: dict[str, np.ndarray], point: bool) -> list[str]:
+    columns = {
+        name + (str(list(at)) if at else ""): values[(slice(None), *at)]
+        for name, values in draws.items()
+        for at in np.ndindex(values.shape[1:])
+    }
+    width = max(map(len, columns))
+    heads = ["estimate"] if point else ["mean", "sd", "5%", "95%"]
+    lines = [" " * (width + 2) + "".join(f"{head:>11}" for head in heads)]
+    for label, values in list(columns.items())[:_PRINTED_ROWS]:
+        cells = [values.mean(), values.std(), *np.quantile(values, [0.05, 0.95])][: len(heads)]
+        lines.append(f"  {label:<{width}}" + "".join(f"{cell:>11.4g}" for cell in cells))
+    if len(columns) > _PRINTED_ROWS:
+        lines.append(f"  ... and {len(columns) - _PRINTED_ROWS} more")
+    return lines

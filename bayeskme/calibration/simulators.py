@@ -1,0 +1,114 @@
+"""Three kinds of simulator behind one call: parameters and seeds in, finished runs out."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayeskme.calibration.records import Record, to_record
+from bayeskme.calibration.runs import Run
+from bayeskme.interop.models import forward, output_sites, without
+from bayeskme.numerics import checks
+
+Job = tuple[Record, np.random.SeedSequence]
+
+
+class JaxSimulator:
+    """A simulator `fn(key, params)` of one run, to be compiled and vmapped.
+
+    It always makes `batch_size` runs at once, so it compiles once. Lower that if memory is short.
+    """
+
+    def __init__(self, fn: Callable[[Any, dict], Any], *, batch_size: int = 64) -> None:
+        if not callable(fn):
+            raise TypeError(f"`fn` must be a function `fn(key, params)`, not {fn!r}.")
+        self.fn, self.batch_size = fn, checks.count(batch_size, "batch_size")
+
+    def __call__(self, rng: np.random.Generator, params: dict) -> Any:
+        """One run, as a plain simulator makes it."""
+        return self.fn(_key(rng.integers(2**32, size=2, dtype=np.uint32)), params)
+
+    def batch(self, jobs: Sequence[Job]) -> list[Record]:
+        padded = [*jobs, *[jobs[-1]] * (self.batch_size - len(jobs))]
+        words = np.stack([seed.generate_state(2) for _, seed in padded])
+        params = {name: np.stack([values[name] for values, _ in padded]) for name in jobs[0][0]}
+        outputs = jax.device_get(_compiled(self.fn)(words, params))
+        rows = (jax.tree.map(lambda a, i=i: a[i], outputs) for i in range(len(jobs)))
+        return [to_record(row, "simulator") for row in rows]
+
+
+class NumPyroSimulator(JaxSimulator):
+    """A NumPyro model of no arguments, run forwards with the prior's sites fixed.
+
+    `outputs` names the site, or sites, that make up one run's output. By default they are the
+    sites with `obs=`, or else the last one.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[], Any],
+        outputs: str | Sequence[str] | None = None,
+        *,
+        batch_size: int = 64,
+    ) -> None:
+        self.model, self.outputs = model, output_sites(model, outputs)
+        super().__init__(partial(forward, model, tuple(self.outputs)), batch_size=batch_size)
+
+
+def _key(words: Any) -> Any:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+@lru_cache(maxsize=8)
+def _compiled(fn: Callable) -> Callable:
+    return jax.jit(jax.vmap(lambda words, params: fn(_key(words), params)))
+
+
+def resolve(prior: Any, simulator: Any, observed: Any) -> tuple[Any, Any]:
+    """The prior and the simulator, where either may have come as a whole NumPyro model."""
+    if simulator is not None and not callable(simulator):
+        raise TypeError(
+            "`simulator` must be a function `simulator(rng, params)`, a `JaxSimulator` or a "
+            f"NumPyro model, not {simulator!r:.80}."
+        )
+    if callable(simulator) and not isinstance(simulator, JaxSimulator):
+        if simulator is prior or _takes_no_arguments(simulator):
+            names = list(observed) if isinstance(observed, Mapping) else None
+            simulator = NumPyroSimulator(simulator, names)
+    if isinstance(simulator, NumPyroSimulator) and prior is simulator.model:
+        prior = without(prior, simulator.outputs)
+    return prior, simulator
+
+
+def _takes_no_arguments(function: Callable) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # compiled functions have no signature
+        return False
+    return all(p.default is not p.empty and p.name not in ("rng", "params") for p in parameters)
+
+
+def run_each(simulator: Any, jobs: Sequence[Job], x64: bool) -> Iterator[Run]:
+    """Make the runs in order, in the user's JAX mode. An exception fails only its own runs."""
+    vectorized = isinstance(simulator, JaxSimulator)
+    step = simulator.batch_size if vectorized else 1
+    for start in range(0, len(jobs), step):
+        group = jobs[start : start + step]
+        outputs: Sequence[Record | None]
+        try:
+            with jax.enable_x64(x64):
+                outputs = simulator.batch(group) if vectorized else [_call(simulator, *group[0])]
+            reason = ""
+        except Exception:
+            outputs, reason = [None] * len(group), traceback.format_exc()
+        for (parameters, _), output in zip(group, outputs, strict=True):
+            yield Run(parameters, output, reason)
+
+
+def _call(simulator: Callable, parameters: Record, seed: np.random.SeedSequence) -> Record:
+    params = {name: value.copy()[()] for name, value in parameters.items()}
+    return to_record(simulator(np.random.default_rng(seed), params), "simulator")
