@@ -1,6 +1,7 @@
 """Kernel mean embeddings with honest uncertainty."""
 
 from bayeskme import kernels
+from bayeskme.calibration.calibrate import calibrate
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
@@ -36,6 +37,7 @@ __all__ = [
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
+    "calibrate",
     "compare",
     "conditional",
     "conditional_embedding_posterior",
