@@ -2,6 +2,7 @@
 
 from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
+from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
@@ -26,6 +27,7 @@ from bayeskme.posteriors.process import GaussianProcess
 __all__ = [
     "BayesFilter",
     "BayesRule",
+    "Calibration",
     "Comparison",
     "ConditionalEmbedding",
     "CovarianceOperator",
@@ -34,6 +36,7 @@ __all__ = [
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "MisfitWarning",
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
