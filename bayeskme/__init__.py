@@ -3,6 +3,7 @@
 from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.result import Calibration, MisfitWarning
+from bayeskme.calibration.runs import Runs
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
@@ -37,6 +38,7 @@ __all__ = [
     "ExtrapolationWarning",
     "GaussianProcess",
     "MisfitWarning",
+    "Runs",
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
