@@ -4,6 +4,7 @@ from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
+from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
@@ -37,7 +38,9 @@ __all__ = [
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "JaxSimulator",
     "MisfitWarning",
+    "NumPyroSimulator",
     "Runs",
     "bayes_filter",
     "bayes_imp",
