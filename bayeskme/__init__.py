@@ -2,6 +2,7 @@
 
 from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
+from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -59,6 +60,7 @@ __all__ = [
     "flaxman_model",
     "herd",
     "kernels",
+    "load_runs",
     "mixture_preimage",
     "mmd_squared",
     "posterior",
