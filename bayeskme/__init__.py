@@ -6,6 +6,7 @@ from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
+from bayeskme.calibration.study import Solution, Study
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
@@ -43,6 +44,8 @@ __all__ = [
     "MisfitWarning",
     "NumPyroSimulator",
     "Runs",
+    "Solution",
+    "Study",
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
