@@ -3,6 +3,7 @@
 from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.checkpoint import load_runs
+from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -41,6 +42,7 @@ __all__ = [
     "ExtrapolationWarning",
     "GaussianProcess",
     "JaxSimulator",
+    "MMDFit",
     "MisfitWarning",
     "NumPyroSimulator",
     "Runs",
@@ -64,6 +66,7 @@ __all__ = [
     "herd",
     "kernels",
     "load_runs",
+    "minimum_mmd",
     "mixture_preimage",
     "mmd_squared",
     "posterior",
