@@ -3,6 +3,7 @@
 from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.checkpoint import load_runs
+from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
@@ -42,6 +43,7 @@ __all__ = [
     "ExtrapolationWarning",
     "GaussianProcess",
     "JaxSimulator",
+    "MMDBootstrap",
     "MMDFit",
     "MisfitWarning",
     "NumPyroSimulator",
@@ -68,6 +70,7 @@ __all__ = [
     "load_runs",
     "minimum_mmd",
     "mixture_preimage",
+    "mmd_bootstrap",
     "mmd_squared",
     "posterior",
     "preimage",
