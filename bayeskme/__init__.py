@@ -4,6 +4,7 @@ from bayeskme import kernels
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
+from bayeskme.calibration.differentiable.factor import MMDFactor, mmd_factor
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
@@ -44,6 +45,7 @@ __all__ = [
     "GaussianProcess",
     "JaxSimulator",
     "MMDBootstrap",
+    "MMDFactor",
     "MMDFit",
     "MisfitWarning",
     "NumPyroSimulator",
@@ -71,6 +73,7 @@ __all__ = [
     "minimum_mmd",
     "mixture_preimage",
     "mmd_bootstrap",
+    "mmd_factor",
     "mmd_squared",
     "posterior",
     "preimage",
