@@ -6,6 +6,10 @@ from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
 from bayeskme.calibration.differentiable.factor import MMDFactor, mmd_factor
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
+from bayeskme.calibration.differentiable.network import (
+    MomentMatchingNetwork,
+    moment_matching_network,
+)
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -48,6 +52,7 @@ __all__ = [
     "MMDFactor",
     "MMDFit",
     "MisfitWarning",
+    "MomentMatchingNetwork",
     "NumPyroSimulator",
     "Runs",
     "Solution",
@@ -75,6 +80,7 @@ __all__ = [
     "mmd_bootstrap",
     "mmd_factor",
     "mmd_squared",
+    "moment_matching_network",
     "posterior",
     "preimage",
     "quadrature",
