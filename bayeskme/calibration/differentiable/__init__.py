@@ -1,0 +1,1 @@
+"""Fitting simulators that JAX can differentiate, by minimising an MMD."""

@@ -1,0 +1,144 @@
+"""The MMD posterior bootstrap (Dellaporta et al., 2022)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayeskme.calibration.differentiable.display import scalars, table
+from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
+from bayeskme.calibration.differentiable.model import (
+    is_prior,
+    jax_key,
+    named_leaves,
+    simulate_rows,
+)
+from bayeskme.calibration.differentiable.objective import read_observed
+from bayeskme.calibration.differentiable.problem import CHAINS
+from bayeskme.embeddings.embedding import Embedding, embed
+from bayeskme.interop.arviz import to_arviz
+from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.priors import Prior
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.precision import in_float64
+from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.randomness import generator as numpy_generator
+
+_PREDICTIVE_ROWS = 1024
+_WORK_LIMIT = 20_000_000  # rows times draws
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MMDBootstrap:
+    """Posterior draws, each a minimum-MMD fit to reweighted rows. `fit` has equal weights."""
+
+    fit: MMDFit
+    vectors: np.ndarray
+
+    @property
+    def draws(self) -> dict[str, np.ndarray]:
+        """The fitted draws, by parameter name."""
+        return named_leaves(self.fit.problem.model.values(self.vectors))
+
+    @property
+    def embedding(self) -> Embedding:
+        """The embedding of the posterior over the parameters."""
+        return embed(scalars(self.draws))
+
+    def sample(self, num_draws: int, *, key: Key) -> dict[str, np.ndarray]:
+        """Distinct draws. Asked for more than were fitted, it smooths those, inside the support."""
+        size, rng = checks.count(num_draws, "num_draws"), numpy_generator(key)
+        fitted, width = self.vectors.shape
+        vectors = self.vectors[np.resize(rng.permutation(fitted), size)]
+        if size > fitted:
+            # Shrinking as noise is added keeps the mean and covariance.
+            mean, noise = self.vectors.mean(axis=0), fitted ** (-1 / (width + 4))
+            root = np.linalg.qr(self.vectors - mean, mode="r") / np.sqrt(fitted)
+            jitter = rng.standard_normal((size, len(root))) @ root
+            vectors = mean + np.sqrt(1 - noise**2) * (vectors - mean) + noise * jitter
+        return named_leaves(self.fit.problem.model.values(vectors))
+
+    def to_arviz(self) -> Any:
+        """The fitted draws as one chain, and the observed columns, with their rows sorted."""
+        data = self.fit.problem.data
+        observed = dict(zip(data.schema.labels, data.rows.T, strict=True))
+        return to_arviz({"posterior": self.draws, "observed_data": observed})
+
+    def plot(self, ax: Any = None) -> Any:
+        """A histogram of one parameter, or the draws of the first two."""
+        ax, columns = axes(ax), scalars(self.draws)
+        names, values = [plain(name) for name in columns], list(columns.values())
+        if len(values) == 1:
+            ax.hist(values[0], bins="auto", density=True)
+        else:
+            ax.scatter(*values[:2], s=10, alpha=0.6, linewidths=0)
+        ax.set(xlabel=names[0], ylabel=[*names, "density"][1])
+        return ax
+
+    def __repr__(self) -> str:
+        lines = {
+            name: "{:.5g}  (95%: {:.5g} to {:.5g})".format(*np.quantile(v, [0.5, 0.025, 0.975]))
+            for name, v in scalars(self.draws).items()
+        }
+        return table(f"MMD bootstrap, {len(self.vectors):,} draws: {self.fit.report()}", lines)
+
+
+def mmd_bootstrap(
+    generator: Callable,
+    observed: Any,
+    initial: Any,
+    *,
+    num_draws: int = 200,
+    concentration: float = 0.0,
+    centre: Any = None,
+    kernel: Kernel | None = None,
+    outliers: bool = True,
+    key: Key = 0,
+) -> MMDBootstrap:
+    """A posterior for the best-fitting parameters, which does not assume that the model is right.
+
+    Each draw repeats `minimum_mmd` under Dirichlet weights on the rows. A positive `concentration`
+    adds a Dirichlet-process prior worth that many rows. It is centred on the rows `centre`, by
+    default on the prior predictive of `initial`.
+    """
+    size = checks.count(num_draws, "num_draws", 2)
+    strength = float(checks.positive(concentration, "concentration", or_zero=True))
+    data = read_observed(observed)
+    if len(data.rows) * size > _WORK_LIMIT:
+        raise ValueError(
+            f"`num_draws` times the rows of `observed` is limited to {_WORK_LIMIT:,}, but is "
+            f"{len(data.rows) * size:,}. Fit fewer draws and let `.sample` smooth them."
+        )
+    extra = _centring_rows(generator, initial, centre, strength, data.schema, key)
+    rows = np.vstack([data.rows, extra])
+    shapes = np.repeat([1, strength / max(len(extra), 1)], [len(data.rows), len(extra)])
+    fit = minimum_mmd(generator, observed, initial, kernel=kernel, outliers=outliers, key=key)
+    positions = []
+    for batch in range(-(-size // CHAINS)):
+        weights = numpy_generator(key, 2, batch).standard_gamma(shapes, (CHAINS, len(rows)))
+        noise = jax_key(key, 3, batch)
+        chains = fit.problem.refine(fit.position, fit.directions, rows, weights, noise)
+        positions.append(chains.average)
+    return MMDBootstrap(fit, np.concatenate(positions)[:size, :-1])
+
+
+def _centring_rows(
+    generator: Callable, initial: Any, centre: Any, strength: float, schema: Schema, key: Key
+) -> np.ndarray:
+    if centre is not None:
+        if not strength:
+            raise ValueError("`centre` needs a positive `concentration`: the rows it is worth.")
+        return read(centre, "centre", schema)[0]
+    if not strength:
+        return np.empty((0, schema.width))
+    if not is_prior(initial):
+        raise ValueError("`concentration` needs rows as `centre`, or a NumPyro prior as `initial`.")
+    prior = Prior(initial)
+    values = prior.values(prior.sample(_PREDICTIVE_ROWS, numpy_generator(key, 4)))
+    keys = numpy_generator(key, 5).integers(2**32, size=(_PREDICTIVE_ROWS, 1, 2), dtype=np.uint32)
+    predict = jax.vmap(lambda params, keys: simulate_rows(generator, params, keys, schema)[0])
+    return read(in_float64(jax.jit(predict), values, keys), "the prior predictive of initial")[0]

@@ -1,0 +1,49 @@
+"""Pictures and tables of fitted generators."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.calibration.differentiable.objective import Observed
+from bayeskme.interop.plots import axes, plain
+from bayeskme.numerics.randomness import subset
+
+_SHOWN_ROWS = 1000
+
+
+def plot_rows(ax: Any, data: Observed, simulated: np.ndarray) -> Any:
+    """Observed beside simulated rows: histograms of one column, or the first two as points."""
+    ax, labels = axes(ax), [plain(label) for label in data.schema.labels]
+    samples = {"observed": data.rows, "fitted": simulated}
+    if data.schema.width == 1:
+        edges = np.linspace(*np.quantile(simulated, [0.002, 0.99]), 40)
+        for label, rows in samples.items():
+            density = np.histogram(rows, edges)[0] / len(rows) / np.diff(edges)
+            ax.stairs(density, edges, label=label, fill=label == "observed", alpha=0.7, lw=2)
+        outside = np.mean((data.rows < edges[0]) | (data.rows > edges[-1]))
+        ax.set_title(f"{outside:.0%} of observed rows are off the axis", size="small", loc="right")
+        ax.set(xlabel=labels[0], ylabel="density")
+    else:
+        for label, rows in samples.items():
+            shown = rows[subset(len(rows), min(_SHOWN_ROWS, len(data.rows)))]
+            ax.scatter(*shown.T[:2], s=8, alpha=0.5, linewidths=0, label=label)
+        ax.set(xlabel=labels[0], ylabel=labels[1])
+    ax.legend()
+    return ax
+
+
+def table(heading: str, lines: dict[str, str], limit: int = 12) -> str:
+    """A heading, then aligned lines for the first few names."""
+    shown = list(lines)[:limit]
+    width = max(map(len, shown))
+    more = [f"  and {len(lines) - limit:,} more"] * (len(lines) > limit)
+    return "\n".join([heading, *(f"  {name:<{width}}  {lines[name]}" for name in shown), *more])
+
+
+def scalars(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The draws of each entry of each parameter."""
+    return {
+        name + (str(list(index)) if index else ""): values[(slice(None), *index)]
+        for name, values in draws.items()
+        for index in np.ndindex(values.shape[1:])
+    }

@@ -1,0 +1,105 @@
+"""MMD-Bayes (Chérief-Abdellatif and Alquier, 2020) as a NumPyro factor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayeskme.calibration.differentiable.model import jax_key, simulate_rows
+from bayeskme.calibration.differentiable.objective import (
+    BATCH,
+    MultiScale,
+    Observed,
+    batch_loss,
+    fitting_kernel,
+    read_observed,
+)
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.distances import summed_differences
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.randomness import Key, subset
+
+_SIMULATED_PER_ROW = 10  # the fixed simulations then add a tenth to the sampling variance
+
+
+class FarSighted(MultiScale):
+    """`MultiScale` with a logarithmic tail, so that a chain far from the data still has a slope.
+
+    It is conditionally positive definite, which is all that an MMD needs.
+    """
+
+    def pairwise(self, x: Array, y: Array) -> Array:
+        distances = summed_differences(lambda d: d * d, x, y, self.lengthscale)
+        return super().pairwise(x, y) - 0.05 * namespace(distances).log(1 + distances / 4)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MMDFactor:
+    """Call it on the parameters inside a NumPyro model, in place of a likelihood."""
+
+    generator: Callable
+    data: Observed
+    kernel: Kernel
+    temperature: float
+    key: np.ndarray
+
+    def __call__(self, params: Any, name: str = "mmd") -> None:
+        import numpyro
+
+        numpyro.factor(name, self.log_density(params))
+
+    def log_density(self, params: Any) -> Array:
+        """-temperature·MMD², up to a constant. It reuses its random numbers, as NUTS requires."""
+        rows = self.data.rows
+        # Small blocks keep the cost linear. Each spans the data, and together they use every row.
+        slots = BATCH * max(32, _SIMULATED_PER_ROW * len(rows) // BATCH)
+        observed = rows[np.arange(slots) * len(rows) // slots].reshape(BATCH, -1, rows.shape[1])
+        keys = jax.random.split(self.key, slots)
+        simulated = simulate_rows(self.generator, params, keys, self.data.schema)
+        losses = jax.vmap(lambda x, y: batch_loss(self.kernel.pairwise, x, y), (0, 1))(
+            simulated.reshape(-1, BATCH, rows.shape[1]), jnp.asarray(observed, simulated.dtype)
+        )
+        return -self.temperature * losses.mean()
+
+    def __repr__(self) -> str:
+        return f"MMD-Bayes factor on {len(self.data.rows):,} rows, temperature {self.temperature:.4g}"
+
+
+def mmd_factor(
+    generator: Callable,
+    observed: Any,
+    *,
+    kernel: Kernel | None = None,
+    temperature: float | None = None,
+    key: Key = 0,
+) -> MMDFactor:
+    """The factor exp(-temperature·MMD²) between `generator(key, params)` and the observed rows.
+
+    The default temperature gives a shift of the data a posterior as wide as its sampling error.
+    No temperature does so for all parameters at once, so intervals have no promised coverage.
+    """
+    data = read_observed(observed)
+    kernel = FarSighted(data.lengthscale) if kernel is None else fitting_kernel(kernel, data)
+    if temperature is None:
+        temperature = _shift_temperature(kernel, data)
+    temperature = float(checks.positive(temperature, "temperature"))
+    return MMDFactor(generator, data, kernel, temperature, jax_key(key))
+
+
+def _shift_temperature(kernel: Kernel, data: Observed) -> float:
+    """n·H/V, for the curvature H and gradient variance V of the MMD² under a small shift.
+
+    The posterior variance 1/(temperature·H) is then the sampling variance V/(n·H²).
+    """
+    rows = data.rows[subset(len(data.rows), 256)]
+    curvature = variance = 0.0
+    for shift in np.diag(1e-2 * data.lengthscale)[np.isfinite(data.lengthscale)]:
+        here, up, down = (Gram(kernel, rows + s, rows).dense() for s in (0, shift, -shift))
+        curvature += 2 * (2 * here - up - down).mean()
+        variance += (up - down).mean(axis=1).var()
+    return len(data.rows) * curvature / variance

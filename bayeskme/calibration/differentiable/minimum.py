@@ -1,0 +1,123 @@
+"""The minimum-MMD estimate."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from bayeskme.calibration.differentiable.display import plot_rows, scalars, table
+from bayeskme.calibration.differentiable.model import jax_key, named_leaves, read_model
+from bayeskme.calibration.differentiable.objective import fitting_kernel, read_observed
+from bayeskme.calibration.differentiable.problem import CHAINS, Directions, Problem
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key
+
+_PASSES = 8
+_SETTLED = 0.25  # standard errors
+_LEAST_EXPLAINED = 0.5
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MMDFit:
+    """A point estimate. `drift` is about how many standard errors it still had to go."""
+
+    problem: Problem
+    position: np.ndarray
+    directions: Directions
+    loss: float  # the objective, up to a constant
+    drift: float
+    num_steps: int
+
+    @property
+    def params(self) -> Any:
+        """The estimate, with the structure of `initial`."""
+        stacked = self.problem.model.values(self.position[None, :-1])
+        return jax.tree.map(lambda leaf: leaf[0] if eqx.is_array(leaf) else leaf, stacked)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.problem.kernel
+
+    @property
+    def outlier_share(self) -> float:
+        """The estimated share of the rows that the fitted model does not account for."""
+        return float(np.clip(1 - self.position[-1], 0, 1))
+
+    @property
+    def converged(self) -> bool:
+        """Whether the descent settled, at a model that accounts for most of the rows."""
+        return self.drift < _SETTLED and self.outlier_share < 1 - _LEAST_EXPLAINED
+
+    def simulate(self, num_rows: int, *, key: Key) -> np.ndarray:
+        """An `(num_rows, columns)` array of new rows from the fitted model."""
+        size = checks.count(num_rows, "num_rows")
+        return self.problem.model.rows(self.position[:-1], jax_key(key), size)
+
+    def plot(self, ax: Any = None) -> Any:
+        """The observed rows beside simulated ones."""
+        return plot_rows(ax, self.problem.data, self.simulate(20_000, key=0))
+
+    def report(self) -> str:
+        state = "converged" if self.converged else "NOT converged"
+        outliers = f"; {self.outlier_share:.0%} outliers" * self.problem.outliers
+        return f"{state} in {self.num_steps:,} steps (drift {self.drift:.2f}){outliers}"
+
+    def __repr__(self) -> str:
+        values = scalars(named_leaves(self.problem.model.values(self.position[None, :-1])))
+        heading = f"Minimum-MMD fit to {len(self.problem.data.rows):,} rows: {self.report()}"
+        return table(heading, {name: f"{value[0]:.6g}" for name, value in values.items()})
+
+
+def minimum_mmd(
+    generator: Callable,
+    observed: Any,
+    initial: Any,
+    *,
+    kernel: Kernel | None = None,
+    outliers: bool = True,
+    key: Key = 0,
+) -> MMDFit:
+    """The parameters whose simulated rows are closest in MMD to the observed, independent rows.
+
+    `generator(key, params)` makes one row with JAX. `initial` is any pytree of starting values, or
+    a NumPyro prior, which gives the supports and a start but does not pull on the estimate.
+
+    With `outliers`, the model need account for only a share c of the rows, which is fitted too:
+    the objective is ‖c·μ_model - μ_data‖². Otherwise c is 1, and distant rows widen the model.
+    """
+    data = read_observed(observed)
+    model, start = read_model(generator, initial, data.schema)
+    problem = Problem(model, data, fitting_kernel(kernel, data), bool(outliers))
+    # Distant rows may be a part of the model, or may lure its tails into a local minimum.
+    choices = [np.ones(len(data.rows), bool)] + [data.bulk] * (not data.bulk.all())
+    fits = [_fit(problem, start, chosen, key) for chosen in choices]
+    fit = min(fits, key=lambda fit: fit.loss)
+    if not fit.converged:
+        warnings.warn(
+            f"The minimum-MMD fit is unreliable: {fit.report()}. The model may not suit the data, "
+            "or its best fit may lie on the edge of a support. Look at `.plot()`, and try "
+            "another `initial`.",
+            stacklevel=2,
+        )
+    return fit
+
+
+def _fit(problem: Problem, start: np.ndarray, chosen: np.ndarray, key: Key) -> MMDFit:
+    """Search on the `chosen` rows, then refine on all of them until the descent settles."""
+    position, basis = problem.search(start, chosen, jax_key(key, 0))
+    rows, weights = problem.data.rows, np.ones((CHAINS, len(chosen)))
+    for count in range(1, _PASSES + 1):
+        directions = problem.precondition(position, basis, jax_key(key, 6, count))
+        chains = problem.refine(position, directions, rows, weights, jax_key(key, 1, count))
+        position = chains.average.mean(axis=0)
+        # With no gradient at all, the simulations are out of the kernel's sight.
+        drift = abs(chains.drift.mean(axis=0)).max() if chains.felt[:, :-1].any() else np.inf
+        if count > 1 and drift < _SETTLED:
+            break
+    loss = float(chains.losses.mean())
+    return MMDFit(problem, position, directions, loss, float(drift), count * problem.steps)

@@ -1,0 +1,156 @@
+"""A user's generator as a function of one flat, unconstrained vector."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayeskme.interop.distributions import is_distribution
+from bayeskme.interop.priors import Prior
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array, in_float64
+from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.randomness import generator as numpy_generator
+
+
+def jax_key(key: Key, *stream: int) -> np.ndarray:
+    """A raw JAX key, which is the same in any precision."""
+    return numpy_generator(key, *stream).integers(2**32, size=2, dtype=np.uint32)
+
+
+def simulate_rows(generator: Callable, params: Any, keys: Array, schema: Schema) -> Array:
+    """One row for each key, in the columns of `schema`."""
+    if not callable(generator):
+        raise TypeError(f"`generator` must be a function `(key, params) -> row`, not {generator!r}.")
+
+    def one_row(key: Array) -> Array:
+        try:
+            row = generator(key, params)
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            raise TypeError(
+                "`generator` must be written with `jax.numpy` and `jax.random`, so that it can be "
+                "differentiated. For plain Python or NumPy, use `bk.calibrate`."
+            ) from error
+        return _as_row(row, schema)
+
+    return jax.vmap(one_row)(keys)
+
+
+def _as_row(row: Any, schema: Schema) -> Array:
+    if isinstance(row, Mapping):
+        columns = {
+            name if jnp.size(value) == 1 else f"{name}[{j}]": entry
+            for name, value in row.items()
+            for j, entry in enumerate(jnp.ravel(jnp.asarray(value)))
+        }
+        if set(columns) != set(schema.names):
+            raise ValueError(
+                f"`generator` returns {list(columns)}, but `observed` has columns "
+                f"{list(schema.names)}. Give both the same names."
+            )
+        row = [columns[name] for name in schema.names]  # type: ignore[index]
+    row = jnp.asarray(row, dtype=float)
+    if row.size != schema.width:
+        raise ValueError(
+            f"`generator` returns shape {row.shape}, but a row of `observed` has {schema.width} "
+            "value(s). Return one row; it is called once for each."
+        )
+    return row.ravel()
+
+
+class Model(eqx.Module):
+    """`generator(key, params)`, where the numbers in `params` are laid out in one vector."""
+
+    generator: Callable
+    template: Any  # the parameters' structure, with zeros for the numbers
+    prior: Callable | None  # a NumPyro model whose supports the numbers are mapped into
+    schema: Schema = eqx.field(static=True)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """How many entries of the vector belong to each parameter."""
+        return {name: leaf.size for name, leaf in named_leaves(self.template).items()}
+
+    def params(self, vector: Array) -> Any:
+        numbers, rest = eqx.partition(self.template, eqx.is_array)
+        leaves, structure = jax.tree.flatten(numbers)
+        parts = jnp.split(vector, np.cumsum([math.prod(leaf.shape) for leaf in leaves])[:-1])
+        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        params = eqx.combine(jax.tree.unflatten(structure, shaped), rest)
+        if self.prior is None:
+            return params
+        from numpyro.infer.util import constrain_fn
+
+        return constrain_fn(self.prior, (), {}, params)
+
+    def simulate(self, vector: Array, key: Array, size: int) -> Array:
+        keys = jax.random.split(key, size)
+        return simulate_rows(self.generator, self.params(vector), keys, self.schema)
+
+    def values(self, vectors: np.ndarray) -> Any:
+        """The parameters of many concrete vectors, stacked."""
+        return in_float64(_stacked_params, self, vectors)
+
+    def rows(self, vector: np.ndarray, key: Array, size: int) -> np.ndarray:
+        """`simulate`, for a concrete vector."""
+        return in_float64(_simulate, self, vector, key, size)
+
+
+_stacked_params = eqx.filter_jit(lambda model, vectors: eqx.filter_vmap(model.params)(vectors))
+_simulate = eqx.filter_jit(Model.simulate)
+
+
+def named_leaves(tree: Any) -> dict[str, Array]:
+    """The arrays of a pytree, named by their paths."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".") or "params": leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if eqx.is_array(leaf)
+    }
+
+
+def is_prior(initial: Any) -> bool:
+    """Whether it is a NumPyro model or holds distributions, in place of starting values."""
+    leaves = jax.tree.leaves(initial, is_leaf=is_distribution)
+    return any(map(is_distribution, leaves)) or (callable(initial) and not any(map(_number, leaves)))
+
+
+def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model, np.ndarray]:
+    """The model, and the vector to start from."""
+    prior = None
+    if is_prior(initial):
+        prior, initial = _median_of(Prior(initial))
+    initial = jax.tree.map(lambda a: np.asarray(a, float) if _number(a) else a, initial)
+    leaves = named_leaves(initial)
+    if not leaves:
+        raise TypeError(
+            "`initial` must hold starting values, like {'mean': 0.0}, or be a NumPyro prior; "
+            f"got {initial!r}."
+        )
+    if bad := [name for name, leaf in leaves.items() if not np.isfinite(leaf).all()]:
+        raise ValueError(f"`initial` has missing or infinite values in {bad}. Start from numbers.")
+    template = jax.tree.map(lambda a: np.zeros_like(a) if eqx.is_array(a) else a, initial)
+    start = np.concatenate([leaf.ravel() for leaf in leaves.values()])
+    return Model(generator, template, prior, schema), start
+
+
+def _number(leaf: Any) -> bool:
+    return eqx.is_array_like(leaf) and not isinstance(leaf, bool)
+
+
+def _median_of(prior: Prior) -> tuple[Callable, dict[str, np.ndarray]]:
+    from numpyro.infer.util import unconstrain_fn
+
+    if discrete := [site.name for site in prior.sites if site.discrete]:
+        raise ValueError(
+            f"`initial` has discrete sites {discrete}, and no gradient flows through those. "
+            "Fix their values, or use `bk.calibrate`."
+        )
+    median = np.median(prior.sample(1024, numpy_generator(0)), axis=0, keepdims=True)
+    values = {name: value[0] for name, value in prior.values(median).items()}
+    unconstrain = jax.jit(lambda values: unconstrain_fn(prior.model, (), {}, values))
+    return prior.model, in_float64(unconstrain, values)

@@ -1,0 +1,153 @@
+"""A generative moment matching network, trained against a fixed or a learned kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayeskme.calibration.differentiable.descent import adam, descend
+from bayeskme.calibration.differentiable.display import plot_rows
+from bayeskme.calibration.differentiable.model import Model, jax_key, read_model
+from bayeskme.calibration.differentiable.objective import (
+    MultiScale,
+    Observed,
+    Pairwise,
+    batch_loss,
+    energy,
+    read_observed,
+)
+from bayeskme.calibration.differentiable.problem import batches
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import Array, float64_scope, in_float64
+from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.robust import standardize
+
+_BATCH, _PARTS, _WIDTH, _FEATURES = 96, 20, 48, 4
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class MomentMatchingNetwork:
+    """A trained generator. `losses` follows the training, and is known up to a constant."""
+
+    model: Model
+    vector: np.ndarray
+    data: Observed
+    losses: np.ndarray
+
+    def sample(self, num_rows: int, *, key: Key) -> np.ndarray:
+        """An `(num_rows, columns)` array of new rows, in the data's units and column order."""
+        values = self.model.rows(self.vector, jax_key(key), checks.count(num_rows, "num_rows"))
+        return self.data.centre + standardize(self.data.rows).scale * values
+
+    def plot(self, ax: Any = None) -> Any:
+        """The observed rows beside generated ones."""
+        return plot_rows(ax, self.data, self.sample(20_000, key=0))
+
+    def __repr__(self) -> str:
+        rows, columns = self.data.rows.shape
+        return (
+            f"Moment matching network with {len(self.vector):,} weights, "
+            f"trained on {rows:,} rows of {columns} column(s)"
+        )
+
+
+def moment_matching_network(
+    observed: Any,
+    *,
+    network: Callable | None = None,
+    learn_kernel: bool = False,
+    num_steps: int = 2000,
+    key: Key = 0,
+) -> MomentMatchingNetwork:
+    """Train a network to turn noise into rows like the observed ones, by minimising an MMD.
+
+    `network(key)` is an Equinox module that draws one row of standardised columns; by default a
+    multilayer perceptron of normal noise. The kernel is multi-scale. `learn_kernel` multiplies a
+    copy of it by a kernel on features that are trained to tell the two samples apart.
+    """
+    data = read_observed(observed)
+    steps = -(-checks.count(num_steps, "num_steps") // _PARTS)
+    table, width = standardize(data.rows), data.schema.width
+    with float64_scope():
+        default = _FromNoise(_perceptron(width + 4, width, jax_key(key, 0)))
+        critic = _perceptron(width, _FEATURES, jax_key(key, 1)) if learn_kernel else None
+    if network is not None and not (isinstance(network, eqx.Module) and callable(network)):
+        raise TypeError(f"`network` must be an Equinox module `key -> row`, not {network!r}.")
+    model, start = read_model(_draw, default if network is None else network, data.schema)
+    features, weights = None, np.empty(0)
+    if critic is not None:
+        features, weights = read_model(_draw, critic, Schema.numeric(_FEATURES))
+    lengthscale = data.lengthscale / np.where(table.scale > 0, table.scale, 1)
+    position, losses = in_float64(
+        _train,
+        model,
+        features,
+        table.values,
+        lengthscale,
+        np.concatenate([start, weights]),
+        jax_key(key, 2),
+        np.asarray(steps),
+    )
+    return MomentMatchingNetwork(model, position[: len(start)], data, losses)
+
+
+class _FromNoise(eqx.Module):
+    network: eqx.nn.MLP
+
+    def __call__(self, key: Array) -> Array:
+        return self.network(jax.random.normal(key, (self.network.in_size,)))
+
+
+def _draw(key: Array, network: Callable) -> Array:
+    return network(key)
+
+
+def _perceptron(inputs: int, outputs: int, key: Array) -> eqx.nn.MLP:
+    return eqx.nn.MLP(inputs, outputs, _WIDTH, 2, jax.nn.leaky_relu, key=key)
+
+
+def _learned(critic: Callable, fixed: Pairwise, observed: Array) -> Pairwise:
+    """`fixed` times a kernel on the critic's features, which have unit spread on the data."""
+    spread = jnp.sqrt(jax.vmap(critic)(observed).var(axis=0).sum() + 1e-12)
+    kernel = MultiScale(spread / 2)
+    return lambda x, y: fixed(x, y) * kernel.pairwise(jax.vmap(critic)(x), jax.vmap(critic)(y))
+
+
+@eqx.filter_jit
+def _train(
+    model: Model,
+    critic: Model | None,
+    rows: Array,
+    lengthscale: Array,
+    start: Array,
+    key: Array,
+    steps: Array,
+) -> tuple[Array, Array]:
+    size, cumulative = sum(model.sizes.values()), jnp.arange(1.0, len(rows) + 1)
+    fixed = MultiScale(lengthscale, depth=6).pairwise
+
+    def loss(position: Array, key: Array) -> Array:
+        vector, weights = position[:size], position[size:]
+        simulated, observed = batches(model, vector, rows, cumulative, key, _BATCH)
+        # The energy term reaches clusters that lie beyond the widest scale.
+        total = batch_loss(
+            lambda x, y: fixed(x, y) + 0.1 * energy(lengthscale)(x, y), simulated, observed
+        )
+        if critic is None:
+            return total
+        # With its gradient reversed, the critic climbs what the network descends.
+        adversary = critic.params(2 * jax.lax.stop_gradient(weights) - weights)
+        pooled, signs = jnp.vstack([simulated, observed]), np.repeat([1, -1], _BATCH)
+        gram = _learned(adversary, fixed, observed)(pooled, pooled)
+        return total + (signs @ gram @ signs - jnp.trace(gram)) / _BATCH**2
+
+    def rate(count: Array) -> Array:
+        return 0.01 * (1 - count / (_PARTS * steps))
+
+    descent = descend(loss, start, jnp.ones_like(start), key, adam(rate), steps, _PARTS)
+    return descent.last, descent.losses

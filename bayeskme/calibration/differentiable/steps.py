@@ -1,0 +1,61 @@
+"""Step sizes measured by how far they move simulated rows, so that no unit matters."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayeskme.numerics.precision import Array
+
+_DENSE = 64  # up to this many parameters, correlations between their effects are undone
+_PROBES = np.array([-1, -0.5, 0.5, 1])
+_ROUNDING = 1e-13  # of a row, relative to its size
+
+
+def step_basis(rows: Callable[[Array], Array], position: Array, sizes: list[int]) -> Array:
+    """Directions for `descend`, each of which moves `rows(position)` by about 1.
+
+    `rows` must reuse its random numbers. `sizes` are the lengths of the parameter arrays.
+    """
+    here = rows(position)
+    rounding = _ROUNDING * (1 + jnp.nanmedian(jnp.linalg.norm(here, axis=1)))
+
+    def movement(step: Array) -> Array:
+        return jnp.where(jnp.isfinite(here), rows(position + step) - here, 0)
+
+    reach = jax.vmap(lambda direction: _reach(movement, direction, rounding))
+    if len(position) > _DENSE:
+        member = np.repeat(np.eye(len(sizes)), sizes, axis=1)
+        signs = jax.random.rademacher(jax.random.key(0), position.shape, float)
+        return reach(member * signs)[0] @ member
+
+    def adapt(directions: Array, _: None) -> tuple[Array, Array]:
+        lengths, effects = reach(directions)
+        scaled = lengths[:, None] * directions
+        norms = jnp.maximum(jnp.linalg.norm(effects, axis=1, keepdims=True), rounding)
+        values, vectors = jnp.linalg.eigh((effects / norms) @ (effects / norms).T)
+        whiten = (vectors / jnp.sqrt(jnp.maximum(values, 1e-8))) @ vectors.T
+        return whiten @ (scaled / norms), scaled
+
+    # The first pass measures the parameters, and the second their decorrelated combinations.
+    return jax.lax.scan(adapt, jnp.eye(len(position)), length=2)[1][-1].T
+
+
+def _reach(movement: Callable[[Array], Array], direction: Array, rounding: Array) -> tuple:
+    """The longest step whose effect is at most 1 and nearly linear, and that effect."""
+
+    def halve(carry: tuple, width: Array) -> tuple:
+        exponent = carry[0] + width
+        moves = jax.vmap(movement)(_PROBES[:, None] * 2**exponent * direction)
+        # A few rows far out in a heavy tail may not set the step for all.
+        moves /= 1 + jnp.linalg.norm(moves, axis=-1, keepdims=True).max(axis=0) / 3
+        full, half = moves[::3], moves[1:3]
+        moved, bent = (jnp.sqrt((a**2).sum(axis=-1).mean(axis=-1)) for a in (full, full - 2 * half))
+        fine = jnp.all((moved <= 0.75) & (bent <= 0.25 * moved + rounding))
+        found = exponent, (full[1] - full[0]).ravel()
+        return jax.tree.map(lambda new, old: jnp.where(fine, new, old), found, carry), None
+
+    nothing = jnp.zeros(jax.eval_shape(movement, direction).size)
+    (exponent, effect), _ = jax.lax.scan(halve, (-64.0, nothing), 64 / 2.0 ** np.arange(10))
+    return jnp.where(abs(effect).max() > rounding, 2**exponent, 0), effect
