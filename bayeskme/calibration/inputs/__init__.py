@@ -1,0 +1,1 @@
+"""Calibration of simulators r(x, θ) that have inputs, and prediction at new ones."""

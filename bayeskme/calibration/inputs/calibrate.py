@@ -1,0 +1,139 @@
+"""The front doors for simulators r(x, θ) with inputs."""
+
+import os
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+from bayeskme.calibration.calibrate import calibrate
+from bayeskme.calibration.inputs.discrepancy import SCALES, Discrepancy
+from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at_inputs
+from bayeskme.calibration.inputs.shift import Shift
+from bayeskme.calibration.runs import Runs
+from bayeskme.calibration.smc import effective_size
+from bayeskme.embeddings.density_ratio import density_ratio
+from bayeskme.embeddings.embedding import Embedding, embed
+from bayeskme.interop.distributions import is_distribution
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import read, read_vector
+from bayeskme.numerics.randomness import Key
+
+_LEAST_ROWS = 5
+_MAX_ROWS = 2000
+
+
+def calibrate_with_discrepancy(
+    prior: Any,
+    simulator: Any,
+    x: Any,
+    y: Any,
+    *,
+    kernel: Kernel | None = None,
+    num_simulations: int = 1000,
+    executor: Executor | None = None,
+    key: Key = 0,
+    runs: Runs | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool = True,
+) -> InputCalibration:
+    """Kennedy and O'Hagan's calibration: y = r(x, θ) + δ(x) + noise, with a Gaussian process δ.
+
+    Args:
+        prior: As in `calibrate`, like the arguments after `kernel`.
+        simulator: `simulator(rng, params, x)`, or a `JaxSimulator` of `fn(key, params, x)`, which
+            gives one number for each row of `x`.
+        x: The inputs at which `y` was measured.
+        y: One measurement for each row of `x`.
+        kernel: The shape of δ's covariance. None averages over Gaussian kernels of five widths.
+            The sizes of δ and of the noise are always inferred.
+    """
+    points, schema = read(x, "x")
+    observed = read_vector(y, "y", len(points))
+    checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
+    checks.dense_size(len(points), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
+    scales = SCALES if kernel is None else (1.0,)
+    errors = Discrepancy(points, [choose_kernel(kernel, [points], schema, scale=s) for s in scales])
+    fit = calibrate(
+        prior,
+        at_inputs(simulator, x),
+        observed,
+        method=InputMethod(simulator, schema, errors),
+        num_simulations=num_simulations,
+        executor=executor,
+        key=key,
+        runs=runs,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    return InputCalibration(fit, "discrepancy")
+
+
+def calibrate_under_shift(
+    prior: Any,
+    simulator: Any,
+    x: Any,
+    y: Any,
+    *,
+    target: Any = None,
+    ratios: Any = None,
+    num_simulations: int = 1000,
+    executor: Executor | None = None,
+    key: Key = 0,
+    runs: Runs | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool = True,
+) -> InputCalibration:
+    """The parameters that predict best where the simulator will be used, even if it is wrong.
+
+    Args:
+        prior: As in `calibrate`, like the arguments after `ratios`.
+        simulator: As in `calibrate_with_discrepancy`.
+        x: The inputs at which `y` was measured.
+        y: One measurement for each row of `x`.
+        target: The inputs that matter: rows like `x`, an `Embedding` or a NumPyro distribution.
+            Density ratios are then estimated by kernel mean matching.
+        ratios: In place of `target`: its density over that of `x`, at each row, up to a factor.
+    """
+    points, schema = read(x, "x")
+    observed = read_vector(y, "y", len(points))
+    fit = calibrate(
+        prior,
+        at_inputs(simulator, x),
+        observed,
+        method=InputMethod(simulator, schema, Shift(_ratios(x, target, ratios))),
+        num_simulations=num_simulations,
+        executor=executor,
+        key=key,
+        runs=runs,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    return InputCalibration(fit, "shift")
+
+
+def _ratios(x: Any, target: Any, ratios: Any) -> np.ndarray:
+    points, schema = read(x, "x")
+    if (target is None) == (ratios is None):
+        raise TypeError("Give either `target`, the inputs that matter, or their density `ratios`.")
+    if ratios is None:
+        if not isinstance(target, Embedding) and not is_distribution(target):
+            read(target, "target", schema)  # so that an error names this argument
+            target = embed(target)
+        estimate = density_ratio(x, target)
+        ratios, size = estimate.weights, estimate.effective_sample_size
+    else:
+        ratios = read_vector(ratios, "ratios", len(points))
+        if ratios.min() < 0 or not ratios.any():
+            raise ValueError(
+                "`ratios` are ratios of densities: none is negative, and not all are 0."
+            )
+        size = effective_size(ratios / ratios.max())
+    if size < _LEAST_ROWS:
+        raise ValueError(
+            f"For the target, the rows of `x` are worth {size:.1f} measurements, and at least "
+            f"{_LEAST_ROWS} are needed. Measure nearer to it, or use `calibrate_with_discrepancy`."
+        )
+    return ratios

@@ -1,0 +1,112 @@
+"""A posterior from a likelihood of the residuals y - r(x, θ), with r emulated from the runs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bayeskme.calibration import smc
+from bayeskme.calibration.failures import success_log_prob
+from bayeskme.calibration.named import runs
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.calibration.surrogate.regression import Regressor, whitening
+from bayeskme.numerics.threads import blas_threads
+
+# From rows of residuals, and the emulator's error variance, to a log likelihood for each row.
+Score = Callable[[np.ndarray, float], np.ndarray]
+
+_ROUNDS = 4
+_FLATTENING = 0.25
+_PARTICLES = 1024
+_LANDMARKS = 150
+
+
+class Emulator:
+    """The residuals of the simulator's mean output, trusted only around the runs it was given."""
+
+    def __init__(self, theta: np.ndarray, residuals: np.ndarray) -> None:
+        pilot = np.linalg.svd(residuals - residuals.mean(axis=0), full_matrices=False)[0][:, :3]
+        regressor = Regressor(theta, pilot, min(_LANDMARKS, len(theta) // 2))
+        self.theta, self.features = theta, regressor.features
+        self.coefficients, held_out = regressor.process.fit(residuals)
+        # A stochastic simulator's own noise is in both errors, and is no fault of the emulator.
+        errors = [((residuals - fit) ** 2).mean(axis=1) for fit in (held_out, self(theta))]
+        self.error = max(np.median(errors[0] - errors[1]), 1e-16 * residuals.var(axis=0).mean())
+        self._metric = whitening(theta)
+        self._reach = 1.1 * self._radii(theta).max()
+
+    def __call__(self, theta: np.ndarray) -> np.ndarray:
+        return self.features.predict(theta, self.coefficients)
+
+    def distrust(self, theta: np.ndarray) -> np.ndarray:
+        """A penalty that is 0 among the runs, and grows quickly beyond them."""
+        return (3 * np.maximum(self._radii(theta) - self._reach, 0)) ** 2
+
+    def _radii(self, theta: np.ndarray) -> np.ndarray:
+        return np.linalg.norm((theta - self.theta.mean(axis=0)) @ self._metric, axis=1)
+
+
+class Emulated(NamedTuple):
+    """The posterior under one emulator and one likelihood."""
+
+    study: Study
+    emulator: Emulator
+    score: Score
+    success: smc.LogDensity
+
+    def log_likelihood(self, theta: np.ndarray, power: float) -> np.ndarray:
+        seen, emulator = self.study.prior.rounded(theta), self.emulator
+        fit = self.score(emulator(seen), emulator.error)
+        return power * fit - emulator.distrust(seen) + self.success(seen)
+
+    def target(self, power: float) -> smc.LogDensity:
+        return lambda theta: self.study.prior.log_prob(theta) + self.log_likelihood(theta, power)
+
+    def particles(self, power: float, rng: np.random.Generator) -> np.ndarray:
+        start = smc.cover(self.study.prior.jittered(self.emulator.theta, rng), rng)
+        with blas_threads():
+            return smc.anneal(self.target(power), start, _PARTICLES, rng)
+
+
+class Sampler(NamedTuple):
+    """A `Solution`'s `draw`, which keeps the emulator that predictions need."""
+
+    fit: Emulated
+    particles: np.ndarray
+
+    def __call__(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        with blas_threads():
+            return smc.refresh(self.fit.target(1.0), self.particles, size, rng)
+
+
+def emulate(study: Study, score_for: Callable[[np.ndarray, int], Score]) -> Solution:
+    """Spend the budget in rounds that close in on the posterior.
+
+    `score_for` makes the likelihood from rows of residuals that are plausible so far, and the
+    number of parameters.
+    """
+    rng, width = study.rng(), study.prior.width
+    least = 10 * (width + 2)
+    rounds = int(np.clip(study.budget // least, 1, _ROUNDS))
+    first, *later = map(len, np.array_split(np.arange(study.budget), rounds))
+    runs.run_prior(study, first, rng)
+    theta, outputs = runs.successes(study)
+    fit = _fit(study, theta, outputs, score_for(study.observed - outputs, width))
+    for size in [*later, 0]:
+        proposals = fit.particles(_FLATTENING, rng)
+        if size:
+            study.run(smc.refresh(fit.target(_FLATTENING), proposals, size, rng, 2))
+        theta, outputs = runs.successes(study)
+        scores = fit.log_likelihood(theta, _FLATTENING)
+        cut = np.quantile(fit.log_likelihood(proposals, _FLATTENING), 0.01) - 1
+        near = np.argsort(-scores)[: max(np.sum(scores >= cut), least)]
+        fit = _fit(study, theta[near], outputs[near], fit.score)
+        fit = fit._replace(score=score_for(fit.emulator(study.prior.rounded(proposals)), width))
+    # These methods expect the simulator to be wrong, so they have no hypothesis to reject.
+    return Solution(Sampler(fit, fit.particles(1.0, rng)), len(fit.emulator.theta), 1.0)
+
+
+def _fit(study: Study, theta: np.ndarray, outputs: np.ndarray, score: Score) -> Emulated:
+    success = success_log_prob(study.prior.rounded(study.theta), study.failed)
+    with blas_threads():
+        return Emulated(study, Emulator(theta, study.observed - outputs), score, success)

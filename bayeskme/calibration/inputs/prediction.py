@@ -1,0 +1,54 @@
+"""Predictions at new inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayeskme.interop.plots import axes, plain
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Prediction:
+    """`draws` has a column for each row of `x`. They rest on `num_runs` successful new runs."""
+
+    x: np.ndarray
+    schema: Schema
+    draws: np.ndarray
+    num_runs: int
+
+    @property
+    def mean(self) -> np.ndarray:
+        """The predictive mean at each row."""
+        return self.draws.mean(axis=0)
+
+    def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """`(lower, upper)`, at each row separately."""
+        tail = (1 - checks.probability(prob)) / 2
+        lower, upper = np.quantile(self.draws, [tail, 1 - tail], axis=0)
+        return lower, upper
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the mean and 95% interval: against x if that is one number, else ranked."""
+        ax, curve = axes(ax), self.schema.width == 1 and not self.schema.categorical[0]
+        order = np.argsort(self.x[:, 0] if curve else self.mean)
+        at = self.x[order, 0] if curve else np.arange(len(order))
+        lower, upper = (bound[order] for bound in self.interval())
+        (line,) = ax.plot(at, self.mean[order], marker="." if len(at) < 20 else "", label="mean")
+        ax.fill_between(
+            at, lower, upper, color=line.get_color(), alpha=0.25, lw=0, label="95% interval"
+        )
+        name = self.schema.names[0] if isinstance(self.schema.names[0], str) else "x"
+        ax.set(xlabel=plain(name) if curve else "rows, ranked by mean", ylabel="prediction")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        lower, upper = self.interval()
+        return (
+            f"Prediction at {len(self.x):,} input(s), from {self.num_runs:,} runs\n"
+            f"  mean          {self.mean.min():.4g} to {self.mean.max():.4g}\n"
+            f"  95% interval  {np.median(upper - lower):.3g} wide at the median input"
+        )

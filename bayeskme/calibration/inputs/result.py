@@ -1,0 +1,121 @@
+"""A calibrated simulator with inputs, which can predict at new ones."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from bayeskme.calibration.execution import Runner
+from bayeskme.calibration.inputs.discrepancy import Discrepancy
+from bayeskme.calibration.inputs.emulation import Sampler, emulate
+from bayeskme.calibration.inputs.prediction import Prediction
+from bayeskme.calibration.inputs.shift import Shift
+from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, rows_of, seeds
+from bayeskme.calibration.records import as_frame
+from bayeskme.calibration.result import Calibration
+from bayeskme.calibration.runs import Run, Runs
+from bayeskme.calibration.simulators import JaxSimulator
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.randomness import Key, generator
+
+_DRAWS = 4000
+_MAX_QUERIES = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class _At:
+    """A function of `(rng, params, x)` at fixed inputs. Unlike a closure, it can be pickled."""
+
+    function: Callable
+    x: Any
+
+    def __call__(self, rng: Any, params: dict) -> Any:
+        return self.function(rng, params, self.x)
+
+
+def at_inputs(simulator: Any, x: Any) -> Any:
+    """The simulator as `calibrate` takes it."""
+    x = np.asarray(x) if isinstance(x, list | tuple | range | int | float) else x
+    if isinstance(simulator, JaxSimulator):
+        return JaxSimulator(_At(simulator.fn, x), batch_size=simulator.batch_size)
+    if not callable(simulator):
+        raise TypeError(
+            f"`simulator` must be a function `simulator(rng, params, x)`, not {simulator!r:.80}."
+        )
+    return _At(simulator, x)
+
+
+class InputMethod(NamedTuple):
+    """A simulator with inputs, and an account of how the data departs from it."""
+
+    simulator: Any
+    schema: Schema
+    errors: Discrepancy | Shift
+
+    def __call__(self, study: Study) -> Solution:
+        return emulate(study, self.errors.score_for)
+
+
+class InputCalibration(Calibration):
+    """A `Calibration` with `predict`. It expects a wrong simulator, so `fit_p_value` is always 1."""
+
+    method: InputMethod
+
+    def __init__(self, fit: Calibration, name: str) -> None:
+        vars(self).update(vars(fit), method_name=name)
+
+    def predict(
+        self,
+        x_new: Any,
+        *,
+        noise: bool = False,
+        num_simulations: int = 200,
+        executor: Executor | None = None,
+        key: Key = 0,
+    ) -> Prediction:
+        """Predict from `num_simulations` NEW runs at `x_new`, plus the discrepancy if there is one.
+
+        With `noise`, the prediction is of a new measurement, and not of its mean.
+        """
+        z, schema = read(x_new, "x_new", self.method.schema)
+        checks.dense_size(len(z), "Prediction at `x_new`", "Predict in parts.", _MAX_QUERIES)
+        if (frame := as_frame(x_new)) is not None and self.method.schema.named:
+            x_new = frame[:, [frame.columns.index(name) for name in schema.names]].to_native()
+        rng, prior = generator(key, POSTERIOR), self.study.prior
+        theta = self._draw(checks.count(num_simulations, "num_simulations", 2), rng)
+        runner = Runner(at_inputs(self.method.simulator, x_new), executor, None)
+        outputs = _outputs(runner, prior.values(theta), len(z), key)
+        kept = np.isfinite(outputs).all(axis=1)
+        emulator = cast(Sampler, self.solution.draw).fit.emulator
+        residuals, repeats = emulator(prior.rounded(theta[kept])), -(-_DRAWS // kept.sum())
+        delta, errors = self.method.errors.departures(residuals, emulator.error, z, repeats, rng)
+        draws = outputs[kept, None] + delta + noise * errors
+        return Prediction(z, schema, draws.reshape(-1, len(z)), int(kept.sum()))
+
+    @property
+    def _verdict(self) -> str:
+        return "Fit is not tested: this method allows for a simulator that is wrong."
+
+
+def _outputs(runner: Runner, values: dict[str, np.ndarray], size: int, key: Key) -> np.ndarray:
+    """One row of `size` outputs for each run; NaN if it failed."""
+    seed, runs = seeds(key, (PREDICTIVE,)), dict[int, Run]()
+    runner.run({i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__)
+    outputs = np.full((len(runs), size), np.nan)
+    for i, run in runs.items():
+        flat = np.concatenate([part.ravel() for part in (run.output or {"": outputs[i]}).values()])
+        if np.isfinite(flat).all():
+            if len(flat) != size:
+                raise ValueError(
+                    f"`simulator` gave {len(flat)} value(s) for the {size} row(s) of `x_new`. It "
+                    "must give one for each row of its argument `x`."
+                )
+            outputs[i] = flat
+    if np.isfinite(outputs).all(axis=1).mean() < 0.5:
+        reason = Runs.from_rows([runs[i] for i in sorted(runs)]).first_traceback
+        raise ValueError(f"Most runs at `x_new` failed:\n\n{reason or 'The output has NaN.'}")
+    return outputs

@@ -1,0 +1,109 @@
+"""Kernel ABC and kernel Bayes' rule: the conditional embedding of the parameters, given outputs."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayeskme.calibration.failures import success_log_prob
+from bayeskme.calibration.named import runs
+from bayeskme.calibration.named.draws import smoothed, uninformed
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.embeddings.bayes_rule import bayes_rule
+from bayeskme.embeddings.conditional import ConditionalEmbedding, conditional
+from bayeskme.embeddings.embedding import embed
+from bayeskme.embeddings.extrapolation import ExtrapolationWarning
+from bayeskme.interop.priors import Prior
+
+_POINTS = 4096
+
+
+@dataclass(frozen=True)
+class KernelABC:
+    """Kernel ABC (Nakagome et al., 2013): regress the parameters on outputs of runs from the prior."""
+
+    def __call__(self, study: Study) -> Solution:
+        rng = study.rng()
+        runs.require_prior_runs(study, "kernel_abc", rng)
+        runs.run_prior(study, study.budget, rng)
+        theta, outputs = runs.successes(study)
+        x, observed = runs.summarized(theta, outputs, study.observed)
+        p_value = runs.novelty_p_value(x, observed)
+        if runs.out_of_reach(p_value, len(theta)):
+            return uninformed(study, p_value, rng)
+        return _condition(study, conditional(x, theta), observed, len(theta), p_value, rng)
+
+
+@dataclass(frozen=True)
+class KernelBayes:
+    """Kernel Bayes' rule (Xu et al., 2022), for runs that do not follow the prior.
+
+    Args:
+        proposal: Where to simulate: a prior with the same sites. None simulates from the prior.
+    """
+
+    proposal: Any = None
+
+    def __call__(self, study: Study) -> Solution:
+        rng, prior = study.rng(), study.prior
+        if self.proposal is None:
+            runs.run_prior(study, study.budget, rng)
+        elif study.budget:
+            study.run(_propose(prior, self.proposal, study.budget, rng))
+        theta, outputs = runs.successes(study)
+        x, observed = runs.summarized(theta, outputs, study.observed)
+        # The successful runs stand for the prior times the chance of success.
+        points = prior.rounded(prior.sample(_POINTS, rng))
+        chances = np.exp(success_log_prob(prior.rounded(study.theta), study.failed)(points))
+        with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+            rule = bayes_rule(embed(points, weights=chances / chances.sum()), theta, x)
+        if not rule.reliable:
+            raise ValueError(
+                f"The runs do not cover `prior`: {rule.ratio.overlap}. Make more runs where it "
+                "has its mass."
+            )
+        p_value = runs.novelty_p_value(x, observed)
+        if runs.out_of_reach(p_value, len(theta)):
+            return uninformed(study, p_value, rng)
+        return _condition(study, rule, observed, rule.effective_sample_size, p_value, rng)
+
+
+def _condition(
+    study: Study,
+    fit: ConditionalEmbedding,
+    observed: np.ndarray,
+    most: float,
+    p_value: float,
+    rng: np.random.Generator,
+) -> Solution:
+    """The posterior at the observation. Its signed weights are worth 1 / Σw² runs."""
+    weights = fit.weights_at(observed[None])[0]
+    size = float(min(1 / (weights @ weights), most))
+    if size < 1:
+        return uninformed(study, p_value, rng)
+    # The effective size and the p-value already say how far the runs are.
+    with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+        points = fit.sample(observed[None], _POINTS, key=int(rng.integers(2**31)))[:, 0]
+    return Solution(smoothed(study, points, np.ones(_POINTS), rng), size, p_value)
+
+
+def _propose(prior: Prior, proposal: Any, size: int, rng: np.random.Generator) -> np.ndarray:
+    """The prior's coordinates of draws from `proposal`. No run is spent outside its support."""
+    try:
+        source = Prior(proposal)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("`prior`", "`proposal`")) from error
+    ours, theirs = ({s.name: (s.shape, s.discrete) for s in p.sites} for p in (prior, source))
+    if ours != theirs:
+        raise ValueError(
+            "`proposal` must have the sites of `prior`. As {name: (shape, discrete)}, it has "
+            f"{theirs}, and `prior` has {ours}."
+        )
+    kept = np.empty((0, prior.width))
+    for _ in range(100):
+        theta = prior.jittered(prior.coordinates(source.values(source.sample(size, rng))), rng)
+        kept = np.vstack([kept, theta[np.isfinite(prior.log_prob(theta))]])
+        if len(kept) >= size:
+            return kept[:size]
+    raise ValueError("Under 1% of `proposal` lies in the support of `prior`. Move it closer.")

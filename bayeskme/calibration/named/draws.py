@@ -1,0 +1,106 @@
+"""From weighted parameters to distinct, equally weighted draws in the prior's support."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy
+
+from bayeskme.calibration.failures import success_log_prob
+from bayeskme.calibration.smc import effective_size, resample
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.interop.distributions import covariance_root
+from bayeskme.numerics.distances import squared_distances
+
+_BANDWIDTHS = np.geomspace(0.02, 0.95, 16)
+_TUNING_POINTS = 500
+_ATTEMPTS = 60
+_MOST_REDRAWN = 0.05
+
+
+def feasibility(study: Study) -> Callable[[np.ndarray], np.ndarray]:
+    """A test of which coordinates have prior mass and are not where runs fail."""
+    seen = study.prior.rounded(study.theta)
+    success = success_log_prob(seen, study.failed)
+    least = np.quantile(success(seen[~study.failed]), 0.1) - np.log(2)
+    return lambda theta: (
+        np.isfinite(study.prior.log_prob(theta)) & (success(study.prior.rounded(theta)) >= least)
+    )
+
+
+def smoothed(
+    study: Study, points: np.ndarray, weights: np.ndarray, rng: np.random.Generator
+) -> Callable[[int, np.random.Generator], np.ndarray]:
+    """A sampler for non-negative weights: each point is blurred, and drawn in to keep the variance.
+
+    Discrete sites are not blurred. A draw that is not feasible is made again.
+    """
+    prior, feasible, free = study.prior, feasibility(study), ~study.prior.discrete
+    points, position = np.unique(points, axis=0, return_inverse=True)
+    weights = np.bincount(position.ravel(), weights) / weights.sum()
+    centre = weights @ points
+    offsets = (points - centre)[:, free]
+    floor = np.diag((1e-7 * study.theta.std(axis=0)[free]) ** 2)
+    root, bandwidth = floor, 0.0
+    if free.any():
+        root = covariance_root((offsets.T * weights) @ offsets + floor)
+        bandwidth = _best_bandwidth(np.linalg.solve(root, offsets.T).T, weights, rng)
+
+    def blurred(parents: np.ndarray, width: float, rng: np.random.Generator) -> np.ndarray:
+        noise = width * rng.standard_normal((len(parents), free.sum())) @ root.T
+        moved = prior.jittered(points[parents], rng)
+        moved[:, free] = centre[free] + (1 - width**2) ** 0.5 * offsets[parents] + noise
+        return moved
+
+    # Redrawing pushes mass away from a boundary, so the blur must seldom cross one.
+    trial = resample(weights, _TUNING_POINTS, rng)
+    wanted = (1 - _MOST_REDRAWN) * feasible(points[trial]).mean()
+    while bandwidth > _BANDWIDTHS[0] and feasible(blurred(trial, bandwidth, rng)).mean() < wanted:
+        bandwidth *= 0.7
+
+    def draw(size: int, rng: np.random.Generator) -> np.ndarray:
+        parents = rng.permutation(resample(weights, size, rng))
+        draws, pending = points[parents], np.arange(size)
+        for attempt in range(_ATTEMPTS):
+            # A point keeps its weight beside a boundary, but one well beyond it is replaced.
+            if attempt % 4 == 3:
+                parents[pending] = rng.choice(len(points), len(pending), p=weights)
+            width = bandwidth * 0.7 ** max(attempt - _ATTEMPTS // 2, 0)
+            moved = blurred(parents[pending], width, rng)
+            draws[pending], pending = moved, pending[~feasible(moved)]
+            if not len(pending):
+                return draws
+        raise ValueError(
+            "The observation points to parameters that `prior` excludes or whose runs fail. "
+            "Widen the prior."
+        )
+
+    return draw
+
+
+def uninformed(study: Study, p_value: float, rng: np.random.Generator) -> Solution:
+    """The answer when no run is like the observation: the prior, resting on no runs."""
+    points = study.prior.sample(4096, rng)
+    return Solution(smoothed(study, points, 1.0 * feasibility(study)(points), rng), 0.0, p_value)
+
+
+def least_tolerance(distances: np.ndarray, size: float) -> float:
+    """The smallest ε at which weights exp(-distance / ε) are worth `size` runs."""
+    excess = distances - distances.min()
+    grid = (np.median(excess[excess > 0]) if excess.any() else 1.0) * np.geomspace(1e-9, 1e3, 280)
+    return next((e for e in grid if effective_size(np.exp(-excess / e)) >= size), grid[-1])
+
+
+def _best_bandwidth(whitened: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> float:
+    """The blur under which each point is likeliest, given the others."""
+    rows, counts = np.unique(resample(weights, _TUNING_POINTS, rng), return_counts=True)
+    if len(rows) < 3:
+        return _BANDWIDTHS[-1]
+    points = whitened[rows]
+
+    def score(width: float) -> float:
+        distances = squared_distances(points, (1 - width**2) ** 0.5 * points, np.array(width))
+        np.fill_diagonal(distances, np.inf)
+        densities = scipy.special.logsumexp(-distances / 2, axis=1, b=counts)
+        return counts @ (densities - points.shape[1] * np.log(width))
+
+    return max(_BANDWIDTHS, key=score)

@@ -1,0 +1,63 @@
+"""KELFI: a surrogate likelihood, from regressing each run's nearness to the data on θ."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayeskme.calibration.named import runs
+from bayeskme.calibration.named.draws import least_tolerance, smoothed, uninformed
+from bayeskme.calibration.smc import effective_size
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.kernels.tuning import Problem, tuned_smoother
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.smoother import Smoother
+
+_CANDIDATES = 16_384
+_WIDENINGS = np.geomspace(1, 1e3, 19)
+_BAYES_FACTOR = 20
+
+
+@dataclass(frozen=True)
+class KELFI:
+    """KELFI (Hsu and Ramos, 2019). The runs need not follow the prior, but must cover it.
+
+    The tolerance is the smallest whose surrogate evidence is within a factor of 20 of the best:
+    the best itself is as wide as the observation is unusual, however many runs lie near it.
+    """
+
+    def __call__(self, study: Study) -> Solution:
+        rng, prior = study.rng(), study.prior
+        runs.run_prior(study, study.budget, rng)
+        x, observed = runs.summarized(*runs.successes(study), study.observed)
+        p_value = runs.novelty_p_value(x, observed)
+        if runs.out_of_reach(p_value, len(x)):
+            return uninformed(study, p_value, rng)
+        distances = ((x - observed) ** 2).sum(axis=1) / 2
+        variances = least_tolerance(distances, len(x) ** 0.5) * _WIDENINGS
+        nearness = np.zeros((len(study.theta), len(variances)))  # a failed run is not near
+        nearness[~study.failed] = np.exp((distances.min() - distances[:, None]) / variances)
+        normalizers = distances.min() / variances + x.any(axis=0).sum() / 2 * np.log(variances)
+
+        theta, points = prior.rounded(study.theta), prior.rounded(prior.sample(_CANDIDATES, rng))
+        smoother = _regress(theta, nearness[:, :1])
+        masses = _predict(smoother, nearness, points).mean(axis=0)
+        evidence = np.log(np.maximum(masses, 1e-300)) - normalizers
+        chosen = np.argmax(evidence >= evidence.max() - np.log(_BAYES_FACTOR))
+        smoother = _regress(theta, nearness[:, [chosen]]) if chosen else smoother
+        likelihood = _predict(smoother, nearness[:, chosen], points)
+        # The deepest dip below zero shows how high the fit's ripples are.
+        weights = np.where(likelihood > abs(likelihood.min(initial=0)), likelihood, 0)
+        if not weights.any():
+            return uninformed(study, p_value, rng)
+        size = effective_size(nearness[:, chosen])
+        return Solution(smoothed(study, points, weights, rng), size, p_value)
+
+
+def _predict(smoother: Smoother, nearness: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The fit without an intercept, so that the likelihood falls to 0 away from the runs."""
+    return Gram(smoother.kernel, points, smoother.basis) @ smoother.coefficients(nearness)
+
+
+def _regress(theta: np.ndarray, nearness: np.ndarray) -> Smoother:
+    return tuned_smoother(Problem.of(theta, Schema.numeric(theta.shape[1]), nearness), None, None)

@@ -1,0 +1,75 @@
+"""Kernel recursive ABC: condition on the same data again and again, and herd the next runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayeskme.calibration.named import runs
+from bayeskme.calibration.named.draws import feasibility, smoothed, uninformed
+from bayeskme.calibration.study import Solution, Study
+from bayeskme.kernels.default import default_kernel
+from bayeskme.kernels.tuning import Problem, tuned_smoother
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.selection import select
+
+_POOL = 2048
+_RESOLUTION = 1e-3  # of the draws around the estimate, in spreads of the last round
+
+
+@dataclass(frozen=True)
+class RecursiveABC:
+    """Kernel recursive ABC (Kajihara et al., 2018), which seeks the maximum of the likelihood.
+
+    The draws are a tight cloud around the estimate, not a posterior.
+
+    Args:
+        num_rounds: The most rounds to split the budget into. Each gets at least 50 runs.
+    """
+
+    num_rounds: int = 8
+
+    def __post_init__(self) -> None:
+        checks.count(self.num_rounds, "num_rounds")
+
+    def __call__(self, study: Study) -> Solution:
+        rng = study.rng()
+        rounds = int(np.clip(study.budget // 50, 1, self.num_rounds))
+        first, *later = map(len, np.array_split(np.arange(study.budget), rounds))
+        runs.run_prior(study, first, rng)
+        recent = len(runs.successes(study)[0])
+        for size in later:
+            outputs = study.run(_herd(study, recent, size, rng)[0])
+            recent = max(np.isfinite(outputs).all(axis=1).sum(), runs.LEAST_RUNS)
+        theta, outputs = runs.successes(study)
+        p_value = runs.novelty_p_value(*runs.summarized(theta, outputs, study.observed))
+        if runs.out_of_reach(p_value, len(theta)):
+            return uninformed(study, p_value, rng)._replace(point_estimate=True)
+        estimate, worth = _herd(study, recent, 1, rng)
+        offsets = (theta[-recent:] - theta[-recent:].mean(axis=0)) * ~study.prior.discrete
+        cloud = study.prior.rounded(estimate) + _RESOLUTION * offsets
+        draw = smoothed(study, cloud, np.ones(recent), rng)
+        return Solution(draw, worth, p_value, point_estimate=True)
+
+
+def _herd(
+    study: Study, recent: int, size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Points herded from kernel ABC on the `recent` runs, and how many runs its weights are worth."""
+    prior = study.prior
+    theta, outputs = (table[-recent:] for table in runs.successes(study))
+    x, observed = runs.summarized(theta, outputs, study.observed)
+    kernel = default_kernel(theta, scale=0.5)
+    problem = Problem.of(x, Schema.numeric(x.shape[1]), Gram(kernel, theta, theta[:100]).dense())
+    smoother = tuned_smoother(problem, None, None)
+    weights = smoother.weights(smoother.sections(observed[None]))[0]
+    # The pool reaches past the last round, so the search can leave a prior that is far off.
+    count = max(_POOL, 4 * size)
+    parents, first, second = theta[rng.integers(len(theta), size=(3, count))]
+    pool = prior.jittered(parents + rng.exponential(0.5, (count, 1)) * (first - second), rng)
+    pool = np.vstack([pool, prior.sample(max(size, 256), rng)])
+    pool = pool[feasibility(study)(pool)]
+    seen = prior.rounded(pool)
+    rows = select(kernel, seen, Gram(kernel, seen, theta) @ weights, min(size, len(pool)), sweeps=0)
+    return pool[rows], float(min(1 / (weights @ weights), len(theta)))
