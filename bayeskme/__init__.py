@@ -1,6 +1,7 @@
 """Kernel mean embeddings with honest uncertainty."""
 
 from bayeskme import kernels
+from bayeskme.calibration import methods
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
@@ -75,6 +76,7 @@ __all__ = [
     "herd",
     "kernels",
     "load_runs",
+    "methods",
     "minimum_mmd",
     "mixture_preimage",
     "mmd_bootstrap",
