@@ -11,6 +11,7 @@ from bayeskme.calibration.differentiable.network import (
     MomentMatchingNetwork,
     moment_matching_network,
 )
+from bayeskme.calibration.inputs.calibrate import calibrate_under_shift, calibrate_with_discrepancy
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -62,6 +63,8 @@ __all__ = [
     "bayes_imp",
     "bayes_rule",
     "calibrate",
+    "calibrate_under_shift",
+    "calibrate_with_discrepancy",
     "compare",
     "conditional",
     "conditional_embedding_posterior",
