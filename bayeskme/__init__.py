@@ -12,6 +12,7 @@ from bayeskme.calibration.differentiable.network import (
     moment_matching_network,
 )
 from bayeskme.calibration.inputs.calibrate import calibrate_under_shift, calibrate_with_discrepancy
+from bayeskme.calibration.inputs.result import InputCalibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -49,6 +50,7 @@ __all__ = [
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "InputCalibration",
     "JaxSimulator",
     "MMDBootstrap",
     "MMDFactor",
