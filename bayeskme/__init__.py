@@ -12,6 +12,7 @@ from bayeskme.calibration.differentiable.network import (
     moment_matching_network,
 )
 from bayeskme.calibration.inputs.calibrate import calibrate_under_shift, calibrate_with_discrepancy
+from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.result import InputCalibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
@@ -58,6 +59,7 @@ __all__ = [
     "MisfitWarning",
     "MomentMatchingNetwork",
     "NumPyroSimulator",
+    "Prediction",
     "Runs",
     "Solution",
     "Study",
