@@ -14,6 +14,7 @@ from bayeskme.calibration.differentiable.network import (
 from bayeskme.calibration.inputs.calibrate import calibrate_under_shift, calibrate_with_discrepancy
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.result import InputCalibration
+from bayeskme.calibration.ranks import RankCheck, simulation_based_calibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
@@ -60,6 +61,7 @@ __all__ = [
     "MomentMatchingNetwork",
     "NumPyroSimulator",
     "Prediction",
+    "RankCheck",
     "Runs",
     "Solution",
     "Study",
@@ -94,5 +96,6 @@ __all__ = [
     "preimage",
     "quadrature",
     "shrink",
+    "simulation_based_calibration",
     "thin",
 ]
