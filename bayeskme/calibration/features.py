@@ -5,24 +5,30 @@ import numpy as np
 from bayeskme.numerics.randomness import generator, subset
 
 _COMPONENTS = 24
+_SMOOTH_COMPONENTS = 12
+_BLOCKS = 24
 _LEVELS = np.array([0, 0.01, 0.05, 0.15, 0.3, 0.5, 0.7, 0.85, 0.95, 0.99, 1])
 _LAGS = (1, 2, 3, 4, 6, 8, 12, 16)
 _MAX_CHANNELS = 8
 
 
-def describe(x: np.ndarray) -> np.ndarray:
-    """Standardised features of each row. No row is treated differently from another."""
+def describe(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's leading components, and all its features. Every row is treated alike."""
     x = x[:, np.ptp(x, axis=0) > 0]
     if not x.size:
-        return x
-    scores, residuals = _components(_tamed(_straightened(x)))
-    channels = _channels(x, _period(residuals, x))
+        return x, x
+    period, z = _period(x), tamed(_straightened(x))
+    scores, residuals = _components(z)
+    # Few runs find a smooth curve's directions far better among its block means.
+    smooth = _components(np.hstack([_block_means(part) for part in _channels(z, period)]))[0]
+    scores = np.hstack([smooth[:, :_SMOOTH_COMPONENTS], scores])
+    channels = _channels(x, period)
     parts = [scores, _spreads(residuals), _autocorrelations(residuals)]
     parts += [_as_draws(channel) for channel in channels]
     centred = [channel - channel.mean(axis=1, keepdims=True) for channel in channels]
     parts += [_autocorrelations(channel) for channel in centred]
     parts += [_correlation(a, b)[:, None] for i, a in enumerate(centred) for b in centred[:i]]
-    return standardized(_tamed(np.hstack(parts)))
+    return standardized(scores), standardized(tamed(np.hstack(parts)))
 
 
 def standardized(columns: np.ndarray) -> np.ndarray:
@@ -39,7 +45,7 @@ def _straightened(x: np.ndarray) -> np.ndarray:
     return np.sqrt(x) if x.min() == 0 or (rows == np.round(rows)).all() else np.log(x)
 
 
-def _tamed(x: np.ndarray) -> np.ndarray:
+def tamed(x: np.ndarray) -> np.ndarray:
     """Robustly scaled columns: unchanged in the bulk, and logarithmic far out in the tails."""
     rows = np.sort(x[subset(len(x), 200)], axis=0)
     low, middle, high = rows[(np.array([0.05, 0.5, 0.95]) * len(rows)).astype(int)]
@@ -52,7 +58,10 @@ def _tamed(x: np.ndarray) -> np.ndarray:
 
 def _components(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Leading principal components, with each column in units of its noise; and what they leave."""
-    z = z - z.mean(axis=0)
+    z = z[:, np.ptp(z, axis=0) > 0]
+    z -= z.mean(axis=0)
+    if not z.size:
+        return z, z
     size = max(1, min(_COMPONENTS, min(z.shape) // 2))
     total = np.einsum("ij,ij->j", z, z)
     z /= np.sqrt(total)
@@ -64,7 +73,7 @@ def _components(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     kept = values > 1e-12 * values[-1]
     # The Marchenko-Pastur edge separates the signal's components from the noise's.
     signal = rotation[:, values > 1.5 * (1 + np.sqrt(z.shape[1] / len(z))) ** 2]
-    scores = z @ (loadings.T @ rotation[:, kept])
+    scores = z @ (loadings.T @ rotation[:, kept][:, ::-1])
     return scores, z - (basis @ signal) @ (signal.T @ loadings)
 
 
@@ -73,20 +82,29 @@ def _leading(z: np.ndarray, start: np.ndarray) -> np.ndarray:
     return np.linalg.qr(z @ (z.T @ start))[0]
 
 
-def _period(residuals: np.ndarray, x: np.ndarray) -> int:
-    """The number of interleaved variables: the shortest step at which columns are most alike."""
-    rows = x[subset(len(x), 100)]
-    steps = [d for d in range(1, _MAX_CHANNELS + 1) if x.shape[1] % d == 0 and x.shape[1] >= 8 * d]
-    for step in reversed(steps[1:]):
-        profile = np.log(np.abs(rows - np.median(rows)) + 1e-300).reshape(len(rows), -1, step)
-        between = profile.shape[1] * profile.mean(axis=1).var(axis=1, ddof=1).mean()
-        if between > 3 * profile.var(axis=1).mean():
-            return step
-    return 1
+def _period(x: np.ndarray) -> int:
+    """The number of interleaved variables: the step that best sorts a row's values into groups."""
+    rows = x[subset(len(x), 50)]
+    offsets = rows - np.median(rows, axis=1, keepdims=True)
+    views = np.vstack([offsets, np.abs(offsets)])
+
+    def contrast(step: int) -> float:
+        groups = views.reshape(len(views), -1, step)
+        between = groups.shape[1] * groups.mean(axis=1).var(axis=1, ddof=1)
+        return float(np.mean(between / (views.var(axis=1) + 1e-300)))
+
+    steps = [d for d in range(2, _MAX_CHANNELS + 1) if x.shape[1] % d == 0 and x.shape[1] >= 8 * d]
+    contrasts = {1: 2.0} | {step: contrast(step) for step in steps}
+    return max(contrasts, key=lambda step: contrasts[step])
 
 
 def _channels(x: np.ndarray, period: int) -> list[np.ndarray]:
     return [np.ascontiguousarray(x[:, start::period]) for start in range(period)]
+
+
+def _block_means(x: np.ndarray) -> np.ndarray:
+    blocks = np.array_split(x, min(_BLOCKS, x.shape[1]), axis=1)
+    return np.column_stack([block.mean(axis=1) for block in blocks])
 
 
 def _as_draws(x: np.ndarray) -> np.ndarray:
