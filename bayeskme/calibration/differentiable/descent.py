@@ -60,7 +60,9 @@ def descend(
         *state, sums = jax.lax.fori_loop(index * steps, (index + 1) * steps, step, (*carry, zeros))
         return tuple(state), jax.tree.map(lambda total: total / steps, sums)
 
-    (_, last, _), means = jax.lax.scan(part, (start, start, optimizer.init(start)), jnp.arange(parts))
+    (_, last, _), means = jax.lax.scan(
+        part, (start, start, optimizer.init(start)), jnp.arange(parts)
+    )
     shift, gradient, power, size = (a[parts // 4 :].mean(axis=0) for a in means[:4])
     drift = jnp.where(power > 0, gradient / jnp.sqrt(power), 0)
     return Descent(last, start + shift, gradient, drift, size > 0, means[4])

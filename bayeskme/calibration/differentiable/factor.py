@@ -67,7 +67,9 @@ class MMDFactor:
         return -self.temperature * losses.mean()
 
     def __repr__(self) -> str:
-        return f"MMD-Bayes factor on {len(self.data.rows):,} rows, temperature {self.temperature:.4g}"
+        return (
+            f"MMD-Bayes factor on {len(self.data.rows):,} rows, temperature {self.temperature:.4g}"
+        )
 
 
 def mmd_factor(

@@ -25,7 +25,9 @@ def jax_key(key: Key, *stream: int) -> np.ndarray:
 def simulate_rows(generator: Callable, params: Any, keys: Array, schema: Schema) -> Array:
     """One row for each key, in the columns of `schema`."""
     if not callable(generator):
-        raise TypeError(f"`generator` must be a function `(key, params) -> row`, not {generator!r}.")
+        raise TypeError(
+            f"`generator` must be a function `(key, params) -> row`, not {generator!r}."
+        )
 
     def one_row(key: Array) -> Array:
         try:
@@ -116,7 +118,9 @@ def named_leaves(tree: Any) -> dict[str, Array]:
 def is_prior(initial: Any) -> bool:
     """Whether it is a NumPyro model or holds distributions, in place of starting values."""
     leaves = jax.tree.leaves(initial, is_leaf=is_distribution)
-    return any(map(is_distribution, leaves)) or (callable(initial) and not any(map(_number, leaves)))
+    return any(map(is_distribution, leaves)) or (
+        callable(initial) and not any(map(_number, leaves))
+    )
 
 
 def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model, np.ndarray]:

@@ -56,7 +56,7 @@ class MultiScale(Kernel):
     """The mean of Gaussian kernels at 2, 1, 1/2, ... lengthscales, `depth` of them."""
 
     lengthscale: Array
-    depth: int = eqx.field(static=True, default=3)
+    depth: int = eqx.field(static=True, default=4)
 
     def pairwise(self, x: Array, y: Array) -> Array:
         distances = summed_differences(lambda d: d * d, x, y, self.lengthscale)

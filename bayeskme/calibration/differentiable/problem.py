@@ -85,7 +85,7 @@ class Problem(NamedTuple):
         up, down = np.split(gradients[: len(probes)], 2)
         values, vectors = np.linalg.eigh((up - down + (up - down).T) / (4 * _NUDGE))
         roots = np.sqrt(np.maximum(abs(values), 1e-4 * abs(values).max() or 1.0))
-        return Directions(basis @ vectors / roots, _NUDGE * roots)
+        return Directions(basis @ vectors / roots, roots / 2)
 
     def refine(
         self, position: Array, directions: Directions, rows: Array, weights: Array, key: Array
