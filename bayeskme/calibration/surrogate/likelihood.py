@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.calibration.surrogate import outputs
-from bayeskme.calibration.surrogate.regression import Features, Fit, Regressor
+from bayeskme.calibration.surrogate.process import Features, Fit, Leverage
+from bayeskme.calibration.surrogate.regression import Regressor
 from bayeskme.calibration.surrogate.shape import Student, fit_shape
 from bayeskme.numerics.mixture import Mixture
 
@@ -52,6 +53,7 @@ class Likelihood(NamedTuple):
     features: Features
     coefficients: np.ndarray
     limits: np.ndarray  # on each prediction: scales are not extrapolated
+    leverage: Leverage
     noise: Noise
     observed: np.ndarray
     score: float  # the held-out log likelihood of all runs
@@ -60,6 +62,8 @@ class Likelihood(NamedTuple):
     def evaluate(self, theta: np.ndarray) -> np.ndarray:
         """The log likelihood, and how typical the observation's residuals are."""
         predicted = np.clip(self.features.predict(theta, self.coefficients), *self.limits)
+        width = self.observed.shape[1]
+        predicted[:, width : 2 * width] += np.log1p(self.leverage(theta))
         return np.sum([self.noise.log_prob(row[None], predicted) for row in self.observed], axis=0)
 
 
@@ -89,6 +93,8 @@ class _Runs(NamedTuple):
     log_slopes: np.ndarray
     rounding: np.ndarray  # the width that a whole number stands for, once warped
     countable: np.ndarray
+    leverage: Leverage
+    inflation: np.ndarray  # the log of each held-out error's variance over the noise's
 
 
 def _fit(
@@ -122,12 +128,14 @@ def _warp(theta: np.ndarray, x: np.ndarray, observed: np.ndarray, final: bool) -
     values, target = np.split(options[warp, :, columns].T, [n])
     log_slopes = slopes[warp, :n, columns].T
     rounding = (x == np.round(x)).all(axis=0) * np.exp(log_slopes)
-    return _Runs(regressor, x, values, target, log_slopes, rounding, countable)
+    leverage = regressor.process.leverage(values)
+    inflation = -np.log(np.maximum(1 - leverage(theta), 1e-3))
+    return _Runs(regressor, x, values, target, log_slopes, rounding, countable, leverage, inflation)
 
 
 def _fit_scale(runs: _Runs, mean: Fit) -> Fit:
     floor = runs.rounding**2 / 12 + (1e-7 * runs.values.std(axis=0)) ** 2
-    squares = (runs.values - mean.held_out) ** 2 + floor + 1e-200
+    squares = (runs.values - mean.held_out) ** 2 * np.exp(-runs.inflation) + floor + 1e-200
     if squares.shape[1] < 3:
         return _fit_log_variance(runs.regressor, squares)
     # What the outputs' scales have in common is learned from all of them at once.
@@ -144,6 +152,7 @@ def _fit_noise(
     runs: _Runs, mean: Fit, scale: Fit, max_components: int, rng: np.random.Generator
 ) -> tuple[Likelihood, np.ndarray]:
     """The likelihood around this mean and scale, and its held-out predictions for the runs."""
+    scale, bare = scale._replace(held_out=scale.held_out + runs.inflation), scale.held_out
     spread = runs.values + runs.rounding * rng.uniform(-0.5, 0.5, runs.x.shape)
     z = (spread - mean.held_out) * np.exp(-scale.held_out / 2)
     counts, counted = _fit_counts(
@@ -157,12 +166,12 @@ def _fit_noise(
             shape=fit_shape(noise.standardize(seen, held_out)[0], max_components, rng)
         )
     density, typical = noise.log_prob(seen, held_out)
-    limits = np.quantile(held_out, [0.001, 0.999], axis=0)
+    limits = np.quantile(np.hstack([mean.held_out, bare, angle.held_out]), [0.001, 0.999], axis=0)
     limits[:, : len(counted)] = [[-np.inf], [np.inf]]
     score = density.sum() + runs.log_slopes[:, ~counted].sum()
     features = runs.regressor.features
     return Likelihood(
-        features, coefficients, limits, noise, runs.observed, score, typical
+        features, coefficients, limits, runs.leverage, noise, runs.observed, score, typical
     ), held_out
 
 

@@ -4,109 +4,12 @@ Each target takes the better of two models, by leave-one-out error: a sum of pol
 parameters, or a linear trend plus a Matérn Gaussian process in all of them.
 """
 
-from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.chebyshev import chebvander
 
+from bayeskme.calibration.surrogate.process import DEGREE, Features, Fit, Process
 from bayeskme.interop.distributions import covariance_root
-from bayeskme.kernels.radial import Matern
 from bayeskme.numerics.distances import squared_distances
-
-_DEGREE = 10
-_RATIOS = np.geomspace(1e-10, 1e3, 40)  # noise to signal, per unit of the largest eigenvalue
-_MATERN = Matern()
-
-
-class Features(NamedTuple):
-    """A constant, each parameter's Chebyshev polynomials, and kernels at the landmarks."""
-
-    centre: np.ndarray
-    radius: np.ndarray
-    metric: np.ndarray  # from centred parameters to lengthscales
-    landmarks: np.ndarray
-
-    def polynomials(self, theta: np.ndarray) -> np.ndarray:
-        """Shape `(n, parameters, degree)`. Only the linear term extrapolates."""
-        scaled = (theta - self.centre) / self.radius
-        terms = chebvander(np.clip(scaled, -1, 1), _DEGREE)[..., 1:]
-        terms[..., 0] = scaled
-        return terms
-
-    def kernels(self, theta: np.ndarray) -> np.ndarray:
-        a, b = ((rows - self.centre) @ self.metric for rows in (theta, self.landmarks))
-        return _MATERN.profile(squared_distances(a, b, np.ones(())))
-
-    def predict(self, theta: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
-        polynomial, kernel = np.split(coefficients[1:], [len(self.centre) * _DEGREE])
-        values = coefficients[0] + self.polynomials(theta).reshape(len(theta), -1) @ polynomial
-        return values + self.kernels(theta) @ kernel if kernel.any() else values
-
-
-class Fit(NamedTuple):
-    """Coefficients on the `Features`, and leave-one-out predictions, a column for each target."""
-
-    coefficients: np.ndarray
-    held_out: np.ndarray
-
-
-class _Process:
-    """A linear trend plus a Gaussian process, with one eigendecomposition for all targets."""
-
-    def __init__(self, theta: np.ndarray, features: Features) -> None:
-        self.features = features
-        trend = np.column_stack([np.ones(len(theta)), (theta - features.centre) / features.radius])
-        self.trend, self.to_trend = trend, np.linalg.pinv(trend, rtol=1e-12)
-        whitener = np.linalg.inv(
-            np.linalg.cholesky(
-                features.kernels(features.landmarks) + 1e-11 * np.eye(len(features.landmarks))
-            )
-        ).T
-        kernels = features.kernels(theta)
-        self.overlap = self.to_trend @ kernels
-        curved = (kernels - trend @ self.overlap) @ whitener
-        values, rotation = np.linalg.eigh(curved.T @ curved)
-        kept = values > 1e-13 * max(values[-1], 1e-6)
-        self.values, rotation = values[kept], rotation[:, kept] / np.sqrt(values[kept])
-        self.vectors, self.to_landmarks = curved @ rotation, whitener @ rotation
-
-    def evidence(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each target's best log evidence, the shrinkage that gives it, and its projection."""
-        rest = targets - self.trend @ (self.to_trend @ targets)
-        projected, total = self.vectors.T @ rest, (rest**2).sum(axis=0)
-        signal = self.values / (_RATIOS[:, None] * self.values.max(initial=0))
-        kept = signal / (1 + signal)
-        unexplained = np.maximum(total - kept @ projected**2, 1e-14 * total) + 1e-200
-        degrees = len(targets) - self.trend.shape[1]
-        scores = -(degrees * np.log(unexplained) + np.log1p(signal).sum(axis=1)[:, None]) / 2
-        return scores.max(axis=0), kept[scores.argmax(axis=0)].T, projected
-
-    def fit(self, targets: np.ndarray) -> Fit:
-        _, kept, projected = self.evidence(targets)
-        linear, curved = self.to_trend @ targets, kept * projected
-        residuals = targets - self.trend @ linear - self.vectors @ curved
-        leverage = (self.trend * self.to_trend.T).sum(axis=1)[:, None] + self.vectors**2 @ kept
-        on_kernels = self.to_landmarks @ curved
-        linear = linear - self.overlap @ on_kernels
-        polynomial = np.zeros((len(linear) - 1, _DEGREE, targets.shape[1]))
-        polynomial[:, 0] = linear[1:]
-        coefficients = np.vstack([linear[:1], *polynomial, on_kernels])
-        return Fit(coefficients, targets - residuals / np.maximum(1 - leverage, 1e-3))
-
-    def curvature(self, theta: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The covariance of the fit's gradients, in lengthscales and units of noise."""
-        fit = self.fit(targets)
-        coefficients = fit.coefficients / ((targets - fit.held_out).std(axis=0) + 1e-100)
-        rows, steps = (
-            theta[:: max(1, len(theta) // 100)],
-            0.02 * np.linalg.pinv(self.features.metric),
-        )
-        here = self.features.predict(rows, coefficients)
-        slopes = np.stack(
-            [self.features.predict(rows + step, coefficients) - here for step in steps]
-        )
-        slopes = (slopes - slopes.mean(axis=1, keepdims=True)).reshape(len(steps), -1)
-        return slopes @ slopes.T
 
 
 class Regressor:
@@ -120,8 +23,8 @@ class Regressor:
             (low + high) / 2, radius, whitener, _landmarks(theta, whitener, num_landmarks)
         )
 
-        def best(metric: np.ndarray, lengths: tuple[float, ...], *rivals: _Process) -> _Process:
-            options = [_Process(theta, features._replace(metric=metric / s)) for s in lengths]
+        def best(metric: np.ndarray, lengths: tuple[float, ...], *rivals: Process) -> Process:
+            options = [Process(theta, features._replace(metric=metric / s)) for s in lengths]
             return max([*rivals, *options], key=lambda option: option.evidence(pilot)[0].sum())
 
         self.process = best(whitener, (0.8, 2.5, 8.0))
@@ -189,9 +92,9 @@ def _fit_additive(
     stacked = np.column_stack([design, target - level]) * np.sqrt(weight)[:, None]
     moments = stacked.T @ stacked
     # A slight ridge keeps high degrees calm in gaps between the runs.
-    ridge = np.concatenate([[0.0], np.tile(1e-9 + 1e-5 * np.arange(_DEGREE) ** 3, width), [0.0]])
+    ridge = np.concatenate([[0.0], np.tile(1e-9 + 1e-5 * np.arange(DEGREE) ** 3, width), [0.0]])
     moments += np.diag(ridge)
-    blocks = 1 + np.arange(width * _DEGREE).reshape(width, _DEGREE)
+    blocks = 1 + np.arange(width * DEGREE).reshape(width, DEGREE)
     rest, active = moments.copy(), np.zeros(len(moments), dtype=bool)
     added = np.zeros(1, dtype=int)
     while len(added):
@@ -199,7 +102,7 @@ def _fit_additive(
         rest -= rest[:, added] @ np.linalg.solve(rest[np.ix_(added, added)], rest[added])
         free = ~active[blocks]
         grams = rest[blocks[:, :, None], blocks[:, None]] * free[:, :, None] * free[:, None]
-        roots = np.linalg.cholesky(grams + (~free + 1e-11 * n)[:, :, None] * np.eye(_DEGREE))
+        roots = np.linalg.cholesky(grams + (~free + 1e-11 * n)[:, :, None] * np.eye(DEGREE))
         explained = (
             np.linalg.solve(roots, (rest[blocks, -1] * free)[..., None])[..., 0] ** 2
         ).cumsum(axis=1)
