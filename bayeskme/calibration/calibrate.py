@@ -11,11 +11,13 @@ import numpy as np
 from bayeskme.calibration.checkpoint import Checkpoint
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger, rows_of
+from bayeskme.calibration.named import NAMED
 from bayeskme.calibration.records import Observation
 from bayeskme.calibration.result import Calibration, Method
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.calibration.simulators import resolve
 from bayeskme.calibration.study import Study
+from bayeskme.calibration.surrogate.rounds import solve
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
@@ -59,7 +61,7 @@ def calibrate(
 
     Any exception that stops the work, Ctrl-C included, carries the finished runs as `.runs`.
     """
-    name, solve = _choose_method(method)
+    name, chosen = _choose_method(method)
     budget = checks.count(num_simulations, "num_simulations", 0)
     observation = Observation(observed, summary, observation_noise)
     prior, simulator = resolve(prior, simulator, observed)
@@ -85,18 +87,12 @@ def calibrate(
             study.start_from(*ledger.given())
         if not budget:
             ledger.require_success()
-        return Calibration(study, solve, name, ledger, observation, key)
+        return Calibration(study, chosen, name, ledger, observation, key)
 
 
 def _choose_method(method: str | Method) -> tuple[str, Method]:
-    from bayeskme.calibration.surrogate.rounds import solve
-
     if callable(method):
         return getattr(method, "__name__", type(method).__name__), method
-    if method == "auto":
-        return method, solve
-    from bayeskme.calibration.named import NAMED
-
     methods: dict[str, Method] = {"auto": solve, **NAMED}
     checks.one_of(method, "method", methods)
     return method, methods[method]

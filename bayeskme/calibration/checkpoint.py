@@ -14,7 +14,7 @@ from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import generator
 
 FORMAT, VERSION = "bayeskme-checkpoint", 1
-_PROBES = 16
+_PROBES = 512
 
 
 class Stored(NamedTuple):
@@ -166,9 +166,13 @@ def _pad(arrays: Sequence[np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:
     block = np.zeros((len(arrays), *shapes[:, 1:].max(axis=0)), dtype)
     for i, array in present.items():
         lengths = shapes[i, 1:].tolist()
-        block[(i, *map(slice, lengths))] = array.reshape(lengths)
+        block[i, ...][_corner(lengths)] = array.reshape(lengths)
     return block, shapes
 
 
+def _corner(lengths: Any) -> Any:
+    return (*map(slice, lengths), ...)
+
+
 def _unpad(block: np.ndarray, shape: np.ndarray) -> np.ndarray:
-    return block[(*map(slice, shape[1:]), ...)].reshape(shape[1 : 1 + shape[0]])
+    return block[_corner(shape[1:])].reshape(shape[1 : 1 + shape[0]])

@@ -5,7 +5,7 @@ beyond limits on single parameters, or they follow a smooth score that is learne
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -16,6 +16,14 @@ Score = Callable[[np.ndarray], np.ndarray]
 _EVIDENCE = 7.0  # nats by which an account must beat chance
 _MAX_ROWS = 2000
 _LANDMARKS = 80
+_CEILINGS = np.linspace(0.1, 1 - 1e-9, 31)
+
+
+class _Odds(NamedTuple):
+    """Runs succeed with probability `ceiling * expit(score(rows))`."""
+
+    score: Score
+    ceiling: float
 
 
 class _Limit(NamedTuple):
@@ -54,25 +62,25 @@ def known_to_run(theta: np.ndarray, failed: np.ndarray) -> Score:
 def _explain(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], Score]:
     """The limits, and the log probability of success within them."""
     limits, kept = _axis_limits(theta, failed)
-    score = _learn_score(theta[kept], failed[kept])
-    if score is not None and limits:
+    odds = _learn_odds(theta[kept], failed[kept])
+    if odds is not None and limits:
         # What is left has a pattern, so those limits may be mere corners of a slanted boundary.
-        limits = [limit for limit in limits if _is_wall(limit, theta, score)]
+        limits = [limit for limit in limits if _is_wall(limit, theta, odds.score)]
         kept = np.ones(len(theta), bool)
         for limit in limits:
             kept &= limit.score(theta) >= limit.last_success
-        score = _learn_score(theta[kept], failed[kept])
-    if score is not None:
-        values = score(theta)
+        odds = _learn_odds(theta[kept], failed[kept])
+    if odds is not None:
+        values = odds.score(theta)
         edge = values[~failed].min()
         if (beyond := kept & (values < edge)).sum() >= 5:
-            limits.append(_Limit(score, values[beyond].max(), edge))
+            limits.append(_Limit(odds.score, values[beyond].max(), edge))
             kept &= ~beyond
-            score = _learn_score(theta[kept], failed[kept])
-    if score is None:
+            odds = _learn_odds(theta[kept], failed[kept])
+    if odds is None:
         rate = np.log(max(np.mean(~failed[kept]), 1e-300))
         return limits, lambda rows: np.full(len(rows), rate)
-    return limits, lambda rows: scipy.special.log_expit(score(rows))
+    return limits, lambda rows: np.log(odds.ceiling) + scipy.special.log_expit(odds.score(rows))
 
 
 def _axis_limits(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], np.ndarray]:
@@ -102,8 +110,8 @@ def _is_wall(limit: _Limit, theta: np.ndarray, score: Score) -> bool:
     return bool(np.mean(score(beyond) > 0) > 0.25)
 
 
-def _learn_score(theta: np.ndarray, failed: np.ndarray) -> Score | None:
-    """The log odds of success under the best logistic model; None if none beats a constant."""
+def _learn_odds(theta: np.ndarray, failed: np.ndarray) -> _Odds | None:
+    """The logistic model that predicts held-out runs best; None if none beats a constant."""
     if min(failed.sum(), (~failed).sum()) < 4:
         return None
     rows = subset(len(theta), _MAX_ROWS)
@@ -119,9 +127,10 @@ def _learn_score(theta: np.ndarray, failed: np.ndarray) -> Score | None:
         for penalty in (1.0, 1e-2, 1e-4):
             loss = 0.0
             for k in range(3):
-                starts[k] = _logistic(design[folds != k], success[folds != k], penalty, starts[k])
-                margins = (design @ starts[k] * (2 * success - 1))[folds == k]
-                loss -= np.maximum(scipy.special.log_expit(margins), -5).sum()
+                seen = folds != k
+                starts[k], ceiling = _logistic(design[seen], success[seen], penalty, starts[k])
+                held_out = _log_likelihood(design[~seen] @ starts[k], success[~seen], ceiling)
+                loss -= np.maximum(held_out, -5).sum()
             if loss > previous - 0.5:
                 break
             previous = loss
@@ -131,8 +140,8 @@ def _learn_score(theta: np.ndarray, failed: np.ndarray) -> Score | None:
     if best is None:
         return None
     chosen, penalty, start = best
-    weights = _logistic(chosen(theta), success, penalty, start)
-    return lambda rows: chosen(rows) @ weights
+    weights, ceiling = _logistic(chosen(theta), success, penalty, start)
+    return _Odds(lambda rows: chosen(rows) @ weights, ceiling)
 
 
 def _feature_maps(theta: np.ndarray, success: np.ndarray) -> list[Score]:
@@ -157,21 +166,35 @@ def _feature_maps(theta: np.ndarray, success: np.ndarray) -> list[Score]:
     return [linear, quadratic, local]
 
 
-def _logistic(design: np.ndarray, y: np.ndarray, penalty: float, start: np.ndarray) -> np.ndarray:
-    """Ridge logistic regression by damped Newton steps."""
+def _log_likelihood(scores: np.ndarray, success: np.ndarray, ceiling: Any) -> np.ndarray:
+    p = ceiling * scipy.special.expit(scores)
+    return np.log(np.where(success, p, 1 - p) + 1e-300)
 
-    def loss(weights: np.ndarray) -> float:
-        fit = scipy.special.log_expit(design @ weights * (2 * y - 1)).sum()
-        return penalty * weights @ weights / 2 - fit
 
-    weights, current = start, loss(start)
-    for _ in range(25):
-        p = scipy.special.expit(design @ weights)
-        hessian = design.T * (p * (1 - p)) @ design + penalty * np.eye(len(weights))
-        step = np.linalg.solve(hessian, design.T @ (y - p) - penalty * weights)
-        while (trial := loss(weights + step)) > current + 1e-9:
+def _logistic(
+    design: np.ndarray, y: np.ndarray, penalty: float, weights: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Ridge logistic regression under a ceiling, by damped Fisher scoring.
+
+    The ceiling takes up random failures, which would otherwise blur a sharp boundary.
+    """
+
+    def loss(weights: np.ndarray, ceiling: float) -> float:
+        return penalty * weights @ weights / 2 - _log_likelihood(design @ weights, y, ceiling).sum()
+
+    ceiling, current = _CEILINGS[-1], np.inf
+    for iteration in range(25):
+        scores = design @ weights
+        if iteration > 1 or (not iteration and weights.any()):
+            ceiling = _CEILINGS[_log_likelihood(scores, y, _CEILINGS[:, None]).sum(axis=1).argmax()]
+        p = ceiling * scipy.special.expit(scores)
+        share = scipy.special.expit(-scores) / (1 - p)
+        curvature = design.T * (p * (1 - p) * share**2) @ design + penalty * np.eye(len(weights))
+        step = np.linalg.solve(curvature, design.T @ ((y - p) * share) - penalty * weights)
+        before = loss(weights, ceiling)
+        while (trial := loss(weights + step, ceiling)) > before + 1e-9:
             step /= 2
         weights, gain, current = weights + step, current - trial, trial
         if gain < 1e-2:
             break
-    return weights
+    return weights, ceiling

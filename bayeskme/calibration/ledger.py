@@ -78,7 +78,7 @@ class Ledger:
         self._replay(wanted, theta)
         jobs = {i: (values, self._seed(i)) for i, values in wanted.items() if i not in self._runs}
         try:
-            self.runner.run(jobs, self._finish, self._after_batch)
+            self.runner.run(jobs, self._finish, self._save)
         finally:
             self._save()
         return self._outputs(indices)
@@ -115,13 +115,15 @@ class Ledger:
                 if any(not np.array_equal(run.parameters[n], v) for n, v in values.items()):
                     moved[row] = run
         if moved:
-            # Another machine's rounding changed the design. The stored one is as good, and paid for.
+            # Another machine's rounding changed the design. The stored one is as good.
             made = self.prior.coordinates(Runs.from_rows(list(moved.values())).parameters)
             theta[list(moved)] = made + (theta - self.prior.rounded(theta))[list(moved)]
 
     def _finish(self, index: int, run: Run) -> None:
         self._enter(index, run)
         self.on_progress()
+        if len(self._mismatches) >= _MISMATCHES:
+            self.require_success()
 
     def _enter(self, index: int, run: Run) -> None:
         self._runs[index] = run
@@ -146,11 +148,6 @@ class Ledger:
             return "The output, or its summary, has NaN or infinite values."
         self._vectors[index] = vector
         return ""
-
-    def _after_batch(self) -> None:
-        self._save()
-        if len(self._mismatches) >= _MISMATCHES:
-            self.require_success()
 
     def _save(self) -> None:
         if self._checkpoint is not None and len(self._runs) > self._saved:

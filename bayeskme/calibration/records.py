@@ -29,14 +29,23 @@ def to_record(value: Any, name: str) -> Record:
     """Copy a number, array, frame or dict of them into numeric arrays."""
     if (frame := as_frame(value)) is not None:
         value = {column.name: column.to_numpy() for column in frame.iter_columns()}
+    elif is_labelled(value):
+        value = value.to_dict()
     parts = value if isinstance(value, Mapping) else {UNNAMED: value}
     return {str(label): _numbers(part, name) for label, part in parts.items()}
+
+
+def is_labelled(value: Any) -> bool:
+    """Whether it is a pandas series with names for its entries, as `frame.mean()` gives."""
+    if not nw.dependencies.is_pandas_like_series(value):
+        return False
+    return value.index.is_unique and all(isinstance(label, str) for label in value.index)
 
 
 def _numbers(value: Any, name: str) -> np.ndarray:
     try:
         if isinstance(value, np.ma.MaskedArray):
-            return value.astype(float).filled(np.nan)
+            return np.ma.filled(value.astype(float), np.nan)
         array = np.array(value)
         if array.dtype.kind == "O":  # `pd.NA != pd.NA` is neither true nor false
             items = [np.nan if v is None or str(v != v) != "False" else v for v in array.flat]
@@ -63,7 +72,7 @@ class Observation:
         if summary is not None and not callable(summary):
             raise TypeError(f"`summary` must be a function of one run's output, not {summary!r}.")
         self.record, self.summary = to_record(observed, "observed"), summary
-        self._frame = as_frame(observed)
+        self._given = observed
         self._noise = _read_noise(noise, self.record)
         value = observed if summary is None else summary(self._as_given(self.record))
         self._compared = to_record(value, "observed" if summary is None else "summary(observed)")
@@ -73,7 +82,7 @@ class Observation:
         self.shape: tuple[int, ...] = self.flat.shape
         if self._tabular:
             self.shape = (len(self.flat) // len(self._compared), len(self._compared))
-        elif len(self._compared) == 1 and not isinstance(value, Mapping):
+        elif list(self._compared) == [UNNAMED]:
             self.shape = self._compared[UNNAMED].shape
 
     @property
@@ -121,11 +130,16 @@ class Observation:
         return {"summary": self.flat}, {"summary": np.stack([self.vector(r) for r in records])}
 
     def _as_given(self, record: Record) -> Any:
-        record = {name: array.copy() for name, array in record.items()}
-        if self._frame is None:
-            return from_record(record)
-        columns = dict(zip(self._frame.columns, record.values(), strict=True))
-        return nw.from_dict(columns, backend=nw.get_native_namespace(self._frame)).to_native()
+        """A copy in the observation's own container, which is what `summary` was written for."""
+        given, arrays = self._given, [array.copy()[()] for array in record.values()]
+        if (frame := as_frame(given)) is not None:
+            columns = dict(zip(frame.columns, map(np.atleast_1d, arrays), strict=True))
+            return nw.from_dict(columns, backend=nw.get_native_namespace(frame)).to_native()
+        if isinstance(given, Mapping):
+            return dict(zip(given, arrays, strict=True))
+        if is_labelled(given):
+            return type(given)(arrays, given.index)
+        return type(given)(arrays[0]) if nw.dependencies.is_into_series(given) else arrays[0]
 
     def _flatten(self, record: Record) -> np.ndarray:
         for name, like in self._compared.items():
@@ -150,9 +164,9 @@ def _named_like(record: Record, like: Record) -> Record:
         return dict(zip(like, record.values(), strict=True))
     if list(record) == [UNNAMED] and record[UNNAMED].shape[-1:] == (len(like),):
         return dict(zip(like, np.moveaxis(record[UNNAMED], -1, 0), strict=True))
-    if list(like) == [UNNAMED] and like[UNNAMED].shape[-1:] == (len(record),):
-        if len({array.shape for array in record.values()}) == 1:
-            return {UNNAMED: np.stack(list(record.values()), axis=-1)}
+    alike = len({array.shape for array in record.values()}) == 1
+    if alike and list(like) == [UNNAMED] and like[UNNAMED].shape[-1:] == (len(record),):
+        return {UNNAMED: np.stack(list(record.values()), axis=-1)}
     raise MismatchError(
         f"`observed` has parts {_describe(like)}, but a run gives {_describe(record)}. "
         "`observed` must look like the output of one run."

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import scipy
 
+from bayeskme.calibration.checks import misspecification_p_value
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.failures import known_to_run
 from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, rows_of, seeds
+from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive, scalars
 from bayeskme.calibration.records import Observation, Record, from_record
-from bayeskme.calibration.runs import Run, Runs, stack
+from bayeskme.calibration.runs import Run, Runs, read_outputs, stack
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import whitening
 from bayeskme.embeddings.embedding import Embedding, embed
@@ -34,7 +36,11 @@ class MisfitWarning(UserWarning):
 
 
 class Calibration:
-    """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again."""
+    """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again.
+
+    `fits` is False if the observation is unlike the simulator's output: `fit_p_value` is at most
+    0.01, or it alone lies far outside the range of the runs.
+    """
 
     def __init__(
         self,
@@ -46,6 +52,7 @@ class Calibration:
         key: Key,
     ) -> None:
         self.method, self.method_name, self._ledger, self._key = method, name, ledger, key
+        self._original = study
         self._solve(study, observation)
         self.runs: Runs = ledger.runs
 
@@ -54,10 +61,12 @@ class Calibration:
         self.solution = self.method(study)
         p_value = self.solution.fit_p_value
         if p_value is None:
-            from bayeskme.calibration.checks import misspecification_p_value
-
             p_value = misspecification_p_value(study)
-        self.fit_p_value = float(p_value)
+        runs = study.outputs[~study.failed]
+        # A p-value from under 100 runs cannot reach the level, however wild the observation.
+        unreachable = _far_from_the_rest(np.vstack([runs, study.observed])) == {len(runs)}
+        self.fit_p_value = float(min(p_value, 1 / (len(runs) + 1)) if unreachable else p_value)
+        self.fits = self.fit_p_value > _LEVEL and not unreachable
         if not self.fits:
             warnings.warn(self._verdict, MisfitWarning, stacklevel=4)
 
@@ -65,11 +74,6 @@ class Calibration:
     def observed(self) -> Any:
         """The observation before any summary: an array, or a dict of arrays."""
         return from_record(self._observation.record)
-
-    @property
-    def fits(self) -> bool:
-        """False if the observation is unlike the simulator's output, at the 1% level."""
-        return self.fit_p_value > _LEVEL
 
     @property
     def num_failed(self) -> int:
@@ -93,14 +97,14 @@ class Calibration:
     def given(self, observed: Any) -> "Calibration":
         """The posterior for another observation, from the same runs and no new ones.
 
-        Runs that "auto" placed for one observation bias nothing, because it learns the output given
-        the parameters. Few of them may lie near the new posterior, which is then less sharp.
+        Runs that were steered towards the first observation are used only if the new one is like
+        their outputs. Otherwise they would make the fit look more accurate than it is elsewhere.
         """
         observation = self._ledger.observation.like(observed)
         other = copy.copy(self)
         for cached in ("embedding", "_typical"):
             vars(other).pop(cached, None)
-        other._solve(self.study.replace(observation.flat), observation)
+        other._solve(_reusable(self._original, observation.flat), observation)
         return other
 
     def posterior_predictive(
@@ -143,13 +147,12 @@ class Calibration:
         The last holds `nearby_outputs`, so exporting costs no runs. For exact draws, pass
         `predictive=fit.posterior_predictive(n, key=0)`.
         """
-        prior, observed = self.study.prior, self._observation.record
+        prior = self.study.prior
         theta = self._draw(checks.count(num_draws, "num_draws"), generator(key, POSTERIOR))
         if predictive is None:
             records = [self._ledger.measured(index) for index in self._nearest(theta)]
         else:
-            blank = {"row": np.arange(len(_first(predictive)))}
-            records = [run.output or {} for run in Runs(blank, predictive).rows]
+            records = [record or {} for record in read_outputs(predictive, "predictive")]
         observed, outputs = self._observation.tabulate(records)
         groups = {
             "posterior": prior.values(theta),
@@ -157,24 +160,21 @@ class Calibration:
             "observed_data": observed,
             "posterior_predictive": outputs,
         }
-        return to_arviz(groups)
+        data = to_arviz(groups)
+        source = "the finished run nearest to each draw" if predictive is None else "given"
+        data.posterior_predictive.attrs["source"] = source
+        return data
 
     def plot(self, ax: Any = None) -> Any:
         """Each parameter's prior against its posterior."""
-        from bayeskme.calibration.plots import plot_marginals
-
         return plot_marginals(self, ax)
 
     def plot_pairs(self, ax: Any = None) -> Any:
         """The posterior of each pair of parameters."""
-        from bayeskme.calibration.plots import plot_pairs
-
         return plot_pairs(self, ax)
 
     def plot_predictive(self, ax: Any = None) -> Any:
         """The observation against a ribbon of predictive draws."""
-        from bayeskme.calibration.plots import plot_predictive
-
         return plot_predictive(self, ax)
 
     def __repr__(self) -> str:
@@ -230,21 +230,31 @@ class Calibration:
         metric = whitening(prior.jittered(prior.coordinates(self._typical), generator(0)))
         metric[prior.discrete] *= 10  # another category is never near
         tree = scipy.spatial.KDTree(prior.rounded(self.study.theta[good]) @ metric)
-        return self._ledger.numbers(len(self.study.theta))[
-            good[tree.query(prior.rounded(theta) @ metric)[1]]
-        ]
+        rows = good[tree.query(prior.rounded(theta) @ metric)[1]]
+        return self._ledger.numbers(len(self._original.theta))[rows]
 
 
-def _first(outputs: Any) -> Any:
-    return next(iter(outputs.values())) if isinstance(outputs, dict) else outputs
+def _reusable(study: Study, observed: np.ndarray) -> Study:
+    """The runs to use for another observation: a leading block, so they keep their numbers."""
+    unguided = study.replace(observed, slice(study.unguided))
+    steered = np.arange(study.unguided, len(study.theta))
+    latest = study.replace(observed, steered[len(steered) // 2 :])
+    if latest.failed.all() or misspecification_p_value(latest) > 0.1:
+        return study.replace(observed)
+    return unguided
+
+
+def _far_from_the_rest(rows: np.ndarray) -> set[int]:
+    """The rows that, in some column, lie further beyond the others than the others' whole range."""
+    far: set[int] = set()
+    for values in (rows, -rows) if len(rows) > 2 else ():
+        low, second, top = np.sort(values, axis=0)[[0, -2, -1]]
+        far.update(values.argmax(axis=0)[top - second > second - low + 1e-6 * np.abs(second)])
+    return far
 
 
 def _table(draws: dict[str, np.ndarray], point: bool) -> list[str]:
-    columns = {
-        name + (str(list(at)) if at else ""): values[(slice(None), *at)]
-        for name, values in draws.items()
-        for at in np.ndindex(values.shape[1:])
-    }
+    columns = scalars(draws)
     width = max(map(len, columns))
     heads = ["estimate"] if point else ["mean", "sd", "5%", "95%"]
     lines = [" " * (width + 2) + "".join(f"{head:>11}" for head in heads)]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.records import Record, as_frame, from_record, to_record
+from bayeskme.calibration.records import Record, as_frame, from_record, is_labelled, to_record
 from bayeskme.numerics.inputs import same_length
 
 
@@ -30,12 +30,7 @@ class Runs:
                 "`parameters` must be a frame or a dict of arrays, named like the prior's sites, "
                 f"not {type(parameters).__name__}."
             )
-        settings = _split(parameters, "parameters")
-        results: Sequence[Record | None] = (
-            [None if output is None else to_record(output, "outputs") for output in outputs]
-            if isinstance(outputs, list | tuple)
-            else _split(outputs, "outputs")
-        )
+        settings, results = _split(parameters, "parameters"), read_outputs(outputs, "outputs")
         same_length("outputs", len(results), len(settings))
         self.rows = [Run(*pair) for pair in zip(settings, results, strict=True)]
 
@@ -95,8 +90,15 @@ def stack(records: Sequence[Record | None], failed: np.ndarray) -> Any:
     return from_record({name: np.stack([record[name] for record in filled]) for name in like})
 
 
+def read_outputs(outputs: Any, name: str) -> Sequence[Record | None]:
+    """One record per run, from a list of outputs or from a table with one row per run."""
+    if isinstance(outputs, list | tuple):
+        return [None if output is None else to_record(output, name) for output in outputs]
+    return _split(outputs, name)
+
+
 def _split(table: Any, name: str) -> list[Record]:
-    columns = to_record(table, name)
+    columns = to_record(table.to_numpy() if is_labelled(table) else table, name)
     lengths = {array.shape[:1] for array in columns.values()}
     if len(lengths) > 1 or () in lengths:
         raise ValueError(

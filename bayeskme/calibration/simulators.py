@@ -75,10 +75,9 @@ def resolve(prior: Any, simulator: Any, observed: Any) -> tuple[Any, Any]:
             "`simulator` must be a function `simulator(rng, params)`, a `JaxSimulator` or a "
             f"NumPyro model, not {simulator!r:.80}."
         )
-    if callable(simulator) and not isinstance(simulator, JaxSimulator):
-        if simulator is prior or _takes_no_arguments(simulator):
-            names = list(observed) if isinstance(observed, Mapping) else None
-            simulator = NumPyroSimulator(simulator, names)
+    if simulator is not None and (simulator is prior or _takes_no_arguments(simulator)):
+        names = list(observed) if isinstance(observed, Mapping) else None
+        simulator = NumPyroSimulator(simulator, names)
     if isinstance(simulator, NumPyroSimulator) and prior is simulator.model:
         prior = without(prior, simulator.outputs)
     return prior, simulator

@@ -11,7 +11,7 @@ from bayeskme.numerics.randomness import Key, generator
 
 
 class Solution(NamedTuple):
-    """A method's answer. `draw(size, rng)` gives distinct coordinates inside the prior's support."""
+    """A method's answer. `draw(size, rng)` gives distinct coordinates in the support."""
 
     draw: Callable[[int, np.random.Generator], np.ndarray]
     effective_sample_size: float  # how many runs the answer rests on
@@ -38,11 +38,14 @@ class Study:
         self.prior, self.observed, self.budget = prior, observed, budget
         self.theta, self.outputs = np.empty((0, prior.width)), np.empty((0, len(observed)))
         self.observed_shape = observed.shape if observed_shape is None else observed_shape
+        self._started = False
+        self.unguided = 0  # how many of the first runs were placed without regard to `observed`
         self._simulate, self._key, self._stream = simulate, key, [0]
 
     def start_from(self, theta: np.ndarray, outputs: np.ndarray) -> None:
-        """Begin with finished runs. The method then draws anew, and does not repeat their design."""
+        """Begin with finished runs. The method draws anew, so as not to repeat their design."""
         self.theta, self.outputs, self._stream = theta, outputs, [0, len(theta)]
+        self.unguided = len(theta)
 
     def replace(self, observed: np.ndarray, rows: np.ndarray | slice = slice(None)) -> "Study":
         """The same runs, or these `rows` of them, for another flat observation, with no budget."""
@@ -53,7 +56,7 @@ class Study:
 
     @property
     def failed(self) -> np.ndarray:
-        return ~np.isfinite(self.outputs).all(axis=1)
+        return np.logical_not(np.isfinite(self.outputs).all(axis=1))
 
     def rng(self) -> np.random.Generator:
         """The method's own random numbers. A resumed study replays them."""
@@ -72,4 +75,6 @@ class Study:
             np.vstack([self.outputs, outputs]),
         )
         self.budget -= len(theta)
+        if not self._started:
+            self.unguided, self._started = len(self.theta), True
         return outputs

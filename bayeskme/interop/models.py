@@ -45,29 +45,25 @@ def forward(model: Callable[[], Any], outputs: Sequence[str], key: Array, params
     """Draw the outputs, and any other site that `params` does not fix."""
     from numpyro import handlers
 
-    def unobserved() -> Any:
-        with _forgetting(outputs):
-            return model()
-
-    trace = handlers.trace(handlers.substitute(handlers.seed(unobserved, key), params)).get_trace()
+    fixed = handlers.substitute(handlers.seed(_unobserved(model, outputs), key), params)
+    trace = handlers.trace(fixed).get_trace()
     if unused := [name for name in params if name not in trace]:
         raise ValueError(f"`prior` has sites {unused} that the model lacks; use the same names.")
     return {name: trace[name]["value"] for name in outputs}
 
 
-def _forgetting(outputs: Sequence[str]) -> Any:
-    """A handler that draws the outputs afresh, in the shape of any data that `obs=` gave."""
+def _unobserved(model: Callable[[], Any], outputs: Sequence[str]) -> Callable[[], Any]:
+    """The model with its outputs drawn afresh, in the shape of any data that `obs=` gave."""
     from numpyro.primitives import Messenger
 
     class Forget(Messenger):
         def process_message(self, message: dict) -> None:
-            if message["type"] == "sample" and message["is_observed"]:
-                if message["name"] in outputs:
-                    fn, shape = message["fn"], jnp.shape(message["value"])
-                    batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
-                    message.update(fn=fn.expand(batch), value=None, is_observed=False)
+            if message.get("is_observed") and message["name"] in outputs:
+                fn, shape = message["fn"], jnp.shape(message["value"])
+                batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
+                message.update(fn=fn.expand(batch), value=None, is_observed=False)
 
-    return Forget()
+    return Forget(model)
 
 
 def without(model: Callable[[], Any], outputs: Mapping[str, Any]) -> Callable[[], Any]:

@@ -1,5 +1,6 @@
 """A NumPyro prior as a density over flat coordinates."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -117,6 +118,12 @@ def _as_model(prior: Any) -> Callable[[], Any]:
             "`prior` must be a NumPyro model function or a dict of NumPyro distributions, like "
             f"{{'rate': dist.LogNormal(0, 1)}}, not {prior!r}."
         )
+    try:
+        inspect.signature(prior).bind()
+    except TypeError:
+        raise TypeError(
+            "`prior` must be a model of no arguments; fix its data with `functools.partial`."
+        ) from None
     return prior
 
 
@@ -125,7 +132,7 @@ def _find_sites(model: Callable[[], Any]) -> list[Site]:
 
     sites: list[Site] = []
 
-    def inspect(key: Array) -> None:
+    def visit(key: Array) -> None:
         for name, message in handlers.trace(handlers.seed(model, key)).get_trace().items():
             if message["type"] != "sample":
                 continue
@@ -146,7 +153,12 @@ def _find_sites(model: Callable[[], Any]) -> list[Site]:
                 )
             )
 
-    jax.eval_shape(lambda: inspect(jax.random.key(0)))
+    try:
+        jax.eval_shape(lambda: visit(jax.random.key(0)))
+    except NotImplementedError as error:
+        raise ValueError(
+            "`prior` has a site that cannot be drawn from. Give each a proper distribution."
+        ) from error
     if not sites:
         raise ValueError("`prior` has no `numpyro.sample` sites, so there is nothing to calibrate.")
     return sites

@@ -1,0 +1,168 @@
+"""No run is lost or changed by executors, interrupts, kills or checkpoints."""
+
+import multiprocessing
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import xarray
+
+import bayeskme as bk
+from models.benchmark_tasks import two_moons
+
+PRIOR, SIMULATOR = two_moons()
+OBSERVED = [0.1, 0.2]
+VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.nc"
+
+
+def fit(simulator=SIMULATOR, **options):
+    return bk.calibrate(PRIOR, simulator, OBSERVED, **{"num_simulations": 150, **options})
+
+
+def draws(result):
+    return result.sample(20, key=0)["theta"]
+
+
+class Counting:
+    def __init__(self, interrupt_at=None):
+        self.calls, self.interrupt_at = 0, interrupt_at
+
+    def __call__(self, rng, params):
+        if self.calls == self.interrupt_at:
+            raise KeyboardInterrupt
+        self.calls += 1
+        return SIMULATOR(rng, params)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return draws(fit())
+
+
+def test_threads_and_processes_give_the_same_draws(expected):
+    with ThreadPoolExecutor(3) as pool:
+        np.testing.assert_array_equal(draws(fit(executor=pool, batch_size=7)), expected)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        np.testing.assert_array_equal(draws(fit(executor=pool)), expected)
+    assert not np.array_equal(draws(fit(key=1)), expected)
+
+
+def test_dask_gives_the_same_draws(expected):
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, processes=False, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        result = fit(executor=client.get_executor(), batch_size=10)
+    np.testing.assert_array_equal(draws(result), expected)
+
+
+def test_a_jax_simulator_compiles_once_and_ignores_batching():
+    traces = []
+
+    def simulate(key, params):
+        traces.append(params["theta"].dtype)
+        return params["theta"] + 0.1 * jax.random.normal(key, (2,))
+
+    here = fit(bk.JaxSimulator(simulate))
+    assert traces == [np.float32]
+    with ThreadPoolExecutor(2) as pool:
+        there = fit(bk.JaxSimulator(simulate), executor=pool, batch_size=11)
+    np.testing.assert_array_equal(draws(here), draws(there))
+
+
+def test_an_interrupt_hands_back_the_finished_runs():
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(Counting(interrupt_at=90))
+    assert len(caught.value.runs) == 90
+    more = fit(runs=caught.value.runs, num_simulations=60)
+    assert len(np.unique(more.runs.parameters["theta"], axis=0)) == 150
+
+
+def test_an_error_in_the_method_hands_back_the_finished_runs():
+    def method(study):
+        study.run(study.prior.sample(40, study.rng()))
+        raise MemoryError
+
+    with pytest.raises(MemoryError) as caught:
+        fit(method=method)
+    assert caught.value.runs.outputs.shape == (40, 2)
+
+
+KILLED = """
+import itertools, os, signal, sys
+import bayeskme as bk
+from models.benchmark_tasks import two_moons
+
+(prior, moon), calls = two_moons(), itertools.count()
+def simulator(rng, params):
+    if next(calls) == 95:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return moon(rng, params)
+path = sys.argv[1]
+bk.calibrate(prior, simulator, [0.1, 0.2], num_simulations=150, checkpoint=path, batch_size=10)
+"""
+
+
+def test_a_killed_run_resumes_to_the_same_answer(tmp_path, expected):
+    path, root = tmp_path / "runs.nc", Path(__file__).parents[2]
+    child = subprocess.run([sys.executable, "-c", KILLED, path], cwd=root)
+    assert child.returncode == -signal.SIGKILL
+    stored, simulator = len(bk.load_runs(path)), Counting()
+    assert 85 < stored <= 95
+    for _ in range(2):
+        np.testing.assert_array_equal(draws(fit(simulator, checkpoint=path)), expected)
+        assert simulator.calls == 150 - stored
+    assert len(fit(simulator, checkpoint=path, num_simulations=200).runs) == 200
+    assert simulator.calls == 200 - stored and len(bk.load_runs(path)) == 200
+
+
+def test_gaps_and_a_shifted_design_cost_only_the_missing_runs(tmp_path):
+    path, simulator = tmp_path / "runs.nc", Counting()
+    fit(checkpoint=path)
+    data = xarray.load_dataset(path).drop_isel(run=[3, 50, 51])
+    data["parameter_0"] *= 0.999
+    data.to_netcdf(path, engine="h5netcdf")
+    resumed = fit(simulator, checkpoint=path)
+    assert simulator.calls == 3
+    np.testing.assert_allclose(resumed.study.theta, resumed.runs.parameters["theta"])
+
+
+def test_a_mended_simulator_is_not_stuck_with_its_failures(tmp_path, expected):
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
+        fit(lambda rng, params: 1 / 0, checkpoint=tmp_path / "runs.nc")
+    np.testing.assert_array_equal(draws(fit(checkpoint=tmp_path / "runs.nc")), expected)
+
+
+def test_version_1_opens_and_refuses_other_problems(tmp_path):
+    path, prior = Path(shutil.copy(VERSION_1, tmp_path)), {"a": dist.Normal(0, 1)}
+    runs = bk.load_runs(path)
+    a = runs.parameters["a"]
+    np.testing.assert_array_equal(runs.failed, a < -1)
+    np.testing.assert_allclose(runs.outputs["y"][a >= -1], np.outer(a[a >= -1], [1, 2]))
+    assert len(runs) == 40 and "too small" in runs.first_traceback
+    resumed = bk.calibrate(prior, None, {"y": [0.5, 1]}, checkpoint=path, observation_noise=0.2)
+    assert resumed.sample(500, key=0)["a"].mean() == pytest.approx(0.5, abs=0.15)
+    for other, y, word in [({"a": dist.Normal(0, 2)}, 1, "prior"), (prior, 2, "observation")]:
+        with pytest.raises(ValueError, match=f"another {word}"):
+            bk.calibrate(other, SIMULATOR, {"y": [0.5, y]}, checkpoint=path)
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_other_files_are_refused_and_left_alone(tmp_path):
+    text, newer = tmp_path / "notes.txt", tmp_path / "newer.nc"
+    text.write_text("notes")
+    xarray.load_dataset(VERSION_1).assign_attrs(version=2).to_netcdf(newer, engine="h5netcdf")
+    for path, message in [(text, "cannot be read"), (newer, "version 2")]:
+        with pytest.raises(ValueError, match=message):
+            fit(checkpoint=path)
+    assert text.read_text() == "notes"
