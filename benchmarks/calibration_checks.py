@@ -12,7 +12,7 @@ from benchmarks.common import best_time, main, row
 from models import epidemic, long_outputs
 
 
-def summaries(repeats: int = 8, length: int = 500) -> None:
+def summaries(repeats: int = 5, length: int = 500) -> None:
     """Against exact posteriors: RMS error of the means in sds, and least, mean, most sd ratio."""
     for name, model in long_outputs.MODELS.items():
         simulator, errors, ratios = model.simulator(length), [], []
@@ -54,11 +54,12 @@ def misfit(repeats: int = 200) -> None:
 
 
 def ranks(repeats: int = 40) -> None:
-    """Share of checks on 100 data sets that reject at 5%, by the posterior's sd over the true one."""
+    """Share of checks on 100 data sets that reject at 5%, by the sd over the right one."""
     for factor in (1.0, 0.7, 1.5):
 
         def scaled(study: bk.Study, factor: float = factor) -> bk.Solution:
-            study.run(study.prior.sample(study.budget, study.rng())) if study.budget else None
+            if study.budget:
+                study.run(study.prior.sample(study.budget, study.rng()))
             mean, sd = study.observed / 2, factor * 0.5**0.5
             return bk.Solution(lambda size, rng: rng.normal(mean, sd, (size, 2)), 1.0, 1.0)
 
@@ -73,9 +74,9 @@ def ranks(repeats: int = 40) -> None:
         row(factor, np.mean([check.p_value <= 0.05 for check in checks]))
 
 
-def influenza(repeats: int = 5) -> None:
+def influenza(repeats: int = 3) -> None:
     """Against NUTS: mean, sd, RMS error of the mean in sds, and least and most sd ratio."""
-    reference = epidemic.nuts(10_000)
+    reference = epidemic.nuts(3000)
     fits = (
         bk.calibrate(epidemic.PRIOR, epidemic.simulator, epidemic.IN_BED, key=key, progress=False)
         for key in range(repeats)

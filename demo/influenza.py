@@ -18,7 +18,7 @@ def main() -> None:
     print(f"\nInfluenza among {epidemic.BOYS} boys. In bed each day:", *epidemic.IN_BED)
     fit = bk.calibrate(epidemic.PRIOR, epidemic.simulator, epidemic.IN_BED)
     print(f"\n{fit}\n\nDoes NUTS, which is given the likelihood, agree?")
-    ours, exact = fit.sample(4000, key=0), epidemic.nuts(4000)
+    ours, exact = fit.sample(4000, key=0), epidemic.nuts(2000)
     for draws in (ours, exact):
         draws["R0"] = draws["contact_rate"] * draws["days_infectious"]
     print(f"  {'':16}{'calibrate':>14}{'NUTS':>14}")
@@ -35,7 +35,9 @@ def main() -> None:
     panels = fit.plot(list(axes.values()))
     for ax, name in zip(panels, epidemic.PRIOR, strict=True):
         edges = ax.patches[0].get_data().edges
-        ax.stairs(np.histogram(exact[name], edges)[0] / 4000, edges, color="k", label="NUTS")
+        ax.stairs(
+            np.histogram(exact[name], edges)[0] / len(exact[name]), edges, color="k", label="NUTS"
+        )
     panels[0].legend(fontsize="small")
     credit = "Data: British Medical Journal 1:578 (1978)"
     figure.supxlabel(credit, x=0.995, ha="right", fontsize="small", color="0.4")

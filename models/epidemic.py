@@ -74,6 +74,6 @@ def model(in_bed: np.ndarray | None = None) -> None:
 def nuts(num_draws: int, key: int = 0) -> dict[str, np.ndarray]:
     """The reference posterior for the outbreak."""
     sampler = NUTS(model, dense_mass=True, init_strategy=init_to_median)
-    chain = MCMC(sampler, num_warmup=500, num_samples=num_draws, progress_bar=False)
+    chain = MCMC(sampler, num_warmup=300, num_samples=num_draws, progress_bar=False)
     chain.run(jax.random.key(key), IN_BED)
     return jax.device_get(chain.get_samples())

@@ -18,7 +18,8 @@ def fit_with(covariance, point_estimate=False):
     """A fit whose method knows the posterior mean. The right covariance is I / 2."""
 
     def method(study):
-        study.run(study.prior.sample(study.budget, study.rng()))
+        if study.budget:
+            study.run(study.prior.sample(study.budget, study.rng()))
         mean = study.observed / 2
         return bk.Solution(
             lambda size, rng: rng.multivariate_normal(mean, covariance, size),
