@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayeskme.calibration.calibrate import calibrate
-from bayeskme.calibration.inputs.discrepancy import SCALES, Discrepancy
+from bayeskme.calibration.inputs.discrepancy import Discrepancy, candidate_kernels
 from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at_inputs
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.runs import Runs
@@ -16,7 +16,6 @@ from bayeskme.embeddings.density_ratio import density_ratio
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key
@@ -47,15 +46,14 @@ def calibrate_with_discrepancy(
             gives one number for each row of `x`.
         x: The inputs at which `y` was measured.
         y: One measurement for each row of `x`.
-        kernel: The shape of δ's covariance. None averages over Gaussian kernels of five widths.
+        kernel: The shape of δ's covariance. None averages over kernels of five widths.
             The sizes of δ and of the noise are always inferred.
     """
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
     checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
     checks.dense_size(len(points), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
-    scales = SCALES if kernel is None else (1.0,)
-    errors = Discrepancy(points, [choose_kernel(kernel, [points], schema, scale=s) for s in scales])
+    errors = Discrepancy(points, candidate_kernels(kernel, points, schema))
     fit = calibrate(
         prior,
         at_inputs(simulator, x),

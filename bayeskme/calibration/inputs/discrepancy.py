@@ -8,14 +8,26 @@ import scipy
 from bayeskme.calibration.inputs.emulation import Score
 from bayeskme.interop.distributions import covariance_root
 from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel, median_lengthscale
+from bayeskme.kernels.radial import Matern
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
 
-SCALES = (0.125, 0.25, 0.5, 1.0, 2.0)  # lengthscales, in median distances
+_SCALES = (0.15, 0.3, 0.6, 1.2, 2.4)  # lengthscales, in median distances
 RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the noise
 
 
+def candidate_kernels(kernel: Kernel | None, x: np.ndarray, schema: Schema) -> list[Kernel]:
+    """The user's kernel, or unit-free ones of several widths: Matérn, unless x has categories."""
+    if kernel is not None:
+        return [choose_kernel(kernel, [x], schema)]
+    if schema.categorical.any():
+        return [choose_kernel(None, [x], schema, scale=scale) for scale in _SCALES]
+    return [Matern().with_lengthscale(scale * median_lengthscale(x), None) for scale in _SCALES]
+
+
 class Discrepancy:
-    """δ and the noise, integrated out: equal odds on the kernels and `RATIOS`, and 1/σ on the noise."""
+    """δ and the noise, integrated out: the kernels and `RATIOS` at equal odds, and σ at 1/σ."""
 
     def __init__(self, x: np.ndarray, kernels: Sequence[Kernel]) -> None:
         self.x, self.kernels = x, kernels

@@ -1,6 +1,7 @@
 """A posterior from a likelihood of the residuals y - r(x, θ), with r emulated from the runs."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,14 +25,15 @@ _LANDMARKS = 150
 class Emulator:
     """The residuals of the simulator's mean output, trusted only around the runs it was given."""
 
-    def __init__(self, theta: np.ndarray, residuals: np.ndarray) -> None:
+    def __init__(self, theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray) -> None:
+        residuals = observed - outputs
         pilot = np.linalg.svd(residuals - residuals.mean(axis=0), full_matrices=False)[0][:, :3]
         regressor = Regressor(theta, pilot, min(_LANDMARKS, len(theta) // 2))
         self.theta, self.features = theta, regressor.features
         self.coefficients, held_out = regressor.process.fit(residuals)
         # A stochastic simulator's own noise is in both errors, and is no fault of the emulator.
         errors = [((residuals - fit) ** 2).mean(axis=1) for fit in (held_out, self(theta))]
-        self.error = max(np.median(errors[0] - errors[1]), 1e-16 * residuals.var(axis=0).mean())
+        self.error = max(np.median(errors[0] - errors[1]), 1e-20 * np.mean(outputs**2))
         self._metric = whitening(theta)
         self._reach = 1.1 * self._radii(theta).max()
 
@@ -68,7 +70,8 @@ class Emulated(NamedTuple):
             return smc.anneal(self.target(power), start, _PARTICLES, rng)
 
 
-class Sampler(NamedTuple):
+@dataclass(frozen=True)
+class Sampler:
     """A `Solution`'s `draw`, which keeps the emulator that predictions need."""
 
     fit: Emulated
@@ -109,4 +112,4 @@ def emulate(study: Study, score_for: Callable[[np.ndarray, int], Score]) -> Solu
 def _fit(study: Study, theta: np.ndarray, outputs: np.ndarray, score: Score) -> Emulated:
     success = success_log_prob(study.prior.rounded(study.theta), study.failed)
     with blas_threads():
-        return Emulated(study, Emulator(theta, study.observed - outputs), score, success)
+        return Emulated(study, Emulator(theta, outputs, study.observed), score, success)

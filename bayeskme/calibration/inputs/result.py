@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,7 +49,8 @@ def at_inputs(simulator: Any, x: Any) -> Any:
     return _At(simulator, x)
 
 
-class InputMethod(NamedTuple):
+@dataclass(frozen=True)
+class InputMethod:
     """A simulator with inputs, and an account of how the data departs from it."""
 
     simulator: Any
@@ -61,7 +62,7 @@ class InputMethod(NamedTuple):
 
 
 class InputCalibration(Calibration):
-    """A `Calibration` with `predict`. It expects a wrong simulator, so `fit_p_value` is always 1."""
+    """A `Calibration` with `predict`. It expects a wrong simulator, so `fit_p_value` is 1."""
 
     method: InputMethod
 

@@ -21,7 +21,7 @@ _POINTS = 4096
 
 @dataclass(frozen=True)
 class KernelABC:
-    """Kernel ABC (Nakagome et al., 2013): regress the parameters on outputs of runs from the prior."""
+    """Kernel ABC (Nakagome et al., 2013): regress θ on the outputs of runs from the prior."""
 
     def __call__(self, study: Study) -> Solution:
         rng = study.rng()

@@ -34,10 +34,13 @@ class KELFI:
         if runs.out_of_reach(p_value, len(x)):
             return uninformed(study, p_value, rng)
         distances = ((x - observed) ** 2).sum(axis=1) / 2
-        variances = least_tolerance(distances, len(x) ** 0.5) * _WIDENINGS
+        # As in density estimation, few outputs let more runs count for the same bias.
+        width = x.any(axis=0).sum()
+        least = max(len(x) ** 0.5, 0.3 * len(x) ** (4 / (4 + max(width, 1))))
+        variances = least_tolerance(distances, least) * _WIDENINGS
         nearness = np.zeros((len(study.theta), len(variances)))  # a failed run is not near
         nearness[~study.failed] = np.exp((distances.min() - distances[:, None]) / variances)
-        normalizers = distances.min() / variances + x.any(axis=0).sum() / 2 * np.log(variances)
+        normalizers = distances.min() / variances + width / 2 * np.log(variances)
 
         theta, points = prior.rounded(study.theta), prior.rounded(prior.sample(_CANDIDATES, rng))
         smoother = _regress(theta, nearness[:, :1])

@@ -56,7 +56,7 @@ class RecursiveABC:
 def _herd(
     study: Study, recent: int, size: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
-    """Points herded from kernel ABC on the `recent` runs, and how many runs its weights are worth."""
+    """Points herded from kernel ABC on the `recent` runs, and its effective sample size."""
     prior = study.prior
     theta, outputs = (table[-recent:] for table in runs.successes(study))
     x, observed = runs.summarized(theta, outputs, study.observed)
