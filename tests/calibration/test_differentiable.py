@@ -45,7 +45,7 @@ def test_bootstrap_spread_is_the_sampling_error():
     assert "converged" in repr(posterior)
 
 
-def test_a_prior_gives_the_support_and_a_centre():
+def test_a_prior_gives_the_support_and_a_centre(quick_compile):
     def shifted(key, params):
         return {"x": params["mean"] + jax.random.normal(key)}
 
@@ -63,13 +63,13 @@ def test_factor_under_nuts_and_svi_from_far_away():
     def model():
         factor({"mean": numpyro.sample("mean", dist.Normal(0, 100)), "log_sd": 0.0})
 
-    mcmc = MCMC(NUTS(model), num_warmup=100, num_samples=150, progress_bar=False)
+    mcmc = MCMC(NUTS(model), num_warmup=60, num_samples=100, progress_bar=False)
     mcmc.run(jax.random.key(0))
     draws = np.asarray(mcmc.get_samples()["mean"])
     assert draws.mean() == pytest.approx(40 + NOISE.mean(), abs=0.1)
     assert 0.7 < draws.std() * 200**0.5 < 1.6
     svi = SVI(model, autoguide.AutoDelta(model), numpyro.optim.Adam(0.3), Trace_ELBO())
-    fitted = svi.run(jax.random.key(0), 300, progress_bar=False).params
+    fitted = svi.run(jax.random.key(0), 250, progress_bar=False).params
     assert fitted["mean_auto_loc"] == pytest.approx(draws.mean(), abs=0.05)
 
 

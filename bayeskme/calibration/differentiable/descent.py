@@ -60,6 +60,7 @@ def descend(
         *state, sums = jax.lax.fori_loop(index * steps, (index + 1) * steps, step, (*carry, zeros))
         return tuple(state), jax.tree.map(lambda total: total / steps, sums)
 
+    means: tuple
     (_, last, _), means = jax.lax.scan(
         part, (start, start, optimizer.init(start)), jnp.arange(parts)
     )

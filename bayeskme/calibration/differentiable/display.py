@@ -16,7 +16,8 @@ def plot_rows(ax: Any, data: Observed, simulated: np.ndarray) -> Any:
     ax, labels = axes(ax), [plain(label) for label in data.schema.labels]
     samples = {"observed": data.rows, "fitted": simulated}
     if data.schema.width == 1:
-        edges = np.linspace(*np.quantile(simulated, [0.002, 0.99]), 40)
+        low, high = np.quantile(simulated, [0.002, 0.99])
+        edges = np.linspace(low, high, 40)
         for label, rows in samples.items():
             density = np.histogram(rows, edges)[0] / len(rows) / np.diff(edges)
             ax.stairs(density, edges, label=label, fill=label == "observed", alpha=0.7, lw=2)

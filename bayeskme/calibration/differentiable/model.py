@@ -54,7 +54,7 @@ def _as_row(row: Any, schema: Schema) -> Array:
                 f"`generator` returns {list(columns)}, but `observed` has columns "
                 f"{list(schema.names)}. Give both the same names."
             )
-        row = [columns[name] for name in schema.names]  # type: ignore[index]
+        row = [columns[name] for name in schema.names]
     row = jnp.asarray(row, dtype=float)
     if row.size != schema.width:
         raise ValueError(

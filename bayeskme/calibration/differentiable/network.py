@@ -100,7 +100,7 @@ class _FromNoise(eqx.Module):
     network: eqx.nn.MLP
 
     def __call__(self, key: Array) -> Array:
-        return self.network(jax.random.normal(key, (self.network.in_size,)))
+        return self.network(jax.random.normal(key, (int(self.network.in_size),)))
 
 
 def _draw(key: Array, network: Callable) -> Array:

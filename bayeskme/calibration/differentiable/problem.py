@@ -148,7 +148,9 @@ def _search(
         return descent.last, (basis, descent.felt)
 
     rates = np.minimum(0.1, np.linspace(0.4, 0.01, _STAGES))
-    vector, (bases, felt) = jax.lax.scan(stage, start, (jax.random.split(key, (_STAGES, 2)), rates))
+    history: tuple
+    vector, history = jax.lax.scan(stage, start, (jax.random.split(key, (_STAGES, 2)), rates))
+    bases, felt = history
     return vector, bases[-1], felt.any(axis=0)
 
 
