@@ -15,7 +15,7 @@ from bayeskme.numerics.robust import standardize
 _POINTS = 2048  # per fitted distribution
 _FOLDS = 10
 _MIN_ROWS = 6  # below this, cross-validation is noise
-_CAUTION = 0.5  # standard errors taken off each estimated gain
+_CAUTION = 1.0  # standard errors taken off each estimated gain
 
 
 def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
@@ -57,10 +57,10 @@ def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
 
 
 def _stein_factor(matrix: Array) -> Array:
-    """0 if the noise has at most 2 effective dimensions, where no shrinkage is safe; 1 from 4."""
+    """1 - (2/p)², or 0: no shrinkage is safe if the noise has p ≤ 2 effective dimensions."""
     centred = matrix - matrix.mean(axis=0) - matrix.mean(axis=1)[:, None] + matrix.mean()
     inverse_dimension = safe_divide((centred**2).sum(), centred.trace() ** 2)
-    return namespace(matrix).clip(2 - 4 * inverse_dimension, 0, 1)
+    return namespace(matrix).maximum(1 - (2 * inverse_dimension) ** 2, 0)
 
 
 class _Fitter:
