@@ -20,6 +20,7 @@ from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.discrepancy.compare import Comparison, compare
+from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
@@ -83,6 +84,7 @@ __all__ = [
     "flaxman_log_likelihood",
     "flaxman_model",
     "herd",
+    "hsic",
     "kernels",
     "load_runs",
     "methods",
