@@ -21,6 +21,7 @@ from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.hsic import hsic
+from bayeskme.discrepancy.independence import independence_test
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
@@ -85,6 +86,7 @@ __all__ = [
     "flaxman_model",
     "herd",
     "hsic",
+    "independence_test",
     "kernels",
     "load_runs",
     "methods",
