@@ -23,6 +23,7 @@ from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.independence import independence_test
 from bayeskme.discrepancy.mmd import mmd_squared
+from bayeskme.discrepancy.result import TestResult
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
@@ -67,6 +68,7 @@ __all__ = [
     "Runs",
     "Solution",
     "Study",
+    "TestResult",
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
