@@ -24,6 +24,7 @@ from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.independence import independence_test
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
+from bayeskme.discrepancy.two_sample import two_sample_test
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
@@ -104,4 +105,5 @@ __all__ = [
     "shrink",
     "simulation_based_calibration",
     "thin",
+    "two_sample_test",
 ]
