@@ -16,7 +16,6 @@ from bayeskme.numerics.precision import (
 from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
 
 MAX_ENTRIES = 400_000_000  # of a dense matrix: 3.2 GB
-_WIDE = 256  # from this many weight columns, the product costs more than the kernel
 
 
 class Pairwise(Protocol):
@@ -87,8 +86,7 @@ class Gram:
         Pairs of rows with equal `units` are left out.
         """
         rows = (self.x, self._padded(weights), *(() if units is None else (units,)))
-        wide = weights.ndim == 2 and weights.shape[1] >= _WIDE
-        total = self._tiling(rows, rows, TILE // 2 if wide else TILE).sum_upper(_quadratic)
+        total = self._tiling(rows, rows).sum_upper(_quadratic)
         return total if weights.ndim == 1 else total[: weights.shape[1]]
 
     def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:

@@ -67,10 +67,10 @@ def pivoted_cholesky(
     return LowRank(factor[: len(pivots)].T, pivots, float(residual.sum() / trace) if trace else 0.0)
 
 
-def principal_features(kernel: Pairwise, x: Array, size: int = 8) -> Array:
+def principal_features(kernel: Pairwise, x: Array, size: int = 8, num_landmarks: int = 64) -> Array:
     """The rows' coordinates along the leading principal axes of the kernel's features."""
     xp = namespace(kernel, x)
-    landmarks = xp.asarray(x)[standardize(x).representatives(64)]
+    landmarks = xp.asarray(x)[standardize(x).representatives(num_landmarks)]
     block = Gram(kernel, landmarks).dense()
     centring = np.eye(len(block)) - 1 / len(block)
     values, vectors = xp.linalg.eigh(centring @ block @ centring)

@@ -5,7 +5,8 @@ compile. Large ones call it compiled, on tiles padded to a few fixed shapes, so 
 not recompile. Traced jobs scan it, and recompute tiles in the backward pass.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -80,24 +81,25 @@ class Tiling:
 
     def sum_upper(self, term: Callable) -> Any:
         """Sum a symmetric `term(shared, left, right)` over all tile pairs, visiting half."""
-        call = self._bind(term)
-        first, second = np.triu_indices(len(self.left[0] if self.traced else self.left))
-        factors = np.where(first == second, 1.0, 2.0)
-        if self.traced:
-            terms = jax.lax.map(
-                lambda pair: call(*(tuple(a[i] for a in self.left) for i in pair)), (first, second)
+        if not self.traced:
+            return sum(
+                (1 if i == j else 2) * value.astype(float) for i, j, value in self.upper(term)
             )
-            return jnp.tensordot(jnp.asarray(factors), terms, 1, precision="highest")
-        total = 0.0
-        with self._scope():
-            # Batches keep the device busy while bounding the results that wait to be summed.
-            for at in range(0, len(first), 64):
-                pairs = zip(first[at : at + 64], second[at : at + 64], strict=True)
-                terms = [call(self.left[i], self.left[j]) for i, j in pairs]
-                total = total + sum(
-                    f * np.asarray(t) for f, t in zip(factors[at:], terms, strict=False)
-                )
-        return total
+        call, (first, second) = self._bind(term), np.triu_indices(len(self.left[0]))
+        terms = jax.lax.map(
+            lambda pair: call(*(tuple(a[i] for a in self.left) for i in pair)), (first, second)
+        )
+        return jnp.tensordot(2.0 - (first == second), terms, 1, precision="highest")
+
+    def upper(self, term: Callable) -> Iterator[tuple[int, int, np.ndarray]]:
+        """`(i, j, term(shared, tile i, tile j))` for i ≤ j, on concrete rows."""
+        call = self._bind(term)
+        pairs = list(itertools.combinations_with_replacement(range(len(self.left)), 2))
+        # Batches keep the device busy while bounding the results that wait to be used.
+        for at in range(0, len(pairs), 32):
+            with self._scope():
+                batch = [(i, j, call(self.left[i], self.left[j])) for i, j in pairs[at : at + 32]]
+            yield from ((i, j, np.asarray(value)) for i, j, value in batch)
 
     def assemble(self, block: Callable) -> Array:
         """The whole matrix, from `block(shared, left, right)`."""

@@ -1,0 +1,175 @@
+"""Which rows of pooled samples belong together, and which may trade places."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import read_groups
+from bayeskme.numerics.randomness import generator
+
+MAX_PIECES = 512  # beyond this, pieces are resampled in batches
+_SLOTS = 256
+
+
+def read_units(groups: Any, rows: int, name: str = "groups") -> np.ndarray:
+    """Each row's unit, from labels, a length of consecutive blocks, or None for single rows."""
+    if groups is None:
+        return np.arange(rows)
+    if isinstance(groups, numbers.Integral):
+        return np.arange(rows) * max(rows // checks.count(groups, name), 1) // rows
+    return read_groups({name: (groups, rows)})[0]
+
+
+class Slots(NamedTuple):
+    """What is resampled: each row's slot, and each slot's sample, stratum and number of pieces."""
+
+    of_row: np.ndarray
+    sample: np.ndarray
+    stratum: np.ndarray
+    mass: np.ndarray
+    description: str
+
+
+class Design(NamedTuple):
+    """Each pooled row's sample, independent unit and stratum.
+
+    A piece is a unit's rows in one sample. Pieces trade samples with others of their stratum.
+    """
+
+    sample: np.ndarray
+    unit: np.ndarray
+    stratum: np.ndarray
+    pieces: str  # what they are, in words
+
+    @staticmethod
+    def read(
+        sizes: Sequence[int], names: Sequence[str], groups: Any, within: bool = False
+    ) -> "Design":
+        for name, size in zip(names, sizes, strict=True):
+            checks.enough_rows(size, name, 2, "a comparison")
+        sample = np.repeat(np.arange(len(sizes)), sizes)
+        rows = np.arange(len(sample))
+        if groups is None and not within:
+            return Design(sample, rows, 0 * rows, "rows")
+        if isinstance(groups, numbers.Integral) and not within:
+            blocks = np.concatenate([read_units(groups, size) for size in sizes])
+            labels = np.unique(sample * len(rows) + blocks, return_inverse=True)[1]
+        elif isinstance(groups, tuple | list) and len(groups) == len(sizes):
+            given = {f"groups[{i}]": pair for i, pair in enumerate(zip(groups, sizes, strict=True))}
+            labels = np.concatenate(read_groups(given))
+        else:
+            raise TypeError(
+                "`groups` must hold labels for each sample, like the pair (groups_x, groups_y)."
+            )
+        # A label that appears in several samples keeps its pieces to itself.
+        shared = _presence(labels, sample).sum(axis=1)[labels] > 1
+        if within:
+            if not shared.any():
+                raise ValueError(
+                    "No label in `groups` is in two samples, so no rows can trade places."
+                )
+            return Design(sample, rows, labels, "rows within groups")
+        design = Design(
+            sample,
+            labels,
+            np.where(shared, labels + 1, 0),
+            "matched groups" if shared.any() else "whole groups",
+        )
+        counts = design.overlap.diagonal()
+        if counts.min() < 2:
+            raise ValueError(
+                f"`groups` must name at least 2 units per sample, not {counts.tolist()}."
+            )
+        return design
+
+    @property
+    def overlap(self) -> np.ndarray:
+        """For each pair of samples, how many units are in both."""
+        presence = _presence(self.unit, self.sample).astype(float)
+        return (presence.T @ presence).astype(int)
+
+    @property
+    def piece(self) -> np.ndarray:
+        """Each row's piece, numbered from 0."""
+        code = self.unit * (self.sample.max() + 1) + self.sample
+        return (np.bincount(code) > 0).cumsum()[code] - 1
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        """Weights that sum to 1 over each piece."""
+        piece = self.piece
+        return 1 / np.bincount(piece)[piece]
+
+    def take(self, rows: np.ndarray) -> "Design":
+        unit = np.unique(self.unit[rows], return_inverse=True)[1]
+        return Design(self.sample[rows], unit, self.stratum[rows], self.pieces)
+
+    def slots(self, batched: bool = True) -> Slots:
+        """The pieces themselves or, if they are many, random batches of equally many.
+
+        Batches are exchangeable whenever pieces are, so the test stays exact, and a few hundred
+        of them keep its power (Domingo-Enrich, Dwivedi and Mackey, 2025).
+        """
+        piece = self.piece
+        sample, stratum = np.zeros((2, piece.max() + 1), dtype=int)
+        sample[piece], stratum[piece] = self.sample, self.stratum
+        if len(sample) <= MAX_PIECES or not batched:
+            return Slots(piece, sample, stratum, np.ones(len(sample)), self.pieces)
+        order = generator(0).permutation(len(sample))
+        batch = np.empty_like(order)
+        deal = _deal_matched if np.ptp(stratum) else _deal_freely
+        batch[order] = deal(sample[order], stratum[order])
+        # What is left over in each sample is one more slot, in a stratum of its own.
+        samples = sample.max() + 1
+        code = (batch + 1) * samples + sample
+        mass = np.bincount(code)
+        codes = mass.nonzero()[0]
+        strata = np.where(codes < samples, -1 - codes, codes // samples if np.ptp(stratum) else 0)
+        slot = ((mass > 0).cumsum() - 1)[code]
+        return Slots(
+            slot[piece],
+            codes % samples,
+            strata,
+            mass[codes] * 1.0,
+            f"{len(codes)} random batches of {self.pieces}",
+        )
+
+
+def _presence(labels: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    presence = np.zeros((labels.max() + 1, sample.max() + 1), dtype=bool)
+    presence[labels, sample] = True
+    return presence
+
+
+def ranks_within(cells: np.ndarray) -> np.ndarray:
+    """For each entry, how many earlier ones are in the same cell."""
+    order, counts = (
+        np.argsort(cells.astype(np.min_scalar_type(cells.max())), kind="stable"),
+        np.bincount(cells),
+    )
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(cells)) - np.repeat(counts.cumsum() - counts, counts)
+    return ranks
+
+
+def _deal_freely(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:
+    """Batches of one size for all samples; -1 for the pieces left over."""
+    counts = np.bincount(sample)
+    size = max(1, min(-(-len(sample) // _SLOTS), counts.min() // 16))
+    batch = ranks_within(sample) // size
+    return np.where(batch < np.minimum(counts // size, _SLOTS)[sample], batch, -1)
+
+
+def _deal_matched(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:
+    """Match pieces across the samples within each stratum, and deal the matches into batches."""
+    samples = sample.max() + 1
+    cells = stratum * samples + sample
+    matches = (
+        np.bincount(cells, minlength=(stratum.max() + 1) * samples).reshape(-1, samples).min(axis=1)
+    )
+    rank = ranks_within(cells)
+    batch = ((matches.cumsum() - matches)[stratum] + rank) % max(_SLOTS // samples, 16)
+    return np.where(rank < matches[stratum], batch, -1)

@@ -1,0 +1,122 @@
+"""The Hilbert-Schmidt independence criterion: the squared norm of the cross-covariance."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.discrepancy.effect import Effect, sum_by_unit
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+
+
+class Variable(NamedTuple):
+    """One side of a dependence: clean rows, and the user's kernel for them, if any."""
+
+    rows: Array
+    schema: Schema
+    given: Kernel | None
+
+    def kernel(self) -> Kernel:
+        return choose_kernel(self.given, [self.rows], self.schema)
+
+
+def read_variables(x: Any, y: Any, kernel: Any) -> tuple[Variable, Variable]:
+    """Read paired rows. `kernel` is one for both sides, or a pair."""
+    first, second = (
+        checks.pair(kernel, "kernel") if isinstance(kernel, tuple | list) else (kernel, kernel)
+    )
+    variables = Variable(*read(x, "x"), first), Variable(*read(y, "y"), second)
+    same_length("y", len(variables[1].rows), len(variables[0].rows))
+    return variables
+
+
+def hsic(
+    x: Any, y: Any, *, kernel: Any = None, unbiased: bool = True, normalized: bool = False
+) -> Array:
+    """How strongly paired rows of `x` and `y` depend on each other; 0 under independence.
+
+    `kernel` is one kernel for both or a pair. The unbiased estimate can be negative. The
+    normalised one is divided by each side's own, so it is at most 1, like a squared correlation.
+    """
+    variables = read_variables(x, y, kernel)
+    checks.enough_rows(len(variables[0].rows), "x", 4 if unbiased else 2, "this estimate of HSIC")
+    first, second = (_Centred.of(v.kernel(), v.rows, unbiased) for v in variables)
+    value = _mean_product(first, second, unbiased)
+    if not normalized:
+        return value
+    own = _mean_product(first, first, unbiased) * _mean_product(second, second, unbiased)
+    return safe_divide(value, safe_sqrt(own))[()]
+
+
+def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.ndarray) -> Effect:
+    """The unbiased HSIC from pairs of rows in different units, with what its interval needs."""
+    n, sizes = len(x), np.bincount(units)
+    first, second = _Centred.of(kernels[0], x, True), _Centred.of(kernels[1], y, True)
+    sums = _product_gram(first, second).times(np.ones(n), units) / (
+        (n**2 - sizes @ sizes) * (n - 3) / (n - 1)
+    )
+    own = _mean_product(first, first, True) * _mean_product(second, second, True)
+    influence = 2 * sum_by_unit(sums - sums.mean(), units)
+    return Effect(sums.sum(), safe_sqrt(2 * own / (n * (n - 3))), influence, len(sizes) - 1)
+
+
+class _Centred(NamedTuple):
+    """Rows whose last column a makes k(x[i], x[j]) - a[i] - a[j] the centred Gram matrix."""
+
+    kernel: Kernel
+    rows: Array
+
+    @staticmethod
+    def of(kernel: Kernel, x: Array, unbiased: bool) -> "_Centred":
+        n, gram = len(x), Gram(kernel, x)
+        sums = gram @ np.ones(n) - unbiased * gram.diagonal()
+        offsets = (sums - sums.sum() / (2 * (n - unbiased))) / (n - 2 * unbiased)
+        # A trace may round to float32, which rows far from 0 would not survive.
+        shifted = x - x[0] if kernel.stationary else x
+        return _Centred(kernel, namespace(offsets, x).column_stack([shifted, offsets]))
+
+
+class _CentredProduct(eqx.Module):
+    """The entrywise product of two centred Gram matrices, on their rows side by side."""
+
+    kernels: tuple[Kernel, Kernel]
+    split: int = eqx.field(static=True)
+
+    @property
+    def numpy_safe(self) -> bool:
+        return all(kernel.numpy_safe for kernel in self.kernels)
+
+    @property
+    def stationary(self) -> bool:
+        return False
+
+    def pairwise(self, x: Array, y: Array) -> Array:
+        sides = zip(self.kernels, self._sides(x), self._sides(y), strict=True)
+        first, second = (
+            k.pairwise(a[:, :-1], b[:, :-1]) - a[:, -1:] - b[:, -1] for k, a, b in sides
+        )
+        return first * second
+
+    def diagonal(self, x: Array) -> Array:
+        sides = zip(self.kernels, self._sides(x), strict=True)
+        first, second = (k.diagonal(a[:, :-1]) - 2 * a[:, -1] for k, a in sides)
+        return first * second
+
+    def _sides(self, x: Array) -> tuple[Array, Array]:
+        return x[:, : self.split], x[:, self.split :]
+
+
+def _product_gram(first: _Centred, second: _Centred) -> Gram:
+    rows = namespace(first, second).column_stack([first.rows, second.rows])
+    return Gram(_CentredProduct((first.kernel, second.kernel), first.rows.shape[1]), rows)
+
+
+def _mean_product(first: _Centred, second: _Centred, unbiased: bool) -> Array:
+    n, gram = len(first.rows), _product_gram(first, second)
+    total = gram.quadratic(np.ones(n))
+    return (total - gram.diagonal().sum()) / (n * (n - 3.0)) if unbiased else total / n**2

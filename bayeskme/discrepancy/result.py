@@ -1,0 +1,140 @@
+"""The result of a test, and how the statistics of several kernels become one."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.interop.plots import axes
+from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.resampling import p_value
+
+_SHARPNESS = 3.0  # of the soft maximum over kernels
+
+
+class TestResult(eqx.Module):
+    """The outcome of a resampling test.
+
+    Attributes:
+        statistic: Large values speak against the null hypothesis.
+        p_value: The share of resamples, the observed one included, that reach the statistic.
+        null: The statistic in each of the other resamples.
+        hypothesis: The null hypothesis, in words.
+        method: The statistic, and any approximation in it.
+        resampling: What was resampled.
+        kernels: A description of each kernel.
+        scores: Each kernel's own evidence, roughly a z-score.
+    """
+
+    __test__: ClassVar[bool] = False  # not a pytest class
+
+    statistic: Array
+    p_value: Array
+    null: Array
+    hypothesis: str = eqx.field(static=True)
+    method: str = eqx.field(static=True)
+    resampling: str = eqx.field(static=True)
+    kernels: tuple[str, ...] = eqx.field(static=True)
+    scores: Array
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the null distribution and the observed statistic."""
+        ax = axes(ax)
+        limits = (
+            min(self.null.min(initial=np.inf), self.statistic),
+            self.null.max(initial=self.statistic),
+        )
+        ax.hist(
+            self.null,
+            60,
+            limits
+            if limits[1] - limits[0] > 1e-12 * abs(limits[0])
+            else (limits[0] - 1, limits[1] + 1),
+            color="0.7",
+            label="resampled",
+        )
+        ax.axvline(self.statistic, color="C3", label=f"observed (p = {self.p_value:.3g})")
+        ax.set(xlabel="statistic", ylabel="resamples", title=f"Null: {self.hypothesis}")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        return "TestResult (traced)" if is_traced(self) else "\n  ".join(self._lines())
+
+    def _lines(self) -> list[str]:
+        kernel = self.kernels[int(np.argmax(self.scores))]
+        return [
+            f"Test of the null hypothesis that {self.hypothesis}",
+            f"p-value     {self.p_value:.3g}",
+            f"statistic   {self.statistic:.3g} ({self.method})",
+            f"resampling  {self.resampling}",
+            f"kernel      {kernel}"
+            + f", the strongest of {len(self.kernels)}" * (len(self.kernels) > 1),
+        ]
+
+
+class Moments(NamedTuple):
+    """Each kernel's null mean, standard deviation and skewness, as columns."""
+
+    mean: Array
+    deviation: Array
+    skewness: Array
+
+    @staticmethod
+    def of(statistics: Array) -> "Moments":
+        """From the resamples, the largest capped so that a strong signal cannot mask itself."""
+        xp = namespace(statistics)
+        cap = xp.quantile(statistics, 0.997, axis=1, keepdims=True, method="lower")
+        capped = xp.minimum(statistics, cap)
+        mean = capped.mean(axis=1, keepdims=True)
+        deviation = safe_sqrt(((capped - mean) ** 2).mean(axis=1, keepdims=True))
+        return Moments(
+            mean,
+            deviation,
+            (safe_divide(capped - mean, deviation) ** 3).mean(axis=1, keepdims=True),
+        )
+
+
+def conclude(
+    statistics: Array,
+    rounding: Array,
+    *,
+    hypothesis: str,
+    method: str,
+    resampling: str,
+    exhaustive: bool,
+    kernels: Sequence[str],
+    moments: Moments | None = None,
+    aggregate: bool = False,
+) -> TestResult:
+    """One test from `(kernels, resamples)` statistics, whose column 0 is the observed one.
+
+    `rounding` bounds each kernel's rounding error. Several kernels are put on one scale, then
+    fused by a soft maximum, or by their smallest p-value if `aggregate`. Either treats all
+    columns alike, so the test stays exact.
+    """
+    xp, slack = namespace(statistics), namespace(rounding).reshape(rounding, (-1, 1))
+    # Statistics that tie with the observed one must still tie after any transformation.
+    tied = xp.where(xp.abs(statistics - statistics[:, :1]) <= slack, statistics[:, :1], statistics)
+    mean, deviation, skewness = Moments.of(tied) if moments is None else moments
+    skewness = xp.clip(skewness, 0.01, 2.8)
+    standard = (tied - mean) / xp.maximum(deviation, 10 * slack + 1e-30)
+    # The cube root makes a Gamma variable nearly normal (Wilson and Hilferty, 1931).
+    scores = 6 / skewness * (xp.cbrt(1 + skewness * standard / 2) - 1) + skewness / 6
+    if len(tied) == 1:
+        combined = tied[0]
+    elif aggregate:
+        ranks = xp.stack([xp.searchsorted(xp.sort(row), row) for row in tied])
+        combined = -xp.log10(1 - ranks.max(axis=0) / tied.shape[1]) + 1e-6 * xp.arcsinh(
+            scores.mean(axis=0)
+        )
+    else:
+        top = scores.max(axis=0)
+        combined = top + xp.log(xp.exp(_SHARPNESS * (scores - top)).mean(axis=0)) / _SHARPNESS
+    count = f"all {len(combined):,}" if exhaustive else f"{len(combined) - 1:,}"
+    tolerance = 16 * xp.finfo(combined.dtype).eps * xp.abs(combined[0])
+    fields = hypothesis, method, f"{count} {resampling}", tuple(kernels)
+    return TestResult(
+        combined[0], p_value(combined, tolerance), combined[1:], *fields, scores[:, 0]
+    )

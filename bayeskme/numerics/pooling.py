@@ -1,0 +1,86 @@
+"""Gram matrices of several kernels at once, summed over slots of rows.
+
+A test that resamples whole slots needs only these small matrices, however many rows there are.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bayeskme.numerics import checks
+from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
+from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
+
+
+class Family(Protocol):
+    """Several kernels, which may share the work of a tile."""
+
+    @property
+    def numpy_safe(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def blocks(self, x: Array, y: Array) -> Sequence[Array]: ...
+
+
+class _Pooler(NamedTuple):
+    family: Family
+    positions: np.ndarray  # 0, 1, ...: as many as the slots that one tile can touch
+
+
+def pooled_gram(
+    family: Family, x: Array, weights: np.ndarray, slots: np.ndarray, units: np.ndarray
+) -> Array:
+    """Σ weights[i] weights[j] k(x[i], x[j]) for each kernel and pair of slots: `(kernels, S, S)`.
+
+    Slots are numbered 0 to S - 1. Pairs of rows with equal `units` are left out.
+    """
+    size, order = int(slots.max()) + 1, np.argsort(slots, kind="stable")
+    x, weights, slots, units = x[order], weights[order], slots[order], units[order].astype(np.int32)
+    if is_traced(family, x):
+        checks.dense_size(len(x), "A test on traced data", "Run it outside `jit`.")
+        rows = (namespace(family, x).asarray(x, float), weights, units, slots)
+        return _pool(_Pooler(family, np.arange(size)), rows, rows)
+    if size == len(x) <= TILE // 2 and family.numpy_safe:
+        mask = np.outer(weights, weights) * (units[:, None] != units)
+        return np.stack(family.blocks(x, x)) * mask
+    tile = TILE if len(x) >= 16 * size and len(family) == 1 else TILE // 2
+    starts = slots[::tile]
+    local = (slots - np.repeat(starts, tile)[: len(x)]).astype(np.int32)
+    width = bucket(local.max() + 1, tile)
+    rows = x, weights, units, local
+    tiling = Tiling(_Pooler(family, np.arange(width)), rows, rows, numpy_safe=False, tile=tile)
+    total = np.zeros((len(family), size + width, size + width))
+    for i, j, pooled in tiling.upper(_pool):
+        a, b = starts[i], starts[j]
+        total[:, a : a + width, b : b + width] += pooled if i != j else pooled / 2
+    total = total[:, :size, :size]
+    return total + total.swapaxes(1, 2)
+
+
+def pooled_sections(
+    family: Family, z: Array, x: Array, weights: np.ndarray, slots: np.ndarray
+) -> np.ndarray:
+    """Σ weights[i] k(z, x[i]) over each slot: `(kernels, len(z), S)`. Linear in the rows of x."""
+    order = np.argsort(slots.astype(np.int16), kind="stable")
+    sums = []
+    for rows in np.split(order, np.bincount(slots).cumsum()[:-1]):
+        tiling = Tiling(family, (z,), (x[rows], weights[rows]), numpy_safe=family.numpy_safe)
+        sums.append(tiling.fold_rows(_add_sums, lambda size: np.zeros((size, len(family)))))
+    return np.transpose(sums, (2, 1, 0))
+
+
+def _pool(pooler: _Pooler, left: Tile, right: Tile) -> Array:
+    xp, dtype = namespace(pooler, left), left[0].dtype
+    a, b = (
+        (weights * (local == pooler.positions[:, None])).astype(dtype)
+        for _, weights, _, local in (left, right)
+    )
+    apart = left[2][:, None] != right[2]
+    blocks = pooler.family.blocks(left[0], right[0])
+    return xp.stack([matmul(matmul(a, xp.where(apart, block, 0)), b.T) for block in blocks])
+
+
+def _add_sums(family: Family, total: Array, left: Tile, right: Tile) -> Array:
+    weights = right[1].astype(right[0].dtype)
+    sums = [(block * weights).sum(axis=1) for block in family.blocks(left[0], right[0])]
+    return total + namespace(sums).stack(sums, axis=1)
