@@ -67,7 +67,7 @@ class InputCalibration(Calibration):
     method: InputMethod
 
     def __init__(self, fit: Calibration, name: str) -> None:
-        vars(self).update(vars(fit), method_name=name)
+        vars(self).update(vars(fit), method_name=name, fits=True, fit_p_value=1.0)
 
     def predict(
         self,
