@@ -106,12 +106,13 @@ def conclude(
     exhaustive: bool,
     kernels: Sequence[str],
     moments: Moments | None = None,
+    handicaps: Array = 0.0,
     aggregate: bool = False,
 ) -> TestResult:
     """One test from `(kernels, resamples)` statistics, whose column 0 is the observed one.
 
     `rounding` bounds each kernel's rounding error. Several kernels are put on one scale, then
-    fused by a soft maximum, or by their smallest p-value if `aggregate`. Either treats all
+    fused by a soft maximum less `handicaps`, or by their smallest p-value if `aggregate`. Either treats all
     columns alike, so the test stays exact.
     """
     xp, slack = namespace(statistics), namespace(rounding).reshape(rounding, (-1, 1))
@@ -130,8 +131,10 @@ def conclude(
             scores.mean(axis=0)
         )
     else:
-        top = scores.max(axis=0)
-        combined = top + xp.log(xp.exp(_SHARPNESS * (scores - top)).mean(axis=0)) / _SHARPNESS
+        top = (scores - handicaps).max(axis=0)
+        combined = (
+            top + xp.log(xp.exp(_SHARPNESS * (scores - handicaps - top)).mean(axis=0)) / _SHARPNESS
+        )
     count = f"all {len(combined):,}" if exhaustive else f"{len(combined) - 1:,}"
     tolerance = 16 * xp.finfo(combined.dtype).eps * xp.abs(combined[0])
     fields = hypothesis, method, f"{count} {resampling}", tuple(kernels)

@@ -94,6 +94,7 @@ def run_two_sample_test(
         resampling=f"permutations of {slots.description}",
         exhaustive=resamples.exhaustive,
         kernels=family.names(),
+        handicaps=family.handicaps,
         moments=moments,
         aggregate=aggregate,
     )

@@ -32,6 +32,10 @@ class Listed(eqx.Module):
     def blocks(self, x: Array, y: Array) -> Sequence[Array]:
         return [kernel.pairwise(x, y) for kernel in self.kernels]
 
+    @property
+    def handicaps(self) -> Array:
+        return 0.0
+
     def names(self) -> list[str]:
         return [repr(kernel) for kernel in self.kernels]
 
@@ -39,11 +43,13 @@ class Listed(eqx.Module):
 class Ladder(eqx.Module):
     """Gaussian and Laplace kernels at a range of lengthscales, on standardised rows.
 
-    Two different categories are 2 apart. Each kind computes its distances once.
+    The Laplace kernels measure each column in its `extent`, a capped range, which suits columns
+    that are mostly at one value. Two different categories are 2 apart.
     """
 
     gaussian: Array
     laplace: Array
+    extent: Array
     categorical: tuple[int, ...] = eqx.field(static=True)
 
     @staticmethod
@@ -52,23 +58,37 @@ class Ladder(eqx.Module):
     ) -> "Ladder":
         """Lengthscales from below the nearest pairs of the probe rows to beyond typical ones."""
         xp, categorical = namespace(probe), tuple(schema.categorical.nonzero()[0].tolist())
-        empty = Ladder(np.zeros(0), np.zeros(0), categorical)
+        extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
+        empty = Ladder(np.zeros(0), np.zeros(0), extent, categorical)
         # More rows resolve finer detail.
-        levels = np.array([np.clip(10 / rows, 0.005, 0.05), 0.5, 0.9])
+        levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.9])
 
         def span(distances: Array, size: int) -> Array:
+            """One fine scale, the anchor, then evenly in logs up to a wide one."""
             ordered = xp.sort(constant(distances).ravel())
-            tied = (ordered <= 1e-4 if ordered.dtype == np.float64 else ordered <= 1e-2).sum()
-            positions = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1)
-            near, typical, far = xp.where(tied < len(ordered), ordered[positions.astype(int)], 1)
-            high = xp.clip(far, 2 * typical, 10 * typical)
-            return high * (near / 2 / high) ** np.linspace(1, 0, size)
+            tied = (ordered <= (1e-4 if ordered.dtype == np.float64 else 1e-2)).sum()
+            at = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1).astype(int)
+            nearest, near, typical, far = xp.where(tied < len(ordered), ordered[at], 1)
+            high = xp.clip(far, 1.7 * typical, 10 * typical)
+            rest = high * (near / 2 / high) ** np.linspace(1, 0, size - 1)
+            return xp.concatenate([xp.minimum(nearest / 2, near / 3)[None], rest])
 
         gaussian = span(xp.sqrt(empty._distances(probe, probe, 2)), gaussians)
-        laplace = (
-            span(empty._distances(probe, probe, 1), laplaces) / 2**0.5 if laplaces else np.zeros(0)
-        )
-        return Ladder(gaussian, laplace, categorical)
+        if not laplaces:
+            return Ladder(gaussian, np.zeros(0), extent, categorical)
+        laplace = span(empty._distances(probe, probe, 1), laplaces + 1)[1:] / 2**0.5
+        return Ladder(gaussian, laplace, extent, categorical)
+
+    @property
+    def handicaps(self) -> Array:
+        """What each kernel's z-score gives up when they are fused.
+
+        Each kind's anchor, half the 5th percentile of distances, is favoured: it sees the local
+        differences that the wider kernels, which largely agree with each other, all miss.
+        """
+        handicaps = np.full(len(self), 0.5 if len(self.laplace) else 0.0)
+        handicaps[[1, len(self.gaussian) % len(self)]] = 0
+        return handicaps[:, None]
 
     def __len__(self) -> int:
         return len(self.gaussian) + len(self.laplace)
@@ -104,6 +124,8 @@ class Ladder(eqx.Module):
             return xp.asarray(total)
         x, y = (x[:, numeric], y[:, numeric]) if self.categorical else (x, y)
         distances = (
-            squared_distances(x, y, scale) if power == 2 else summed_differences(abs, x, y, scale)
+            squared_distances(x, y, scale)
+            if power == 2
+            else summed_differences(abs, x, y, scale * self.extent)
         )
         return distances + total if self.categorical else distances
