@@ -64,7 +64,8 @@ class Calibration:
             p_value = misspecification_p_value(study)
         runs = study.outputs[~study.failed]
         # A p-value from under 100 runs cannot reach the level, however wild the observation.
-        unreachable = _far_from_the_rest(np.vstack([runs, study.observed])) == {len(runs)}
+        far = _far_from_the_rest(np.vstack([runs, study.observed]))
+        unreachable = far == {len(runs)} and not self.solution.expects_misfit
         self.fit_p_value = float(min(p_value, 1 / (len(runs) + 1)) if unreachable else p_value)
         self.fits = self.fit_p_value > _LEVEL and not unreachable
         if not self.fits:
@@ -97,14 +98,13 @@ class Calibration:
     def given(self, observed: Any) -> "Calibration":
         """The posterior for another observation, from the same runs and no new ones.
 
-        Runs that were steered towards the first observation are used only if the new one is like
-        their outputs. Otherwise they would make the fit look more accurate than it is elsewhere.
+        It is wider, and a little less reliable, away from where the runs were steered.
         """
         observation = self._ledger.observation.like(observed)
         other = copy.copy(self)
         for cached in ("embedding", "_typical"):
             vars(other).pop(cached, None)
-        other._solve(_reusable(self._original, observation.flat), observation)
+        other._solve(self._original.replace(observation.flat), observation)
         return other
 
     def posterior_predictive(
@@ -232,16 +232,6 @@ class Calibration:
         tree = scipy.spatial.KDTree(prior.rounded(self.study.theta[good]) @ metric)
         rows = good[tree.query(prior.rounded(theta) @ metric)[1]]
         return self._ledger.numbers(len(self._original.theta))[rows]
-
-
-def _reusable(study: Study, observed: np.ndarray) -> Study:
-    """The runs to use for another observation: a leading block, so they keep their numbers."""
-    unguided = study.replace(observed, slice(study.unguided))
-    steered = np.arange(study.unguided, len(study.theta))
-    latest = study.replace(observed, steered[len(steered) // 2 :])
-    if latest.failed.all() or misspecification_p_value(latest) > 0.1:
-        return study.replace(observed)
-    return unguided
 
 
 def _far_from_the_rest(rows: np.ndarray) -> set[int]:

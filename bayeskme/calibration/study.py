@@ -17,6 +17,7 @@ class Solution(NamedTuple):
     effective_sample_size: float  # how many runs the answer rests on
     fit_p_value: float | None = None  # the method's own test of the model, if it has one
     point_estimate: bool = False  # if so, the draws' spread is not a posterior's
+    expects_misfit: bool = False  # if so, the method allows for a simulator that is wrong
 
 
 class Study:
@@ -38,14 +39,11 @@ class Study:
         self.prior, self.observed, self.budget = prior, observed, budget
         self.theta, self.outputs = np.empty((0, prior.width)), np.empty((0, len(observed)))
         self.observed_shape = observed.shape if observed_shape is None else observed_shape
-        self._started = False
-        self.unguided = 0  # how many of the first runs were placed without regard to `observed`
         self._simulate, self._key, self._stream = simulate, key, [0]
 
     def start_from(self, theta: np.ndarray, outputs: np.ndarray) -> None:
         """Begin with finished runs. The method draws anew, so as not to repeat their design."""
         self.theta, self.outputs, self._stream = theta, outputs, [0, len(theta)]
-        self.unguided = len(theta)
 
     def replace(self, observed: np.ndarray, rows: np.ndarray | slice = slice(None)) -> "Study":
         """The same runs, or these `rows` of them, for another flat observation, with no budget."""
@@ -75,6 +73,4 @@ class Study:
             np.vstack([self.outputs, outputs]),
         )
         self.budget -= len(theta)
-        if not self._started:
-            self.unguided, self._started = len(self.theta), True
         return outputs

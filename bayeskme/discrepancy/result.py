@@ -112,8 +112,8 @@ def conclude(
     """One test from `(kernels, resamples)` statistics, whose column 0 is the observed one.
 
     `rounding` bounds each kernel's rounding error. Several kernels are put on one scale, then
-    fused by a soft maximum less `handicaps`, or by their smallest p-value if `aggregate`. Either treats all
-    columns alike, so the test stays exact.
+    fused by a soft maximum less `handicaps`, or by their smallest p-value if `aggregate`. Either
+    treats all columns alike, so the test stays exact.
     """
     xp, slack = namespace(statistics), namespace(rounding).reshape(rounding, (-1, 1))
     # Statistics that tie with the observed one must still tie after any transformation.

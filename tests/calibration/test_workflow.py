@@ -56,12 +56,12 @@ def test_result_matches_the_closed_form_and_spends_only_the_budget(counted):
     np.testing.assert_array_equal(exported[0], exact["y"])
 
 
-def test_steered_runs_are_reused_only_near_their_observation():
+def test_steered_runs_serve_observations_near_and_far():
     fit = bk.calibrate(NORMAL, lambda rng, p: rng.normal(p["a"], 0.05), 1.0, num_simulations=300)
     near, far = fit.given(1.02), fit.given(-1.0)
-    assert len(near.study.theta) == 300 and len(far.study.theta) == fit.study.unguided < 100
+    assert near.sample(500, key=0)["a"].mean() == pytest.approx(1.02, abs=0.04)
     assert far.sample(500, key=0)["a"].mean() == pytest.approx(-1, abs=0.04)
-    assert len(far.given(1.02).study.theta) == 300
+    assert far.sample(500, key=0)["a"].std() == pytest.approx(0.05, rel=0.4)
 
 
 def test_plots_draw_something(counted):

@@ -1,7 +1,6 @@
 """The front doors for simulators r(x, θ) with inputs."""
 
 import os
-import warnings
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,7 +10,6 @@ from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.inputs.discrepancy import Discrepancy, candidate_kernels
 from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at_inputs
 from bayeskme.calibration.inputs.shift import Shift
-from bayeskme.calibration.result import MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.smc import effective_size
 from bayeskme.embeddings.density_ratio import density_ratio
@@ -56,19 +54,18 @@ def calibrate_with_discrepancy(
     checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
     checks.dense_size(len(points), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
     errors = Discrepancy(points, candidate_kernels(kernel, points, schema))
-    with warnings.catch_warnings(action="ignore", category=MisfitWarning):
-        fit = calibrate(
-            prior,
-            at_inputs(simulator, x),
-            observed,
-            method=InputMethod(simulator, schema, errors),
-            num_simulations=num_simulations,
-            executor=executor,
-            key=key,
-            runs=runs,
-            checkpoint=checkpoint,
-            progress=progress,
-        )
+    fit = calibrate(
+        prior,
+        at_inputs(simulator, x),
+        observed,
+        method=InputMethod(simulator, schema, errors),
+        num_simulations=num_simulations,
+        executor=executor,
+        key=key,
+        runs=runs,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
     return InputCalibration(fit, "discrepancy")
 
 
@@ -100,19 +97,18 @@ def calibrate_under_shift(
     """
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
-    with warnings.catch_warnings(action="ignore", category=MisfitWarning):
-        fit = calibrate(
-            prior,
-            at_inputs(simulator, x),
-            observed,
-            method=InputMethod(simulator, schema, Shift(_ratios(x, target, ratios))),
-            num_simulations=num_simulations,
-            executor=executor,
-            key=key,
-            runs=runs,
-            checkpoint=checkpoint,
-            progress=progress,
-        )
+    fit = calibrate(
+        prior,
+        at_inputs(simulator, x),
+        observed,
+        method=InputMethod(simulator, schema, Shift(_ratios(x, target, ratios))),
+        num_simulations=num_simulations,
+        executor=executor,
+        key=key,
+        runs=runs,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
     return InputCalibration(fit, "shift")
 
 

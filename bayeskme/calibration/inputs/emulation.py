@@ -106,7 +106,9 @@ def emulate(study: Study, score_for: Callable[[np.ndarray, int], Score]) -> Solu
         fit = _fit(study, theta[near], outputs[near], fit.score)
         fit = fit._replace(score=score_for(fit.emulator(study.prior.rounded(proposals)), width))
     # These methods expect the simulator to be wrong, so they have no hypothesis to reject.
-    return Solution(Sampler(fit, fit.particles(1.0, rng)), len(fit.emulator.theta), 1.0)
+    return Solution(
+        Sampler(fit, fit.particles(1.0, rng)), len(fit.emulator.theta), 1.0, expects_misfit=True
+    )
 
 
 def _fit(study: Study, theta: np.ndarray, outputs: np.ndarray, score: Score) -> Emulated:

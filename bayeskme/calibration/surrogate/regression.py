@@ -4,7 +4,6 @@ Each target takes the better of two models, by leave-one-out error: a sum of pol
 parameters, or a linear trend plus a Matérn Gaussian process in all of them.
 """
 
-
 import numpy as np
 
 from bayeskme.calibration.surrogate.process import DEGREE, Features, Fit, Process

@@ -8,7 +8,7 @@ import numpy as np
 from bayeskme.calibration import smc
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.calibration.summaries import learn_summaries
+from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.calibration.surrogate.likelihood import Likelihood, fit_likelihood
 from bayeskme.calibration.surrogate.regression import whitening
 from bayeskme.numerics.distances import squared_distances
@@ -16,7 +16,6 @@ from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS = 8
 _FLATTENING = 0.5  # the likelihood's power in the proposals
-_MAX_OUTPUTS = 32  # longer outputs are replaced by learned summaries
 _PARTICLES = 1024
 
 
@@ -49,6 +48,31 @@ class _Surrogate(NamedTuple):
         start = smc.cover(self.study.prior.jittered(self.fitted, rng), rng)
         return smc.anneal(self.target(power), start, size, rng, sweeps)
 
+    def temper(
+        self, power: float, size: int, rng: np.random.Generator, sweeps: int
+    ) -> "_Posterior":
+        """Particles at this power, or a lower one if no parameter explains the observation."""
+        particles = self.particles(power, size, rng, sweeps)
+        observed = self.likelihood.evaluate(self.study.prior.rounded(particles))[1]
+        runs = np.sort(self.likelihood.typical)
+        # How often a run's held-out residuals are as unusual as the observation's.
+        p_value = (1 + runs.searchsorted(observed, "right").mean()) / (1 + len(runs))
+        if np.median(observed) < runs[0]:  # the likelihood's sharpness then means nothing
+            power = min(power, 1 / (np.median(runs) - np.median(observed)))
+            particles = self.particles(power, size, rng, sweeps)
+        return _Posterior(self, power, particles, float(p_value))
+
+
+class _Posterior(NamedTuple):
+    surrogate: _Surrogate
+    power: float
+    particles: np.ndarray
+    fit_p_value: float
+
+    def draw(self, size: int, rng: np.random.Generator, sweeps: int = 8) -> np.ndarray:
+        with blas_threads():
+            return smc.refresh(self.surrogate.target(self.power), self.particles, size, rng, sweeps)
+
 
 def solve(study: Study) -> Solution:
     """Spend the budget in rounds, each drawn from a flattened posterior."""
@@ -58,18 +82,12 @@ def solve(study: Study) -> Solution:
         study.run(prior.sample(first, rng))
     focus = None
     for size in later:
-        theta = None
         with blas_threads():
             if surrogate := _refit(study, focus, rng, final=False):
                 count = int(np.clip(size, _PARTICLES // 2, 2 * _PARTICLES))
-                focus = surrogate, surrogate.particles(_FLATTENING, count, rng, 4)
-                theta = (
-                    smc.refresh(surrogate.target(_FLATTENING), focus[1], size, rng, 2)
-                    if size
-                    else None
-                )
+                focus = surrogate.temper(_FLATTENING, count, rng, 4)
         if size:
-            study.run(prior.sample(size, rng) if theta is None else theta)
+            study.run(prior.sample(size, rng) if focus is None else focus.draw(size, rng, 2))
     with blas_threads():
         return _conclude(study, _refit(study, focus, rng, final=True), rng)
 
@@ -98,29 +116,16 @@ def _conclude(study: Study, surrogate: _Surrogate | None, rng: np.random.Generat
     # An output that never varied says nothing about θ, unless the observation contradicts it.
     constant = np.ptp(fitted, axis=0) == 0
     agrees = np.allclose(fitted[0, constant], study.observed[constant], rtol=1e-6, atol=0)
-    p_value, power = 1.0 if agrees else 1 / (1 + len(fitted)), 1.0
+    p_value = 1.0 if agrees else 1 / (1 + len(fitted))
     if surrogate is None:
         return Solution(study.prior.sample, float(len(fitted)), p_value)
-    particles = surrogate.particles(power, 2 * _PARTICLES, rng, 6)
-    observed = surrogate.likelihood.evaluate(study.prior.rounded(particles))[1]
-    runs = np.sort(surrogate.likelihood.typical)
-    # How often a run's held-out residuals are as unusual as the observation's, over the posterior.
-    p_value = min(p_value, (1 + runs.searchsorted(observed, "right").mean()) / (1 + len(runs)))
-    if np.median(observed) < runs[0]:
-        # No parameter explains the data, so the likelihood's sharpness means nothing.
-        power = 1 / max(np.median(runs) - np.median(observed), 1.0)
-        particles = surrogate.particles(power, 2 * _PARTICLES, rng, 6)
-
-    def draw(size: int, rng: np.random.Generator) -> np.ndarray:
-        with blas_threads():
-            return smc.refresh(surrogate.target(power), particles, size, rng)
-
-    return Solution(draw, float(len(fitted)), float(p_value))
+    posterior = surrogate.temper(1.0, 2 * _PARTICLES, rng, 6)
+    return Solution(posterior.draw, float(len(fitted)), min(p_value, posterior.fit_p_value))
 
 
 def _refit(
     study: Study,
-    focus: tuple[_Surrogate, np.ndarray] | None,
+    focus: _Posterior | None,
     rng: np.random.Generator,
     *,
     final: bool,
@@ -134,19 +139,17 @@ def _refit(
     if len(theta) < 2 * study.prior.width + 8 or not np.ptp(outputs, axis=0).any():
         return None
     if focus is not None:
-        previous, proposals = focus
-        scores = previous.log_likelihood(theta, _FLATTENING)
-        cut = np.quantile(previous.log_likelihood(proposals, _FLATTENING), 0.01) - 0.5
-        near = np.argsort(-scores)[
-            : max(np.sum(scores >= cut), _least_runs(study), len(theta) // 8)
-        ]
+        scores = focus.surrogate.log_likelihood(theta, focus.power)
+        cut = np.quantile(focus.surrogate.log_likelihood(focus.particles, focus.power), 0.01) - 0.5
+        least = max(_least_runs(study), 8 * min(outputs.shape[1], MAX_OUTPUTS), len(theta) // 8)
+        near = np.argsort(-scores)[: max(np.sum(scores >= cut), least)]
         if np.ptp(outputs[near], axis=0).any():
             theta, outputs = theta[near], outputs[near]
     # A repeated output would count its evidence twice.
     distinct = np.sort(np.unique(outputs, axis=1, return_index=True)[1])
     useful = distinct[np.ptp(outputs[:, distinct], axis=0) > 0]
     x, observed = outputs[:, useful], study.observed[useful]
-    if x.shape[1] > min(_MAX_OUTPUTS, len(x) // 2):
+    if x.shape[1] > min(MAX_OUTPUTS, len(x) // 2):
         x, observed = learn_summaries(theta, x, observed)
     likelihood = fit_likelihood(theta, x, observed, rng, final=final)
     outside = _distrust(theta, likelihood.features.landmarks)

@@ -49,7 +49,11 @@ def fit_shape(z: np.ndarray, max_components: int, rng: np.random.Generator) -> S
         best, failures = (rival, 0) if score(rival) > score(best) else (best, failures + 1)
         if failures == 2:
             break
-    return best.with_tails(0.5 / len(z), 3.0) if isinstance(best, Mixture) else best
+    # Fresh residuals lie further out than those that the shape was fitted to.
+    optimism = np.sqrt(1 + 3 * best.num_parameters / z.size)
+    if isinstance(best, Student):
+        return best._replace(whitener=best.whitener / optimism)
+    return best._replace(roots=best.roots * optimism).with_tails(0.5 / len(z), 3.0)
 
 
 def _fit_student(z: np.ndarray) -> Student:

@@ -1,0 +1,102 @@
+"""The default method, in parts against exact answers and as a whole against known posteriors."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+
+import bayeskme as bk
+from bayeskme.calibration import smc
+from bayeskme.calibration.surrogate.likelihood import fit_likelihood
+from bayeskme.calibration.surrogate.outputs import repeat_layout
+from bayeskme.calibration.surrogate.regression import Regressor
+from bayeskme.numerics.mixture import fit_mixture, spread_labels
+from models.benchmark_tasks import TASKS
+
+
+def test_mixture_matches_scipy_and_finds_its_components():
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.normal(-4, 0.5, (300, 2)), rng.normal(4, 1, (700, 2))])
+    mixture = fit_mixture(x, spread_labels(x, 2, rng))
+    parts = [
+        w * stats.multivariate_normal(m, r @ r.T).pdf(x) for w, m, r in zip(*mixture, strict=True)
+    ]
+    np.testing.assert_allclose(mixture.log_prob(x), np.log(sum(parts)))
+    np.testing.assert_allclose(np.sort(mixture.weights), [0.3, 0.7], atol=0.01)
+
+
+def test_sampler_weighs_separated_modes_and_gives_distinct_draws():
+    rng = np.random.default_rng(0)
+
+    def target(t):
+        return np.logaddexp(
+            *(np.log(w) + stats.norm.logpdf(t, m, 0.1).sum(1) for w, m in ((1, -2), (3, 2)))
+        )
+
+    particles = smc.anneal(target, smc.cover(rng.normal(0, 2, (500, 2)), rng), 2000, rng)
+    draws = smc.refresh(target, particles, 4000, rng)
+    assert len(np.unique(draws, axis=0)) == 4000
+    assert np.mean(draws[:, 0] > 0) == pytest.approx(0.75, abs=0.03)
+    assert draws[draws[:, 0] > 0].std() == pytest.approx(0.1, rel=0.06)
+
+
+@pytest.mark.parametrize("curve", [lambda t: t[:, 0] ** 2, lambda t: np.sin(t[:, 0] * t[:, 1])])
+def test_held_out_error_matches_the_error_on_fresh_rows(curve):
+    rng = np.random.default_rng(0)
+    theta, fresh = rng.uniform(-2, 2, (2, 600, 3))
+    y = (curve(theta) + rng.normal(0, 0.1, 600))[:, None]
+    regressor = Regressor(theta, y, 150)
+    fit = regressor.fit(y)
+    error = np.mean((regressor.features.predict(fresh, fit.coefficients)[:, 0] - curve(fresh)) ** 2)
+    assert error < 0.006
+    assert np.mean((y - fit.held_out) ** 2) == pytest.approx(error + 0.01, rel=0.2)
+
+
+def test_likelihood_learns_a_scale_and_a_correlation_that_move():
+    rng = np.random.default_rng(0)
+    theta, noise = rng.uniform(-1, 1, (1500, 2)), rng.standard_normal((1500, 2))
+    rho = 0.9 * theta[:, 1]
+    x = np.column_stack(
+        [np.exp(theta[:, 0]) * noise[:, 0], rho * noise[:, 0] + np.sqrt(1 - rho**2) * noise[:, 1]]
+    )
+    observed, grid = np.array([1.0, 0.8]), rng.uniform(-0.8, 0.8, (50, 2))
+    covariances = [
+        [[np.exp(2 * a), np.exp(a) * 0.9 * b], [np.exp(a) * 0.9 * b, 1]] for a, b in grid
+    ]
+    exact = np.array([stats.multivariate_normal(cov=c).logpdf(observed) for c in covariances])
+    learned = fit_likelihood(theta, x, observed, rng, final=True).evaluate(grid)[0]
+    assert np.median(np.abs(learned - exact)) < 0.15
+
+
+def test_repeats_are_recognised_only_where_they_exist():
+    rng = np.random.default_rng(0)
+    theta = rng.uniform(-3, 3, (500, 5))
+    x = np.array([TASKS["slcp"]().simulator(rng, {"theta": t}) for t in theta])
+    np.testing.assert_array_equal(repeat_layout(theta, x), np.arange(8).reshape(4, 2))
+    assert repeat_layout(theta, theta[:, :4] + rng.normal(size=(500, 4))) is None
+
+
+def test_linear_gaussian_posterior():
+    observed = np.linspace(-0.6, 0.6, 10)
+    draws = bk.calibrate(*TASKS["gaussian_linear"](), observed).sample(4000, key=0)["theta"]
+    np.testing.assert_allclose(draws.mean(axis=0), observed / 2, atol=0.05)
+    np.testing.assert_allclose(draws.std(axis=0), 0.05**0.5, rtol=0.12)
+
+
+def test_small_counts_give_the_conjugate_posterior():
+    exposure, observed = np.array([0.5, 1, 2]), np.array([0, 1, 0])
+    fit = bk.calibrate(
+        {"rate": dist.Gamma(2, 1)}, lambda rng, p: rng.poisson(p["rate"] * exposure), observed
+    )
+    assert (
+        stats.kstest(fit.sample(4000, key=0)["rate"], stats.gamma(3, scale=1 / 4.5).cdf).statistic
+        < 0.08
+    )
+
+
+def test_both_moons_are_found_and_thin():
+    observed = np.array([-0.3, 0.2])
+    a, b = bk.calibrate(*TASKS["two_moons"](), observed).sample(4000, key=0)["theta"].T
+    radius = np.hypot(observed[0] - 0.25 + abs(a + b) / 2**0.5, observed[1] - (b - a) / 2**0.5)
+    assert np.mean(a + b > 0) == pytest.approx(0.5, abs=0.08)
+    assert np.mean(abs(radius - 0.1) < 0.02) == pytest.approx(0.954, abs=0.04)
