@@ -22,6 +22,7 @@ from bayeskme.calibration.study import Solution, Study
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.independence import independence_test
+from bayeskme.discrepancy.locations import WitnessLocations, witness_locations
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.discrepancy.two_sample import two_sample_test
@@ -70,6 +71,7 @@ __all__ = [
     "Solution",
     "Study",
     "TestResult",
+    "WitnessLocations",
     "bayes_filter",
     "bayes_imp",
     "bayes_rule",
@@ -106,4 +108,5 @@ __all__ = [
     "simulation_based_calibration",
     "thin",
     "two_sample_test",
+    "witness_locations",
 ]
