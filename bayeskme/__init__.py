@@ -20,6 +20,10 @@ from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.discrepancy.compare import Comparison, compare
+from bayeskme.discrepancy.conditional import (
+    conditional_independence_test,
+    conditional_two_sample_test,
+)
 from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.independence import independence_test
 from bayeskme.discrepancy.locations import WitnessLocations, witness_locations
@@ -81,7 +85,9 @@ __all__ = [
     "compare",
     "conditional",
     "conditional_embedding_posterior",
+    "conditional_independence_test",
     "conditional_posterior",
+    "conditional_two_sample_test",
     "covariance_operator",
     "density_ratio",
     "embed",
