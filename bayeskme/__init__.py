@@ -29,6 +29,7 @@ from bayeskme.discrepancy.independence import independence_test
 from bayeskme.discrepancy.locations import WitnessLocations, witness_locations
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
+from bayeskme.discrepancy.stein import ksd_squared, stein_test
 from bayeskme.discrepancy.two_sample import two_sample_test
 from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
 from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
@@ -99,6 +100,7 @@ __all__ = [
     "hsic",
     "independence_test",
     "kernels",
+    "ksd_squared",
     "load_runs",
     "methods",
     "minimum_mmd",
@@ -112,6 +114,7 @@ __all__ = [
     "quadrature",
     "shrink",
     "simulation_based_calibration",
+    "stein_test",
     "thin",
     "two_sample_test",
     "witness_locations",
