@@ -59,7 +59,7 @@ def report(trait: str, result: bk.Comparison) -> None:
     lower, upper = result.interval()
     verdict = "yes" if result.p_value <= 0.05 else "no evidence"
     print(f"\nDo Adelie and Chinstrap penguins differ in {trait}?")
-    print(f"  Whether?      {verdict}: p = {result.p_value:.2g}, {len(result.null):,} relabellings")
+    print(f"  Whether?      {verdict}: p = {result.p_value:.2g}, {result.test.resampling}")
     print(f"  By how much?  MMD² {result.mmd_squared:.3f}, 95% interval [{lower:.3f}, {upper:.3f}]")
 
 

@@ -35,3 +35,8 @@ def holds(bounds, truth):
 def assert_rate_at_least(events, rate):
     """Fails one time in a thousand if each independent event has this probability."""
     assert np.sum(events) >= stats.binom.ppf(0.001, len(events), rate), np.mean(events)
+
+
+def assert_level(p_values, level=0.1):
+    """Fails one time in a thousand if the p-values are valid."""
+    assert_rate_at_least(np.array(p_values) > level, 1 - level)

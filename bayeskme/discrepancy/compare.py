@@ -6,9 +6,10 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.discrepancy.design import Design
-from bayeskme.discrepancy.effect import Effect, sum_by_unit
+from bayeskme.discrepancy.effect import Effect, disjoint_parts, sum_by_unit
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
 from bayeskme.discrepancy.result import TestResult
-from bayeskme.discrepancy.two_sample import relabelled_mmd_squared, run_two_sample_test
+from bayeskme.discrepancy.two_sample import run_two_sample_test
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
@@ -18,7 +19,7 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read_samples, read_weights
 from bayeskme.numerics.pooling import pooled_gram
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
-from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.posteriors.witness import Witness
 
@@ -121,7 +122,10 @@ def compare(
     chosen, rows = choose_kernel(kernel, samples, schema), len(samples[0])
     test = run_two_sample_test(samples, schema, design, kernel, False, num_permutations, key)
     pooled = Gram(chosen, namespace(samples).concatenate(samples)).x
-    parts = [np.arange(len(pooled))] if is_traced(pooled, chosen) else _parts(design)
+    whole = len(pooled) <= _EXACT_ROWS or is_traced(pooled, chosen)
+    # Each part needs its share of both samples.
+    count = min(-(-len(pooled) // _PART_ROWS), design.overlap.diagonal().min() // 64)
+    parts = disjoint_parts(design.unit, 1 if whole else count)
     effects, values = zip(
         *(_measure(chosen, pooled[part], design.take(part)) for part in parts), strict=True
     )
@@ -135,16 +139,6 @@ def compare(
     return Comparison(
         test, Effect.average(effects), witness, (scores[:rows], scores[rows:]), len(parts)
     )
-
-
-def _parts(design: Design) -> list[np.ndarray]:
-    """Disjoint sets of rows that keep units whole, each with its share of both samples."""
-    rows = len(design.unit)
-    count = min(-(-rows // _PART_ROWS), design.overlap.diagonal().min() // 64)
-    if rows <= _EXACT_ROWS or count < 2:
-        return [np.arange(rows)]
-    part = (generator(0).permutation(design.unit.max() + 1) % count)[design.unit]
-    return np.split(np.argsort(part, kind="stable"), np.bincount(part).cumsum()[:-1])
 
 
 def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Array]:

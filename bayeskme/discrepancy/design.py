@@ -8,10 +8,12 @@ import numpy as np
 
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read_groups
+from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.randomness import generator
 
 MAX_PIECES = 512  # beyond this, pieces are resampled in batches
 _SLOTS = 256
+_WITHIN = "rows within groups"
 
 
 def read_units(groups: Any, rows: int, name: str = "groups") -> np.ndarray:
@@ -71,7 +73,7 @@ class Design(NamedTuple):
                 raise ValueError(
                     "No label in `groups` is in two samples, so no rows can trade places."
                 )
-            return Design(sample, rows, labels, "rows within groups")
+            return Design(sample, rows, labels, _WITHIN)
         design = Design(
             sample,
             labels,
@@ -86,9 +88,19 @@ class Design(NamedTuple):
         return design
 
     @property
+    def within(self) -> bool:
+        """Whether single rows trade places within their groups."""
+        return self.pieces == _WITHIN
+
+    @property
+    def presence(self) -> np.ndarray:
+        """For each unit, which samples it is in."""
+        return _presence(self.unit, self.sample)
+
+    @property
     def overlap(self) -> np.ndarray:
         """For each pair of samples, how many units are in both."""
-        presence = _presence(self.unit, self.sample).astype(float)
+        presence = self.presence.astype(float)
         return (presence.T @ presence).astype(int)
 
     @property
@@ -142,17 +154,6 @@ def _presence(labels: np.ndarray, sample: np.ndarray) -> np.ndarray:
     presence = np.zeros((labels.max() + 1, sample.max() + 1), dtype=bool)
     presence[labels, sample] = True
     return presence
-
-
-def ranks_within(cells: np.ndarray) -> np.ndarray:
-    """For each entry, how many earlier ones are in the same cell."""
-    order, counts = (
-        np.argsort(cells.astype(np.min_scalar_type(cells.max())), kind="stable"),
-        np.bincount(cells),
-    )
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(cells)) - np.repeat(counts.cumsum() - counts, counts)
-    return ranks
 
 
 def _deal_freely(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:

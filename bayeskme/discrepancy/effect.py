@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.numerics import checks
+from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.randomness import generator
 from bayeskme.posteriors.bands import Spread, pointwise_critical, student_critical
 
 
@@ -59,6 +61,11 @@ class Effect(NamedTuple):
         skewed = xp.maximum((pointwise_critical((1 + prob) / 2) ** 2 - 1) / 2**0.5, critical)
         lower, upper = solve(below, skewed * self.noise, -1), solve(above, critical * self.noise, 1)
         return xp.where(lower > 0, lower, xp.minimum(self.estimate, 0))[()], upper
+
+
+def disjoint_parts(units: np.ndarray, count: int) -> list[np.ndarray]:
+    """The rows of `count` random sets of whole units, for `Effect.average`; all if below 2."""
+    return cell_members((generator(0).permutation(units.max() + 1) % max(count, 1))[units])
 
 
 def sum_by_unit(values: Array, units: np.ndarray) -> Array:

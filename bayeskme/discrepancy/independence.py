@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.discrepancy.design import ranks_within, read_units
-from bayeskme.discrepancy.effect import Effect
+from bayeskme.discrepancy.design import read_units
+from bayeskme.discrepancy.effect import Effect, disjoint_parts
 from bayeskme.discrepancy.features import (
     Features,
     flipped_norms,
@@ -16,6 +16,7 @@ from bayeskme.discrepancy.features import (
 from bayeskme.discrepancy.hsic import Variable, hsic_effect, read_variables
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics import checks
+from bayeskme.numerics.partition import centre_within, ranks_within
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.resampling import Resamples, relabellings
@@ -23,6 +24,7 @@ from bayeskme.numerics.resampling import Resamples, relabellings
 _BATCHES = 24
 _DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
 _EFFECT_ROWS = 10_000  # beyond this, the effect is a mean over disjoint sets of rows
+_PART_ROWS = 2048
 
 
 class IndependenceResult(TestResult):
@@ -79,6 +81,11 @@ def independence_test(
     if len(sizes) < 2:
         raise ValueError("`groups` names a single unit, but a test needs at least 2.")
     first, second = map(Features.of, variables)
+    if within_groups:  # dependence between the groups could mask that within them
+        first, second = (
+            f._replace(values=centre_within(f.values, strata).astype(f.values.dtype))
+            for f in (first, second)
+        )
     what = "rows within groups" if within_groups else "rows" if groups is None else "whole groups"
     if np.ptp(sizes):
         statistics, resamples = flipped_norms(first, second, units, count, key)
@@ -160,11 +167,11 @@ def _deal(strata: np.ndarray) -> np.ndarray | None:
 def _effect(variables: tuple[Variable, Variable], units: np.ndarray) -> Effect:
     (x, _, _), (y, _, _) = variables
     kernels, size = (variables[0].kernel(), variables[1].kernel()), int(units.max()) + 1
-    if len(x) <= _EFFECT_ROWS or size < 8 or is_traced(x, y, kernels):
-        return hsic_effect(kernels, x, y, units)
-    parts, shuffled = min(-(-len(x) // 2048), size // 4), generator(0).permutation(size)[units]
-    part = shuffled % parts
-    members = np.split(np.argsort(part, kind="stable"), np.bincount(part).cumsum()[:-1])
+    whole = len(x) <= _EFFECT_ROWS or is_traced(x, y, kernels)
+    parts = disjoint_parts(units, 1 if whole else min(-(-len(x) // _PART_ROWS), size // 4))
     return Effect.average(
-        [hsic_effect(kernels, x[rows], y[rows], shuffled[rows] // parts) for rows in members]
+        [
+            hsic_effect(kernels, x[rows], y[rows], np.unique(units[rows], return_inverse=True)[1])
+            for rows in parts
+        ]
     )

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
 from bayeskme.discrepancy.result import Moments, TestResult, conclude
 from bayeskme.kernels.families import Ladder, Listed
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read_samples
 from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
-from bayeskme.numerics.precision import Array, in_float64, is_traced, matmul, namespace, safe_divide
+from bayeskme.numerics.precision import Array, in_float64, is_traced, namespace, safe_divide
 from bayeskme.numerics.randomness import Key
-from bayeskme.numerics.resampling import Resamples, relabellings
+from bayeskme.numerics.resampling import relabellings
 from bayeskme.numerics.robust import standardize
 
 _EXACT_VALUES = 2e9  # kernel values; past this, the statistic uses landmarks
@@ -85,7 +86,8 @@ def run_two_sample_test(
         if exact and design.pieces == "rows" and len(family) > 1
         else None
     )
-    name = "unbiased MMD²" if len(family) == 1 else "MMDAgg" if aggregate else "MMD-FUSE"
+    single = "within-group MMD²" if design.within else "unbiased MMD²"
+    name = single if len(family) == 1 else "MMDAgg" if aggregate else "MMD-FUSE"
     return conclude(
         statistics,
         rounding,
@@ -98,51 +100,6 @@ def run_two_sample_test(
         moments=moments,
         aggregate=aggregate,
     )
-
-
-def relabelled_mmd_squared(
-    gram: Array, design: Design, slots: Slots, resamples: Resamples, dtype: Any
-) -> tuple[Array, Array]:
-    """Each kernel's unbiased MMD² under each relabelling, and a bound on its rounding error.
-
-    With more than two samples it is a weighted mean of each one's MMD² to the rest.
-    """
-    xp, overlap, total = namespace(gram, resamples.columns), design.overlap * 1.0, slots.mass.sum()
-    sizes, pairs = overlap.diagonal(), total**2 - overlap.sum()
-    level = gram.sum(axis=(1, 2))[:, None] / pairs
-    # Taking out the mean value and centring the labels keeps the sums small, so float32 will do.
-    centred = gram - level[..., None] * np.outer(slots.mass, slots.mass)
-    fast = np.float32 if len(slots.mass) > 64 else centred.dtype
-    own, matrix = (
-        xp.asarray(-level * overlap.sum()),
-        centred.astype(fast).reshape(-1, len(slots.mass)),
-    )
-    importance = (sizes * (total - sizes))[: 1 if len(sizes) == 2 else None]
-    statistics = 0.0
-    for c, weight in enumerate(importance / importance.sum()):
-        n, share = sizes[c], sizes[c] / total
-        labels = (resamples.columns == c) - share
-        short = labels.astype(fast)
-        quadratic = xp.einsum(
-            "ksb,sb->kb", matmul(matrix, short).reshape(len(gram), *labels.shape), short
-        )
-        observed = (centred @ labels[:, 0] @ labels[:, 0])[:, None]
-        quadratic = xp.concatenate([observed, quadratic[:, 1:]], axis=1)
-        linear = centred.sum(axis=2) @ labels
-        inside = quadratic + 2 * share * linear + share**2 * own
-        outside = quadratic - 2 * (1 - share) * linear + (1 - share) ** 2 * own
-        shared = overlap[c].sum() - n
-        terms = (
-            (inside, n**2, n, 1),
-            (outside, (total - n) ** 2, overlap.sum() - n - 2 * shared, 1),
-            ((own - inside - outside) / 2, n * (total - n), shared, -2),
-        )
-        statistics += weight * sum(
-            sign * (sum_ + level * out) / (all_ - out) for sum_, all_, out, sign in terms
-        )
-    coarse = max(xp.finfo(fast).eps, xp.finfo(dtype).eps) * 8 / sizes.min()
-    magnitude = xp.abs(gram / np.outer(slots.mass, slots.mass)).max(axis=(1, 2))
-    return statistics, magnitude * (coarse + 50 * xp.finfo(gram.dtype).eps / total**0.5)
 
 
 def _prepare(

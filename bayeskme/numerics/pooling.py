@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bayeskme.numerics import checks
+from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
 
@@ -61,9 +62,8 @@ def pooled_sections(
     family: Family, z: Array, x: Array, weights: np.ndarray, slots: np.ndarray
 ) -> np.ndarray:
     """Σ weights[i] k(z, x[i]) over each slot: `(kernels, len(z), S)`. Linear in the rows of x."""
-    order = np.argsort(slots.astype(np.int16), kind="stable")
     sums = []
-    for rows in np.split(order, np.bincount(slots).cumsum()[:-1]):
+    for rows in cell_members(slots):
         tiling = Tiling(family, (z,), (x[rows], weights[rows]), numpy_safe=family.numpy_safe)
         sums.append(tiling.fold_rows(_add_sums, lambda size: np.zeros((size, len(family)))))
     return np.transpose(sums, (2, 1, 0))

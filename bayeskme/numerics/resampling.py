@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key, draw
 
@@ -22,8 +23,7 @@ class Resamples(NamedTuple):
 
 def relabellings(labels: np.ndarray, strata: np.ndarray, count: int, key: Key) -> Resamples:
     """The labels, shuffled within each stratum `count` times."""
-    order = np.argsort(strata, kind="stable")
-    cells = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
+    cells = cell_members(np.unique(strata, return_inverse=True)[1])
     cells = [cell for cell in cells if np.ptp(labels[cell])]
     possible = 1
     for cell in cells:

@@ -22,7 +22,7 @@ def test_few_splits_are_enumerated(rng):
     statistics = np.array([mmd_squared(pooled[s], np.delete(pooled, s)) for s in subsets])
     result = bk.compare(pooled[:3], pooled[3:], kernel=K)
     close(result.mmd_squared, statistics[0])
-    close(np.sort(result.null), np.sort(statistics[1:]))
+    close(np.sort(result.test.null), np.sort(statistics[1:]))
     close(result.p_value, np.mean(statistics >= statistics[0]))
 
 
@@ -55,7 +55,7 @@ def test_matched_pairs_swap_within_pairs(rng):
     paired = bk.compare(x, y[::-1], kernel=K, groups=(names, names[::-1]))
     terms = gaussian(x) + gaussian(y) - gaussian(x, y) - gaussian(y, x)
     close(paired.mmd_squared, terms[~np.eye(6, dtype=bool)].mean())
-    assert len(paired.null) == 2**6 - 1
+    assert len(paired.test.null) == 2**6 - 1
     close(paired.witness.variance(Z), (gaussian(Z, x) - gaussian(Z, y)).var(axis=1) / 7)
 
 

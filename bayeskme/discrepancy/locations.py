@@ -1,0 +1,205 @@
+"""Where do two samples differ most?"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.discrepancy.design import Design
+from bayeskme.discrepancy.location_search import search_locations
+from bayeskme.interop.plots import axes, plain
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.families import Listed
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read_samples
+from bayeskme.numerics.partition import ranks_within
+from bayeskme.numerics.pooling import pooled_sections
+from bayeskme.numerics.precision import is_traced
+from bayeskme.numerics.randomness import Key, generator, subset
+from bayeskme.numerics.resampling import p_value, relabellings
+from bayeskme.numerics.robust import standardize
+
+_SCALES = (1.0, 0.5, 0.25, 0.125, 0.0625)  # multiples of the default lengthscale
+_SHOWN_COLUMNS = 4
+_SHOWN_ROWS = 500
+
+
+class WitnessLocations(eqx.Module):
+    """The result of `witness_locations`: one entry per location, the clearest first.
+
+    Attributes:
+        p_values: Adjusted, so that the chance of any false finding is at most the level.
+        shares: The mean kernel value at each location, in x and in y: `(locations, 2)`. Under
+            the default kernel it is a smoothed share of the sample that lies nearby.
+        kernel: The chosen kernel. Its lengthscale says how far "nearby" reaches.
+        points: The locations as a matrix, with codes for categories.
+        samples: Some rows of x and of y, for the plot.
+    """
+
+    p_values: np.ndarray
+    shares: np.ndarray
+    kernel: Kernel
+    points: np.ndarray
+    samples: tuple[np.ndarray, ...]
+    schema: Schema = eqx.field(static=True)
+
+    @property
+    def locations(self) -> dict[Hashable, np.ndarray]:
+        """The locations by column, in the data's own units and categories."""
+        return self.schema.decode(self.points)
+
+    @property
+    def differences(self) -> np.ndarray:
+        """The witness at each location, on the held-out half: positive where x has more mass."""
+        return self.shares[:, 0] - self.shares[:, 1]
+
+    @property
+    def p_value(self) -> float:
+        """The p-value for any difference at all."""
+        return self.p_values.min()
+
+    def plot(self, ax: Any = None) -> Any:
+        """Mark the locations on one or two numeric columns; otherwise draw their shares."""
+        ax = axes(ax)
+        if self.schema.width > 2 or self.schema.categorical.any():
+            self._plot_shares(ax)
+        else:
+            self._plot_on_data(ax)
+        ax.legend()
+        return ax
+
+    def _plot_shares(self, ax: Any) -> None:
+        at = np.arange(len(self.points))
+        for offset, name, shares in zip((-0.2, 0.2), "xy", self.shares.T, strict=True):
+            ax.barh(at + offset, shares, 0.4, label=name)
+        labels = zip(self._descriptions(), self.p_values, strict=True)
+        ax.set_yticks(at, [plain("\n".join([*terms, f"p = {p:.2g}"])) for terms, p in labels])
+        ax.set(xlabel="share nearby (mean kernel value)", ylim=(len(at) - 0.5, -0.5))
+
+    def _plot_on_data(self, ax: Any) -> None:
+        flat, pooled = self.schema.width == 1, np.concatenate([*self.samples, self.points])
+        low, high = np.quantile(pooled, [0.005, 0.995], axis=0, method="nearest")
+        low, high = np.minimum(low, self.points.min(0)), np.maximum(high, self.points.max(0))
+        for name, rows in zip("xy", self.samples, strict=True):
+            rows = rows[((low <= rows) & (rows <= high)).all(axis=1)]
+            if flat:
+                weights = np.full(len(rows), 1 / max(len(rows), 1))
+                ax.hist(
+                    rows[:, 0], 30, range=(low[0], high[0]), weights=weights, alpha=0.4, label=name
+                )
+            else:
+                ax.scatter(*rows.T, s=8, alpha=0.4, linewidths=0, label=name)
+        for i, (point, side, p) in enumerate(
+            zip(self.points, self._sides(), self.p_values, strict=True)
+        ):
+            at = (point[0], ax.get_ylim()[1] * (0.75 - 0.2 * (i % 4))) if flat else tuple(point)
+            ax.plot(*at, "o", color="k", markerfacecolor="k" if p <= 0.05 else "w")
+            ax.annotate(
+                f"more {side}, p = {p:.2g}", at, (0, 6), textcoords="offset points", ha="center"
+            )
+        labels = [*map(plain, self.schema.labels), "share of rows"]
+        ax.set(xlabel=labels[0], ylabel=labels[1])
+
+    def _sides(self) -> list[str]:
+        return ["x" if d > 0 else "y" if d < 0 else "-" for d in self.differences]
+
+    def _descriptions(self) -> list[list[str]]:
+        """Each location in words, by the columns in which it is least typical."""
+        rows = np.concatenate([self.points, *self.samples])
+        unusual = np.abs(standardize(rows).values[: len(self.points)])
+        unusual = np.where(self.schema.categorical, 1.0, unusual)
+        columns = [
+            [f"{label} = {value if levels else format(value, '.5g')}" for value in values]
+            for label, levels, values in zip(
+                self.schema.labels, self.schema.levels, self.locations.values(), strict=True
+            )
+        ]
+        shown = np.sort(np.argsort(-unusual, axis=1)[:, :_SHOWN_COLUMNS], axis=1)
+        more = ["..."] * (self.schema.width > _SHOWN_COLUMNS)
+        return [[columns[j][i] for j in chosen] + more for i, chosen in enumerate(shown)]
+
+    def __repr__(self) -> str:
+        table = zip(self.p_values, self._sides(), self.shares, self._descriptions(), strict=True)
+        return "\n  ".join(
+            [
+                "Where x and y differ most (found on one half, tested on the other)",
+                "adjusted p  more in  share of x  share of y  near",
+                *(
+                    f"{p:<12.3g}{side:<9}{x:<12.3g}{y:<12.3g}{', '.join(terms)}"
+                    for p, side, (x, y), terms in table
+                ),
+                f"kernel  {self.kernel}",
+            ]
+        )
+
+
+def witness_locations(
+    x: Any,
+    y: Any,
+    *,
+    num_locations: int = 3,
+    kernel: Kernel | None = None,
+    groups: Any = None,
+    num_permutations: int = 1999,
+    key: Key = 0,
+) -> WitnessLocations:
+    """Find the few places where two samples differ most, and test each on held-out rows.
+
+    Args:
+        x: The first sample.
+        y: The second, with the same columns.
+        num_locations: Fewer are returned if the data has no more distinct places.
+        kernel: None also searches the lengthscale, free of units.
+        groups: A pair of label arrays or a block length, as in `two_sample_test`.
+        num_permutations: All are used if there are fewer.
+        key: Seeds the split into halves, and the permutations.
+    """
+    count = checks.count(num_locations, "num_locations")
+    permutations = checks.count(num_permutations, "num_permutations")
+    samples, schema = read_samples({"x": x, "y": y})
+    if is_traced(samples, kernel):
+        raise TypeError("`witness_locations` needs concrete data. Call it outside `jit`.")
+    design = Design.read([len(sample) for sample in samples], ["x", "y"], groups)
+    rows, (found, held) = np.concatenate(samples), _halves(design, key)
+    scales = _SCALES if kernel is None else _SCALES[:1]
+    kernels = [choose_kernel(kernel, [rows], schema, scale=scale) for scale in scales]
+    chosen, points = search_locations(
+        kernels, rows[found], design.take(found), ~schema.categorical, count
+    )
+    shares, scores = _relabelled_scores(
+        chosen, points, rows[held], design.take(held), permutations, key
+    )
+    # Each location is ranked against the strongest of all of them (Westfall and Young, 1993).
+    p_values = np.array([p_value(np.r_[s, scores[:, 1:].max(axis=0)], 1e-6) for s in scores[:, 0]])
+    order = np.argsort(-scores[:, 0].round(6), kind="stable")
+    shown = tuple(sample[subset(len(sample), _SHOWN_ROWS)] for sample in samples)
+    return WitnessLocations(p_values[order], shares[order], chosen, points[order], shown, schema)
+
+
+def _halves(design: Design, key: Key) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of two random halves of the units of x alone, of y alone, and of both."""
+    for name, units in zip("xy", design.overlap.diagonal(), strict=True):
+        if units < 4:
+            raise ValueError(
+                f"`{name}` has {units} independent rows or groups, but splitting it needs at "
+                "least 4. Use `compare`, which does not split."
+            )
+    kinds = design.presence @ np.array([1, 2])
+    order = generator(key, 1).permutation(len(kinds))
+    first = (ranks_within(kinds[order]) < np.bincount(kinds)[kinds[order]] // 2)[order.argsort()]
+    return np.flatnonzero(first[design.unit]), np.flatnonzero(~first[design.unit])
+
+
+def _relabelled_scores(
+    kernel: Kernel, points: np.ndarray, rows: np.ndarray, design: Design, count: int, key: Key
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's share at each point, and their gap's absolute z-score in each relabelling."""
+    slots, sizes = design.slots(), design.overlap.diagonal()
+    sums = pooled_sections(Listed((kernel,)), points, rows, design.row_weights, slots.of_row)[0]
+    labels = relabellings(slots.sample, slots.stratum, count, key).columns
+    x, y = (sums @ (labels == sample) / size for sample, size in enumerate(sizes))
+    gaps = x - y - (x - y).mean(axis=1, keepdims=True)
+    noise = gaps.std(axis=1) + 1e-8 * np.abs(x).max(axis=1) + 1e-300
+    return np.column_stack([x[:, 0], y[:, 0]]), np.abs(gaps) / noise[:, None]

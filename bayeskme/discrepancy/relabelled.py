@@ -1,0 +1,91 @@
+"""MMD² under every relabelling of the slots, from the slots' Gram matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.discrepancy.design import Design, Slots
+from bayeskme.numerics.partition import centre_within
+from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.resampling import Resamples
+
+_FLOAT64_SLOTS = 64  # with more, the resamples' products are taken in float32
+
+
+def relabelled_mmd_squared(
+    gram: Array, design: Design, slots: Slots, resamples: Resamples, dtype: Any
+) -> tuple[Array, Array]:
+    """Each kernel's unbiased MMD² under each relabelling, and a bound on its rounding error.
+
+    With more than two samples it is a weighted mean of each one's MMD² to the rest. `dtype` is
+    that of the rows behind `gram`.
+    """
+    overlap, total = design.overlap * 1.0, slots.mass.sum()
+    sizes, pairs = overlap.diagonal(), np.outer(slots.mass, slots.mass)
+    # MMD² ignores a constant, and without it the sums are small enough for float32.
+    level = gram.sum(axis=(1, 2))[:, None] / (total**2 - overlap.sum())
+    centred = gram - level[..., None] * pairs
+    importance = (sizes * (total - sizes))[: 1 if len(sizes) == 2 else None]
+    statistics = 0.0
+    for sample, weight in enumerate(importance / importance.sum()):
+        member = resamples.columns == sample
+        statistics += weight * (
+            _like_with_like(centred, member, slots)
+            if design.within
+            else _against_rest(centred, level, member, overlap, sample)
+        )
+    xp = namespace(gram)
+    coarse = max(xp.finfo(_product_type(gram)).eps, xp.finfo(dtype).eps) * 8 / sizes.min()
+    fine = 50 * xp.finfo(gram.dtype).eps / total**0.5
+    return statistics, xp.abs(gram / pairs).max(axis=(1, 2)) * (coarse + fine)
+
+
+def _against_rest(
+    centred: Array, level: Array, member: Array, overlap: np.ndarray, sample: int
+) -> Array:
+    """The unbiased MMD² between the slots that are members and all the others."""
+    total, size = overlap.trace(), overlap[sample, sample]
+    rest, share = total - size, size / total
+    # Sums of kernel values, expanded around labels that are centred and so cancel less.
+    labels = member - share
+    quadratic, linear = _quadratic_forms(centred, labels), centred.sum(axis=2) @ labels
+    whole = -level * overlap.sum()
+    inside = quadratic + 2 * share * linear + share**2 * whole
+    outside = quadratic - 2 * (1 - share) * linear + (1 - share) ** 2 * whole
+    across = (whole - inside - outside) / 2
+
+    def mean(centred_sum: Array, pairs: float, left_out: float) -> Array:
+        """Pairs from one unit are 0 in the Gram matrix, so centring has made them `-level`."""
+        return (centred_sum + level * left_out) / (pairs - left_out)
+
+    matched = overlap[sample].sum() - size
+    return (
+        mean(inside, size**2, size)
+        + mean(outside, rest**2, overlap.sum() - size - 2 * matched)
+        - 2 * mean(across, size * rest, matched)
+    )
+
+
+def _like_with_like(centred: Array, member: Array, slots: Slots) -> Array:
+    """The squared norm of a weighted mean of each stratum's own difference of embeddings.
+
+    The plain MMD² would count differences between strata, which can mask those within them.
+    """
+    labels = centre_within(member * 1.0, slots.stratum)
+    weight = slots.mass @ labels[:, 0] ** 2
+    return _quadratic_forms(centred, labels) / namespace(weight).maximum(weight, 0.5) ** 2
+
+
+def _quadratic_forms(gram: Array, labels: Array) -> Array:
+    """lᵀ G l for each kernel and column of labels; the observed column in full precision."""
+    xp, fast = namespace(gram, labels), _product_type(gram)
+    short, diagonal = labels[:, 1:].astype(fast), xp.diagonal(gram, axis1=1, axis2=2)
+    # The diagonal's terms share a sign, so in float32 their rounding errors would add up.
+    hollow = xp.where(np.eye(len(labels), dtype=bool), 0, gram.astype(fast))
+    products = matmul(hollow.reshape(-1, len(labels)), short).reshape(len(gram), *short.shape)
+    resampled = xp.einsum("ksb,sb->kb", products, short) + diagonal @ labels[:, 1:] ** 2
+    return xp.column_stack([gram @ labels[:, 0] @ labels[:, 0], resampled])
+
+
+def _product_type(gram: Array) -> Any:
+    return np.float32 if gram.shape[-1] > _FLOAT64_SLOTS else gram.dtype
