@@ -1,0 +1,153 @@
+"""Are two variables independent given a third? Do two samples share a conditional distribution?"""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.discrepancy.design import Design, read_units
+from bayeskme.discrepancy.features import Features, flipped_norms, pair_names, rounding_error
+from bayeskme.discrepancy.hsic import Variable, read_variables
+from bayeskme.discrepancy.independence import _permuted_norms
+from bayeskme.discrepancy.residuals import inflation, residualize, softened
+from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read, read_samples, same_length
+from bayeskme.numerics.precision import is_traced
+from bayeskme.numerics.randomness import Key
+
+_LEAST_ROWS = 20  # for a regression
+_ROWS_PER_VALUE = 10  # numbers that repeat this often serve as categories
+_MODULATED = 4  # features of x that are multiplied by those of z
+_MODULATORS = {0.7: 8}
+
+
+def conditional_independence_test(
+    x: Any,
+    y: Any,
+    z: Any,
+    *,
+    kernel: Any = None,
+    num_permutations: int = 1999,
+    groups: Any = None,
+    key: Key = 0,
+) -> TestResult:
+    """Test whether `x` and `y` are independent once `z` is known.
+
+    The level is exact if z is categorical and rows are independent. Otherwise it is approximate,
+    and needs enough rows to learn how x or y depends on z.
+
+    Args:
+        x: One variable.
+        y: The other, row for row.
+        z: What to condition on, row for row.
+        kernel: One kernel for x and y, or a pair. None fuses several lengthscales, free of units.
+            The kernel on z is always tuned.
+        num_permutations: The number of resamples.
+        groups: A label per row for the independent units, or the length of consecutive blocks.
+        key: Seeds the resampling.
+    """
+    first, second = read_variables(x, y, kernel)
+    given = Variable(*read(z, "z"), None)
+    same_length("z", len(given.rows), len(first.rows))
+    units = None if groups is None else read_units(groups, len(first.rows))
+    hypothesis = "x and y are independent given z"
+    return _test(first, second, given, "z", units, num_permutations, key, hypothesis)
+
+
+def conditional_two_sample_test(
+    x1: Any,
+    y1: Any,
+    x2: Any,
+    y2: Any,
+    *,
+    kernel: Any = None,
+    num_permutations: int = 1999,
+    groups: Any = None,
+    key: Key = 0,
+) -> TestResult:
+    """Test whether y given x is distributed alike in two samples, whose x may differ.
+
+    This is the independence of y and the sample's label, given x. Only values of x that both
+    samples reach carry evidence.
+
+    Args:
+        x1: The first sample's covariates.
+        y1: Its outcomes, row for row.
+        x2: The second sample's covariates, with the same columns as `x1`.
+        y2: Its outcomes, with the same columns as `y1`.
+        kernel: A kernel for y. None fuses several lengthscales, free of units.
+        num_permutations: The number of resamples.
+        groups: A pair of labels for the independent units, or the length of consecutive blocks.
+        key: Seeds the resampling.
+    """
+    xs, x_schema = read_samples({"x1": x1, "x2": x2})
+    ys, y_schema = read_samples({"y1": y1, "y2": y2})
+    for name, x, y in zip(("y1", "y2"), xs, ys, strict=True):
+        same_length(name, len(y), len(x))
+    _require_concrete(xs, ys)
+    design = Design.read([len(x) for x in xs], ("x1", "x2"), groups)
+    label = Variable(design.sample[:, None] * 1.0, Schema(("sample",), ((1, 2),)), None)
+    outcome = Variable(np.concatenate(ys), y_schema, kernel)
+    given = Variable(np.concatenate(xs), x_schema, None)
+    units = None if groups is None else design.unit
+    hypothesis = "y given x has the same distribution in both samples"
+    return _test(label, outcome, given, "x", units, num_permutations, key, hypothesis)
+
+
+def _test(
+    x: Variable,
+    y: Variable,
+    z: Variable,
+    name: str,
+    units: np.ndarray | None,
+    count: int,
+    key: Key,
+    hypothesis: str,
+) -> TestResult:
+    _require_concrete(x.rows, y.rows, z.rows, x.given, y.given)
+    n, count = len(z.rows), checks.count(count, "num_permutations")
+    if units is not None and not units.any():
+        raise ValueError("`groups` names a single unit, but a test needs at least 2.")
+    strata = np.unique(z.rows, axis=0, return_inverse=True)[1].ravel()
+    values = strata.max() + 1
+    discrete = values < n if z.schema.categorical.all() else values * _ROWS_PER_VALUE <= n
+    exact = discrete and units is None
+    if not discrete:
+        checks.enough_rows(n, name, _LEAST_ROWS, "a conditional test")
+    z = z._replace(rows=softened(z))
+    left, right = residualize(x, y, z, strata if discrete else None)
+    first, second = _modulated(left.features, z, name), right.features
+    if exact:
+        rows = np.arange(n)[:, None]
+        statistics, resamples, batched = _permuted_norms(first, second, rows, strata, count, key)
+        resampling = f"permutations of {'random batches of ' * batched}rows with equal {name}"
+    else:
+        resampling = f"sign flips of {'rows' if units is None else 'whole groups'}"
+        units = np.arange(n) if units is None else units
+        statistics, resamples = flipped_norms(first, second, units, count, key)
+        statistics[:, 1:] *= inflation(left, right, units)
+    ranks = f"{first.values.shape[1]} and {second.values.shape[1]}"
+    return conclude(
+        statistics,
+        rounding_error(statistics, first),
+        hypothesis=hypothesis,
+        method=f"fused HSIC of {ranks} principal features, less what {name} explains",
+        resampling=resampling,
+        exhaustive=resamples.exhaustive,
+        kernels=pair_names(first, second),
+    )
+
+
+def _modulated(features: Features, z: Variable, name: str) -> Features:
+    """Add products with features of z, for a dependence whose sign changes with z."""
+    leading = features.values[:, features.members[0] > 0][:, -_MODULATED:]
+    products = leading[:, :, None] * Features.of(z, _MODULATORS).values[:, None]
+    values = np.hstack([features.values, products.reshape(len(leading), -1)])
+    members = np.pad(features.members, ((0, 1), (0, products[0].size)))
+    members[-1, features.values.shape[1] :] = 1
+    return Features(values, members, [*features.names, f"{features.names[0]} varying in {name}"])
+
+
+def _require_concrete(*values: Any) -> None:
+    if is_traced(values):
+        raise TypeError("A conditional test tunes itself on the data: run it outside `jit`.")

@@ -1,0 +1,158 @@
+"""Do these draws follow this density, known only up to a constant?"""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.discrepancy.design import read_units
+from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.discrepancy.scores import Scored, read_scored
+from bayeskme.discrepancy.stein_kernel import SteinKernels
+from bayeskme.numerics import checks
+from bayeskme.numerics.pooling import pooled_gram
+from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.resampling import sign_flips
+from bayeskme.numerics.robust import standardize
+
+_MULTIPLES = (2.0, 0.8, 0.3)  # of the median distance
+_EXACT_ROWS = 5_000  # past this, the statistic uses landmarks
+_LEAST_ROWS = 20
+_LEAST_BLOCKS = 12
+_MAX_SLOTS = 256
+_BLOCK_TIMES = 5  # autocorrelation times in a block
+
+
+def ksd_squared(
+    draws: Any,
+    target: Any,
+    *,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    kernel: Any = None,
+    unbiased: bool = True,
+) -> float:
+    """The squared kernel Stein discrepancy of the draws from the target, over all pairs.
+
+    The arguments are those of `stein_test`; the default kernel is the inverse multiquadric at the
+    median distance. The estimate is unbiased only for independent draws, and can be negative.
+    """
+    scored = read_scored(draws, target, model_args, model_kwargs)
+    n = len(scored.points)
+    checks.enough_rows(n, "draws", 1 + unbiased, "this estimate of the Stein discrepancy")
+    family, rows, _ = SteinKernels.of(scored, kernel, (1.0,))
+    apart = pooled_gram(family, rows, np.ones(n), np.zeros(n, dtype=int), np.arange(n)).sum()
+    return float(
+        apart / (n * (n - 1)) if unbiased else (apart + family.diagonal(rows).sum()) / n**2
+    )
+
+
+def stein_test(
+    draws: Any,
+    target: Any,
+    *,
+    model_args: Sequence[Any] = (),
+    model_kwargs: Mapping[str, Any] | None = None,
+    kernel: Any = None,
+    num_permutations: int = 1999,
+    groups: Any = None,
+    key: Key = 0,
+) -> TestResult:
+    """Test whether the draws follow the target. They may be autocorrelated.
+
+    Args:
+        draws: An array, a frame, a dict of arrays or ArviZ output, with or without a leading axis
+            of chains. Keep them in the order in which they were drawn.
+        target: A NumPyro model or distribution, tested in unconstrained space; or a JAX function
+            from one draw to its log density, smooth on all real numbers.
+        model_args: The model's arguments, observed data included.
+        model_kwargs: Its keyword arguments.
+        kernel: An `InverseMultiquadric` or a `Gaussian`. None fuses three inverse multiquadrics,
+            free of units.
+        num_permutations: The number of sign flips.
+        groups: A label per draw for the independent units, or the length of consecutive blocks.
+            None chooses the length from the autocorrelation.
+        key: Seeds the sign flips.
+    """
+    count = checks.count(num_permutations, "num_permutations")
+    scored = read_scored(draws, target, model_args, model_kwargs)
+    return run_stein_test(scored, kernel, groups, count, key)
+
+
+def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Key) -> TestResult:
+    """`stein_test` for draws whose scores are known."""
+    n = len(scored.points)
+    checks.enough_rows(n, "draws", _LEAST_ROWS, "a Stein test")
+    family, rows, names = SteinKernels.of(scored, kernel, _MULTIPLES)
+    blocks = _Blocks.choose(rows) if groups is None else _Blocks.read(groups, n)
+    slots, exact = blocks.slots, n <= _EXACT_ROWS
+    gram = (
+        pooled_gram(family, rows, np.ones(n), slots, slots)
+        if exact
+        else family.landmark_gram(rows, slots)
+    )
+    sizes = np.bincount(slots).astype(float)
+    apart = np.abs(np.subtract.outer(*[np.arange(len(sizes))] * 2)) > blocks.reach
+    gram = gram * apart / (sizes @ apart @ sizes)
+    signs = sign_flips(len(sizes), count, key)
+    statistics = (gram @ signs.columns * signs.columns).sum(axis=1)
+    statistics[:, 1:] /= blocks.share
+    return conclude(
+        statistics,
+        30 * np.finfo(float).eps * np.abs(gram).sum(axis=(1, 2)),
+        hypothesis="the draws follow the target",
+        method=f"{'fused ' * (len(family) > 1)}KSD²{' on landmarks' * (not exact)}",
+        resampling=f"sign flips of {blocks.description}",
+        exhaustive=signs.exhaustive,
+        kernels=names,
+    )
+
+
+class _Blocks(NamedTuple):
+    """Each draw's slot. Slots at most `reach` apart may be dependent, so their pairs are dropped."""
+
+    slots: np.ndarray
+    reach: int
+    share: float  # of the long-run variance that lies within slots, and so is seen by flips
+    description: str
+
+    @staticmethod
+    def choose(rows: np.ndarray) -> "_Blocks":
+        n, time = len(rows), autocorrelation_time(rows)
+        memory = time - 1 / time + 1e-9
+        size = int(np.clip(n / (_BLOCK_TIMES * memory), _LEAST_BLOCKS, min(n, _MAX_SLOTS)))
+        spans = 2 * n / size / memory
+        share = 1 + np.expm1(-spans) / spans  # as for an autoregression of order one
+        description = (
+            f"{size} blocks of about {n / size:.0f} draws (autocorrelation time {time:.3g})"
+        )
+        return _Blocks(np.arange(n) * size // n, 1, share, description)
+
+    @staticmethod
+    def read(groups: Any, n: int) -> "_Blocks":
+        units, serial = read_units(groups, n), isinstance(groups, numbers.Integral)
+        found, least = int(units.max()) + 1, 2 + serial
+        if found < least:
+            raise ValueError(
+                f"`groups` makes {found} unit(s), but the test needs at least {least}."
+            )
+        size = min(found, _MAX_SLOTS)
+        what = f"blocks of about {n / size:.0f} draws" if serial else "sets of whole groups"
+        return _Blocks(units * size // found, int(serial), 1.0, f"{size} {what}")
+
+
+def autocorrelation_time(rows: np.ndarray) -> float:
+    """The longest integrated autocorrelation time of any column or of its distance from the middle.
+
+    Autocorrelations are summed in pairs while those stay positive and falling (Geyer, 1992).
+    """
+    n, longest = len(rows), 1.0
+    for column in np.arcsinh(standardize(rows).values.T):
+        series = np.stack([column, np.abs(column)])
+        spectrum = np.fft.rfft(series - series.mean(axis=1, keepdims=True), 2 << n.bit_length())
+        covariances = np.fft.irfft(np.abs(spectrum) ** 2)[:, : n - n % 2]
+        pairs = np.minimum.accumulate(covariances[:, ::2] + covariances[:, 1::2], axis=1)
+        times = 2 * np.maximum(pairs, 0).sum(axis=1) / (covariances[:, 0] + 1e-300) - 1
+        longest = max(longest, times.max())
+    return float(longest)

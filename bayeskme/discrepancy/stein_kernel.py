@@ -1,0 +1,113 @@
+"""Stein kernels, whose mean under the target is zero."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.discrepancy.scores import Scored
+from bayeskme.kernels.base import require_kernel
+from bayeskme.kernels.default import median_lengthscale
+from bayeskme.kernels.radial import Gaussian, InverseMultiquadric
+from bayeskme.numerics.distances import squared_distances
+from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.robust import standardize
+
+_LANDMARKS = 256
+_CHUNK = 2048
+
+
+class SteinKernels(eqx.Module):
+    """The Langevin Stein kernels of a radial kernel at several multiples of its lengthscale.
+
+    A row is a point followed by its score, the gradient of the log density.
+    """
+
+    lengthscale: Array  # one per column
+    multiples: Array
+    gaussian: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(
+        scored: Scored, kernel: Any, multiples: Sequence[float]
+    ) -> tuple["SteinKernels", np.ndarray, list[str]]:
+        """The family, its rows, and its names. The default works in coordinates without units."""
+        points, scores, schema = scored
+        points, ones = points - np.median(points, axis=0), np.ones(schema.width)
+        if kernel is None:
+            scale = median_lengthscale(points)
+            if np.isinf(scale).any():
+                raise ValueError(
+                    f"`draws` never move in {np.isinf(scale).sum()} coordinate(s), so they cannot "
+                    "follow a density. Drop constants, or check whether the sampler is stuck."
+                )
+            names = [f"InverseMultiquadric({m:g} median distances)" for m in multiples]
+            rows = np.hstack([points / scale, scores * scale])
+            return SteinKernels(ones, np.array(multiples), False), rows, names
+        bound = require_kernel(kernel).bind(schema)
+        if not isinstance(bound, Gaussian | InverseMultiquadric):
+            raise TypeError(
+                f"`kernel` must be an InverseMultiquadric or a Gaussian, not {kernel!r}: a Stein "
+                "discrepancy needs its second derivatives."
+            )
+        family = SteinKernels(bound.lengthscale * ones, np.ones(1), isinstance(bound, Gaussian))
+        return family, np.hstack([points, scores]), [repr(bound)]
+
+    def __len__(self) -> int:
+        return len(self.multiples)
+
+    @property
+    def numpy_safe(self) -> bool:
+        return True
+
+    def blocks(self, x: Array, y: Array) -> Sequence[Array]:
+        xp, metric = namespace(self, x, y), self.lengthscale**-2.0
+        (a, s), (b, t) = xp.split(x, 2, axis=1), xp.split(y, 2, axis=1)
+        distances = squared_distances(a, b, self.lengthscale)
+        bends = squared_distances(a, b, self.lengthscale**2)
+        a, b, agreement = a * metric, b * metric, matmul(s, t.T)
+        drift = (s * a).sum(axis=1)[:, None] + (t * b).sum(axis=1) + metric.sum()
+        drift = drift - matmul(s, b.T) - matmul(a, t.T)
+        blocks = []
+        for rate in self.multiples**-2.0:
+            value, slope, curvature = self._profile(rate * distances)
+            blocks.append(value * agreement + rate * (slope * drift - rate * curvature * bends))
+        return blocks
+
+    def diagonal(self, rows: np.ndarray) -> np.ndarray:
+        """Each kernel's value between each row and itself."""
+        squares = (np.split(rows, 2, axis=1)[1] ** 2).sum(axis=1)
+        return squares + (self.lengthscale**-2.0).sum() / self.multiples[:, None] ** 2
+
+    def landmark_gram(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Like `pooled_gram`, for test functions in the span of a few landmarks. Linear in n."""
+        points, scores = np.split(rows, 2, axis=1)
+        landmarks = points[standardize(points).representatives(_LANDMARKS)]
+        rates, metric = self.multiples**-2.0, self.lengthscale**-2.0
+        sums = np.zeros((len(self), slots.max() + 1, *landmarks.shape))
+        members = np.split(np.argsort(slots, kind="stable"), np.bincount(slots).cumsum()[:-1])
+        for slot, member in enumerate(members):
+            for at in np.array_split(member, -(-len(member) // _CHUNK)):
+                distances = squared_distances(landmarks, points[at], self.lengthscale)
+                for total, rate in zip(sums[:, slot], rates, strict=True):
+                    value, slope, _ = self._profile(rate * distances)
+                    pull = slope.sum(axis=1)[:, None] * landmarks - slope @ points[at]
+                    total += value @ scores[at] + rate * metric * pull
+        distances, grams = squared_distances(landmarks, landmarks, self.lengthscale), []
+        for total, rate in zip(sums, rates, strict=True):
+            values, vectors = np.linalg.eigh(self._profile(rate * distances)[0])
+            kept = values > 1e-8 * values[-1]
+            features = ((vectors[:, kept] / values[kept] ** 0.5).T @ total).reshape(len(total), -1)
+            grams.append(features @ features.T)
+        return np.stack(grams)
+
+    def _profile(self, distances: Array) -> tuple[Array, Array, Array]:
+        """φ, -2φ' and 4φ'' at squared distances."""
+        xp = namespace(distances)
+        if self.gaussian:
+            value = xp.exp(-distances / 2)
+            return value, value, value
+        inverse = 1 / (1 + distances)
+        value = xp.sqrt(inverse)
+        return value, value * inverse, 3 * value * inverse * inverse

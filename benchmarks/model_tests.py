@@ -1,0 +1,185 @@
+"""Level, power and cost of the conditional tests and the Stein test."""
+
+import time
+from functools import partial
+
+import numpy as np
+from scipy.signal import lfilter
+
+import bayeskme as bk
+from bayeskme.discrepancy.scores import Scored
+from bayeskme.discrepancy.stein import run_stein_test
+from bayeskme.numerics.inputs import Schema
+from benchmarks.common import main, row
+
+FLIPS = 199
+
+
+def autoregression(rng, shape, rho=0.9):
+    noise = rng.normal(size=shape)
+    noise[1:] *= (1 - rho**2) ** 0.5
+    return lfilter([1], [1, -rho], noise, axis=0)
+
+
+def _triple(rng, effect, n=100, width=1, mean=np.sin, scale=lambda s: 0.3, noise=None, after=None):
+    """x and y share their whole dependence on z, the worst case for regression bias."""
+    z = rng.normal(size=(n, width))
+    signal = z[:, :3].sum(axis=1) / min(width, 3) ** 0.5
+    a, b = (noise or (lambda rng, size: rng.normal(size=size)))(rng, (2, n))
+    x, y = (mean(signal) + scale(signal) * e for e in (a, b + effect * a))
+    x, y = (after(x), after(y)) if after else (x, y)
+    return partial(bk.conditional_independence_test, x, y, z)
+
+
+def _grouped(rng, effect):
+    groups = np.repeat(np.arange(30), rng.integers(3, 9, 30))
+    z, a, b = (rng.normal(size=(3, 30))[:, groups] + rng.normal(size=(3, len(groups)))) / 2**0.5
+    x, y = np.sin(2 * z) + a / 2, z**2 + (b + effect * a) / 2
+    return partial(bk.conditional_independence_test, x, y, z, groups=groups)
+
+
+def _serial(rng, effect):
+    z, a, b = autoregression(rng, (200, 3), 0.8).T
+    return partial(bk.conditional_independence_test, z + a, z**2 + b + effect * a, z, groups=20)
+
+
+def _categories(rng, effect):
+    z, (a, b) = rng.integers(4, size=100), rng.normal(size=(2, 100))
+    return partial(bk.conditional_independence_test, z + a, z + b + effect * a, z.astype(str))
+
+
+def _shifted(rng, effect, width=1, sizes=(100, 100), spread=0.0):
+    x1, x2 = (
+        rng.normal(size=(sizes[0], width)),
+        0.7 * rng.normal(size=(sizes[1], width)) + 0.8 / width,
+    )
+    y1, y2 = (
+        np.sin(2 * x[:, 0])
+        + x[:, -1]
+        + 0.4 * np.exp(spread * x[:, 0]) * (rng.standard_t(4, len(x)) + shift)
+        for x, shift in ((x1, 0), (x2, 2 * effect))
+    )
+    return partial(bk.conditional_two_sample_test, x1, y1, x2, y2)
+
+
+CONDITIONAL = {
+    "wavy": partial(_triple, mean=lambda s: np.sin(3 * s) + s, scale=lambda s: 0.1),
+    "heteroskedastic": partial(_triple, scale=lambda s: 0.3 * np.exp(0.7 * s)),
+    "heavy": partial(_triple, mean=np.square, noise=lambda rng, size: rng.standard_t(1.5, size)),
+    "ties": partial(_triple, mean=lambda s: 1.5 * s, scale=lambda s: 0.7, after=np.round),
+    "columns": partial(_triple, n=150, width=4, mean=lambda s: np.tanh(2 * s), scale=lambda s: 0.4),
+    "grouped": _grouped,
+    "serial": _serial,
+    "categories": _categories,
+    "shift": _shifted,
+    "binary": partial(_triple, mean=lambda s: 1.5 * s, scale=lambda s: 1, after=lambda v: v > 0),
+    "kink": partial(_triple, mean=np.abs, scale=lambda s: 0.1 + 0.2 * np.abs(s)),
+    "product": partial(_triple, width=2, mean=lambda s: s * np.cos(s), scale=lambda s: 0.2),
+    "uneven": partial(_shifted, width=3, sizes=(120, 40), spread=0.4),
+}
+
+
+def _rates(problems, repeats, effect, only, seed):
+    rates = []
+    for index, (name, problem) in enumerate(problems.items()):
+        if not only or name in only.split(","):
+            start = time.process_time()
+            rngs = (np.random.default_rng([seed, index, i]) for i in range(repeats))
+            p_values = [
+                problem(rng, effect)(num_permutations=FLIPS, key=i).p_value
+                for i, rng in enumerate(rngs)
+            ]
+            rates.append(np.mean(np.array(p_values) <= 0.05))
+            row(name, repeats, rates[-1], f"{time.process_time() - start:.1f} s")
+    row("all", repeats * len(rates), np.mean(rates))
+
+
+def conditional_level(repeats=2000, only="", seed=1):
+    """Rejections at 0.05 under the null hypothesis"""
+    _rates(CONDITIONAL, repeats, 0.0, only, seed)
+
+
+def conditional_power(repeats=200, only="", seed=1):
+    """Rejections at 0.05 when y takes half of x's noise, or the second sample shifts by a scale"""
+    _rates(CONDITIONAL, repeats, 0.5, only, seed)
+
+
+def _stein(points, scores):
+    """The test on closed-form scores, which spares each repeat a compilation."""
+    scored = Scored(points, scores, Schema.numeric(points.shape[1]))
+    return lambda num_permutations, key: run_stein_test(scored, None, None, num_permutations, key)
+
+
+def _normal(rng, effect, rho, n):
+    points = autoregression(rng, (n, 2), rho) + effect
+    return _stein(points, -points)
+
+
+def _metropolis(rng, effect):
+    """A random walk on the logarithm of a Gamma(2) variable, started in equilibrium."""
+    chain = [np.log(rng.gamma(2))]
+    for step, slack in zip(rng.normal(size=499), rng.exponential(size=499), strict=True):
+        here = chain[-1]
+        chain.append(here + step * (2 * step - np.exp(here + step) + np.exp(here) > -slack))
+    points = np.array(chain)[:, None] + effect
+    return _stein(points, 2 - np.exp(points))
+
+
+STEIN = {
+    "independent": partial(_normal, rho=0.0, n=100),
+    "autoregression": partial(_normal, rho=0.9, n=500),
+    "metropolis": _metropolis,
+}
+
+
+def stein_level(repeats=2000, only="", seed=1):
+    """Rejections at 0.05 of draws from the target"""
+    _rates(STEIN, repeats, 0.0, only, seed)
+
+
+def stein_power(repeats=200, only="", seed=1):
+    """Rejections at 0.05 of draws shifted by 0.5"""
+    _rates(STEIN, repeats, 0.5, only, seed)
+
+
+def stein_nuts(repeats=2000, length=250):
+    """Rejections at 0.05 of consecutive stretches of a NUTS chain on a regression's posterior"""
+    import jax
+    import numpyro
+    import numpyro.distributions as dist
+
+    from bayeskme.discrepancy.scores import read_scored
+
+    def model(x, y):
+        beta = numpyro.sample("beta", dist.Normal(0, 2).expand([2]))
+        sigma = numpyro.sample("sigma", dist.HalfNormal(1))
+        numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, sigma), obs=y)
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 15))
+    data = x + 1, x + noise
+    mcmc = numpyro.infer.MCMC(
+        numpyro.infer.NUTS(model), num_warmup=500, num_samples=repeats * length, progress_bar=False
+    )
+    mcmc.run(jax.random.key(0), *data)
+    points, scores, _ = read_scored(mcmc.get_samples(), model, data, None)
+    stretches = zip(np.split(points, repeats), np.split(scores, repeats), strict=True)
+    p_values = np.array([_stein(*pair)(FLIPS, i).p_value for i, pair in enumerate(stretches)])
+    row("NUTS", repeats, np.mean(p_values <= 0.05))
+
+
+def scaling(n=10_000):
+    """CPU seconds and p-value of the default calls at n and 10 n rows"""
+    for size in (n, 10 * n):
+        rng = np.random.default_rng(0)
+        calls = {
+            "conditional": _triple(rng, 0.0, n=size),
+            "stein": partial(bk.stein_test, autoregression(rng, (size, 5)), lambda x: -x @ x / 2),
+        }
+        for name, call in calls.items():
+            start = time.process_time()
+            p_value = float(call().p_value)
+            row(name, size, time.process_time() - start, p_value)
+
+
+if __name__ == "__main__":
+    main(conditional_level, conditional_power, stein_level, stein_power, stein_nuts, scaling)

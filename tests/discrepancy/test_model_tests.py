@@ -1,0 +1,110 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bayeskme as bk
+from bayeskme.interop.arviz import to_arviz
+from benchmarks.model_tests import CONDITIONAL, STEIN
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+def standard(x):
+    return -jnp.sum(x**2) / 2
+
+
+def rejections(problem, effect, repeats):
+    calls = (problem(np.random.default_rng(i), effect) for i in range(repeats))
+    return sum(call(num_permutations=99, key=i).p_value <= 0.05 for i, call in enumerate(calls))
+
+
+@pytest.mark.parametrize("name", ["wavy", "categories", "shift"])
+def test_conditional_level_and_power(name):
+    assert (
+        rejections(CONDITIONAL[name], 0.0, 15) <= 4
+    )  # Binomial(15, 0.05) exceeds it once in 1,600
+    assert rejections(CONDITIONAL[name], 1.5, 3) == 3
+
+
+@settings(max_examples=3)
+@given(st.floats(1e-3, 1e3))
+def test_conditional_test_is_free_of_units(unit):
+    x, y, z = np.random.default_rng(0).normal(size=(3, 40))
+    plain, scaled = (
+        bk.conditional_independence_test(x * u, y + u, z / u, num_permutations=99)
+        for u in (1, unit)
+    )
+    assert scaled.p_value == pytest.approx(plain.p_value, abs=0.011)
+
+
+def test_slopes_of_opposite_sign_are_found(rng):
+    x1, x2, a, b = rng.normal(size=(4, 60))
+    assert bk.conditional_two_sample_test(x1, x1 + a / 2, x2, b / 2 - x2).p_value < 0.01
+
+
+def test_categories_are_permuted_and_bad_rows_refused(rng):
+    x, y = rng.normal(size=(2, 30))
+    assert "permutations" in bk.conditional_independence_test(x, y, ["a", "b"] * 15).resampling
+    with pytest.raises(ValueError, match="`z` has 29 rows"):
+        bk.conditional_independence_test(x, y, x[1:])
+
+
+@pytest.mark.parametrize("kind", [bk.kernels.Gaussian, bk.kernels.InverseMultiquadric])
+def test_ksd_matches_the_definition(kind, rng):
+    x, scale = rng.normal(size=(6, 2)) + 1, np.array([0.7, 2.0])
+
+    def k(a, b):
+        r = jnp.sum(((a - b) / scale) ** 2)
+        return jnp.exp(-r / 2) if kind is bk.kernels.Gaussian else (1 + r) ** -0.5
+
+    def stein(a, b):
+        mixed = jnp.trace(jax.jacfwd(jax.grad(k), 1)(a, b))
+        return a @ b * k(a, b) - a @ jax.grad(k, 1)(a, b) - b @ jax.grad(k)(a, b) + mixed
+
+    gram = np.array(jax.jit(jax.vmap(jax.vmap(stein, (None, 0)), (0, None)))(x, x))
+    for unbiased, expected in ((True, (gram.sum() - gram.trace()) / 30), (False, gram.mean())):
+        value = bk.ksd_squared(x, standard, kernel=kind(scale), unbiased=unbiased)
+        assert value == pytest.approx(expected, rel=1e-4)
+
+
+def test_stein_level_on_autocorrelated_draws():
+    assert rejections(STEIN["autoregression"], 0.0, 30) <= 6  # exceeded once in 1,700 at 0.05
+    assert rejections(STEIN["autoregression"], 2.0, 3) == 3
+
+
+def test_models_are_tested_with_their_jacobians(rng):
+    def model(counts):
+        rate = numpyro.sample("rate", dist.Gamma(2, 1))
+        numpyro.sample("share", dist.Uniform(0, rate))
+        numpyro.sample("counts", dist.Poisson(rate), obs=counts)
+
+    rate, args = rng.gamma(6, 1 / 3, 500), (np.array([1, 3]),)
+    draws = {"rate": rate, "share": rate * rng.random(500)}
+    chains = {name: values.reshape(2, -1) for name, values in draws.items()}
+    forms = chains, pd.DataFrame(draws), to_arviz({"posterior": draws})
+    p_values = [bk.stein_test(form, model, model_args=args).p_value for form in forms]
+    assert min(p_values) == max(p_values) > 0.01
+    assert bk.stein_test(draws, model, model_args=(np.array([3, 4]),)).p_value < 0.01
+
+
+def test_many_draws_use_landmarks(rng):
+    x = rng.normal(size=5001)
+    right, wrong = (bk.stein_test(x * scale, standard) for scale in (1, 1.15))
+    assert "landmarks" in right.method
+    assert right.p_value > 0.01 > wrong.p_value
+
+
+def test_stein_refusals(rng):
+    x = rng.normal(size=50)
+    with pytest.raises(ValueError, match="discrete"):
+        bk.stein_test(x, dist.Poisson(1.0))
+    with pytest.raises(ValueError, match="outside its support"):
+        bk.stein_test(x, dist.Exponential(1.0))
+    with pytest.raises(TypeError, match="one log density"):
+        bk.stein_test(x.reshape(25, 2), lambda v: -v)
