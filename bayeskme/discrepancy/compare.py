@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.discrepancy.design import Design
-from bayeskme.discrepancy.effect import Effect, disjoint_parts, sum_by_unit
+from bayeskme.discrepancy.effect import Effect, disjoint_parts, sum_by_unit, value_range
 from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.discrepancy.two_sample import run_two_sample_test
@@ -156,6 +156,5 @@ def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Arr
     )
     deviations = values - member @ (values @ shares / counts)
     influence = sum_by_unit(deviations * (shares @ (np.array([2, -2]) / counts)), design.unit)
-    return Effect(
-        statistics[0], safe_sqrt(statistics[1:].var()), influence, int(counts.min()) - 1
-    ), values
+    noise, degrees = safe_sqrt(statistics[1:].var()), int(counts.min()) - 1
+    return Effect(statistics[0], noise, influence, degrees, 2 * value_range(kernel)), values

@@ -168,9 +168,12 @@ def _deal_matched(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:
     """Match pieces across the samples within each stratum, and deal the matches into batches."""
     samples = sample.max() + 1
     cells = stratum * samples + sample
-    matches = (
-        np.bincount(cells, minlength=(stratum.max() + 1) * samples).reshape(-1, samples).min(axis=1)
-    )
+    counts = np.bincount(cells, minlength=(stratum.max() + 1) * samples).reshape(-1, samples)
+    matches = np.where(counts > 0, counts, len(sample)).min(axis=1) * ((counts > 0).sum(axis=1) > 1)
+    # Strata share batches only if they are in the same samples.
+    kind = np.unique(counts[matches > 0] > 0, axis=0, return_inverse=True)[1].ravel()
+    size, offset = max(_SLOTS // (samples * (kind.max() + 1)), 16), np.zeros_like(matches)
+    offset[matches > 0] = kind * size
     rank = ranks_within(cells)
-    batch = ((matches.cumsum() - matches)[stratum] + rank) % max(_SLOTS // samples, 16)
+    batch = offset[stratum] + ((matches.cumsum() - matches)[stratum] + rank) % size
     return np.where(rank < matches[stratum], batch, -1)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
@@ -15,25 +16,28 @@ from bayeskme.posteriors.bands import Spread, pointwise_critical, student_critic
 class Effect(NamedTuple):
     """An unbiased estimate, its standard deviation under no difference, and each unit's
     first-order influence on it. `degrees` is the number of units in the smallest sample, less 1.
+    `ceiling` is the most that the true value can be.
     """
 
     estimate: Array
     noise: Array
     influence: Array
     degrees: int
+    ceiling: Array = np.inf
 
     @staticmethod
     def average(effects: Sequence["Effect"]) -> "Effect":
         """The mean of estimates from disjoint sets of units."""
         if len(effects) == 1:
             return effects[0]
-        estimates, noises, influences, degrees = zip(*effects, strict=True)
+        estimates, noises, influences, degrees, ceilings = zip(*effects, strict=True)
         size = len(effects)
         return Effect(
             np.mean(estimates),
             np.linalg.norm(noises) / size,
             np.concatenate(influences) / size,
             sum(degrees),
+            ceilings[0],
         )
 
     def interval(self, prob: float) -> tuple[Array, Array]:
@@ -60,7 +64,13 @@ class Effect(NamedTuple):
         # At worst the noise is a chi-squared with one degree of freedom.
         skewed = xp.maximum((pointwise_critical((1 + prob) / 2) ** 2 - 1) / 2**0.5, critical)
         lower, upper = solve(below, skewed * self.noise, -1), solve(above, critical * self.noise, 1)
+        upper = xp.minimum(upper, xp.maximum(self.ceiling, self.estimate))
         return xp.where(lower > 0, lower, xp.minimum(self.estimate, 0))[()], upper
+
+
+def value_range(kernel: Kernel) -> Array:
+    """The kernel's greatest value less its least; infinite if unknown."""
+    return np.inf if kernel.bounds is None else kernel.bounds[1] - kernel.bounds[0]
 
 
 def disjoint_parts(units: np.ndarray, count: int) -> list[np.ndarray]:

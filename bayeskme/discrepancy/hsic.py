@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from bayeskme.discrepancy.effect import Effect, sum_by_unit
+from bayeskme.discrepancy.effect import Effect, sum_by_unit, value_range
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
@@ -62,7 +62,11 @@ def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.nd
     )
     own = _mean_product(first, first, True) * _mean_product(second, second, True)
     influence = 2 * sum_by_unit(sums - sums.mean(), units)
-    return Effect(sums.sum(), safe_sqrt(2 * own / (n * (n - 3))), influence, len(sizes) - 1)
+    noise, ceiling = (
+        safe_sqrt(2 * own / (n * (n - 3))),
+        value_range(kernels[0]) * value_range(kernels[1]),
+    )
+    return Effect(sums.sum(), noise, influence, len(sizes) - 1, ceiling)
 
 
 class _Centred(NamedTuple):

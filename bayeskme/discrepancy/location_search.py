@@ -15,7 +15,7 @@ from bayeskme.numerics.randomness import subset
 _SEARCH_ROWS = 10_000  # of each sample
 _STARTS = 256  # from each sample
 _STEPS = 5
-_DISTINCT = 0.5  # the most that two locations' kernel values may correlate
+_DISTINCT = 0.2  # the most that two locations' kernel values may correlate
 # Steps towards the nearby rows' centre, and along the gap between the two samples' centres.
 _MOVES = np.array(list(itertools.product([0, 0.5, 1], [0, 0.5, -0.5, 2, -2])))
 

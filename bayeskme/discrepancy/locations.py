@@ -74,8 +74,9 @@ class WitnessLocations(eqx.Module):
         at = np.arange(len(self.points))
         for offset, name, shares in zip((-0.2, 0.2), "xy", self.shares.T, strict=True):
             ax.barh(at + offset, shares, 0.4, label=name)
-        labels = zip(self._descriptions(), self.p_values, strict=True)
-        ax.set_yticks(at, [plain("\n".join([*terms, f"p = {p:.2g}"])) for terms, p in labels])
+        ax.set_yticks(at, [plain("\n".join(terms)) for terms in self._descriptions()], size="small")
+        ax.bar_label(ax.containers[-1], [f"p = {p:.2g}" for p in self.p_values], padding=3)
+        ax.margins(x=0.25)
         ax.set(xlabel="share nearby (mean kernel value)", ylim=(len(at) - 0.5, -0.5))
 
     def _plot_on_data(self, ax: Any) -> None:
@@ -96,9 +97,9 @@ class WitnessLocations(eqx.Module):
         ):
             at = (point[0], ax.get_ylim()[1] * (0.75 - 0.2 * (i % 4))) if flat else tuple(point)
             ax.plot(*at, "o", color="k", markerfacecolor="k" if p <= 0.05 else "w")
-            ax.annotate(
-                f"more {side}, p = {p:.2g}", at, (0, 6), textcoords="offset points", ha="center"
-            )
+            note = f"more {side}\np = {p:.2g}"
+            ax.annotate(note, at, (0, 6), textcoords="offset points", ha="center", size="small")
+        ax.margins(0.1)
         labels = [*map(plain, self.schema.labels), "share of rows"]
         ax.set(xlabel=labels[0], ylabel=labels[1])
 

@@ -9,7 +9,7 @@ from bayeskme.numerics.partition import centre_within
 from bayeskme.numerics.precision import Array, matmul, namespace
 from bayeskme.numerics.resampling import Resamples
 
-_FLOAT64_SLOTS = 64  # with more, the resamples' products are taken in float32
+_FLOAT64_SLOTS, _FLOAT64_KERNELS = 64, 4  # with more of both, products are taken in float32
 
 
 def relabelled_mmd_squared(
@@ -34,10 +34,18 @@ def relabelled_mmd_squared(
             if design.within
             else _against_rest(centred, level, member, overlap, sample)
         )
-    xp = namespace(gram)
-    coarse = max(xp.finfo(_product_type(gram)).eps, xp.finfo(dtype).eps) * 8 / sizes.min()
-    fine = 50 * xp.finfo(gram.dtype).eps / total**0.5
-    return statistics, xp.abs(gram / pairs).max(axis=(1, 2)) * (coarse + fine)
+    return statistics, _rounding(gram, centred, slots, sizes.min(), dtype)
+
+
+def _rounding(gram: Array, centred: Array, slots: Slots, smallest: float, dtype: Any) -> Array:
+    """The error from the kernel values, from summing them, and from the resamples' products."""
+    xp, pairs = namespace(gram), np.outer(slots.mass, slots.mass)
+    magnitude = xp.abs(gram / pairs).max(axis=(1, 2))
+    values = 8 * xp.finfo(dtype).eps / smallest
+    sums = 50 * xp.finfo(gram.dtype).eps / slots.mass.sum() ** 0.5
+    spread = xp.abs(centred / pairs * (1 - np.eye(len(pairs)))).max(axis=(1, 2))
+    products = 128 * xp.finfo(_product_type(gram)).eps * slots.mass.sum() ** 0.5 / smallest
+    return magnitude * (values + sums) + spread * products
 
 
 def _against_rest(
@@ -88,4 +96,5 @@ def _quadratic_forms(gram: Array, labels: Array) -> Array:
 
 
 def _product_type(gram: Array) -> Any:
-    return np.float32 if gram.shape[-1] > _FLOAT64_SLOTS else gram.dtype
+    large = gram.shape[-1] > _FLOAT64_SLOTS and len(gram) > _FLOAT64_KERNELS
+    return np.float32 if large else gram.dtype

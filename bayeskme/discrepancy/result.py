@@ -48,7 +48,7 @@ class TestResult(eqx.Module):
         ax.hist(
             self.null,
             60,
-            limits
+            range=limits
             if limits[1] - limits[0] > 1e-12 * abs(limits[0])
             else (limits[0] - 1, limits[1] + 1),
             color="0.7",

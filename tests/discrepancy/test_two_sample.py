@@ -111,6 +111,37 @@ def test_p_values_at_the_edges(rng, options, dtype):
     assert p_value(np.full((40, 2), 7), np.full((33, 2), 7), num_permutations=199) == 1
 
 
+@pytest.mark.parametrize("n", [50, 250])
+def test_ties_survive_float32_products(n):
+    x, y = np.arange(n) < 0.6 * n, np.arange(n) < 0.5 * n
+    fused, single = (bk.two_sample_test(x, y, kernel=k, num_permutations=499) for k in (None, K))
+    assert fused.p_value == single.p_value  # on two values, all kernels rank the splits alike
+    assert bk.two_sample_test(x, x, num_permutations=499).p_value == 1
+
+
+def test_nearly_constant_kernels_keep_their_power(rng):
+    x, y = rng.normal(1e5, size=(2, 60))
+    for kernel in (bk.kernels.Linear(), bk.kernels.Gaussian(1e4)):
+        assert bk.two_sample_test(x + 1, y, kernel=kernel, num_permutations=99).p_value == 0.01
+
+
+def test_batches_match_groups_that_only_some_samples_share(rng, monkeypatch):
+    monkeypatch.setattr(design, "MAX_PIECES", 50)
+    site = np.arange(30) % 2
+    options = {"groups": (site, site + 1, 2 * site), "within_groups": True, "num_permutations": 99}
+
+    def p_value(shift):
+        x, y, z = rng.normal(options["groups"], 0.5)
+        return bk.two_sample_test(x + shift, y, z, kernel=K, **options).p_value
+
+    assert p_value(1.5) == 0.01
+    assert_level([p_value(0) for _ in range(60)])
+
+
+def test_a_tiny_comparison_has_a_possible_interval():
+    assert bk.compare([0, 1], [5, 6]).interval() == (0, 2)
+
+
 @settings(max_examples=5)
 @given(st.integers(0, 99), st.floats(1e-6, 1e6), st.floats(-1e3, 1e3))
 def test_order_units_and_constant_columns_do_not_matter(seed, scale, origin):
