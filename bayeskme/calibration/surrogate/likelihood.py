@@ -107,9 +107,10 @@ def _fit(
         mean = runs.regressor.fit(runs.values, np.exp(-scale.held_out))
         scale = _fit_scale(runs, mean)
     best, predicted = _fit_noise(runs, mean, scale, 15 if final else 4, rng)
+    rival = best
     # Least squares wastes the sharp edges of a non-Gaussian shape; Fisher scoring uses them.
     for _ in range(3 if final and isinstance(best.noise.shape, Mixture) else 0):
-        targets = _scoring_step(best.noise, runs.values, predicted)
+        targets = _scoring_step(rival.noise, runs.values, predicted)
         mean = runs.regressor.fit(targets, np.exp(-scale.held_out))
         rival, predicted = _fit_noise(runs, mean, _fit_scale(runs, mean), 15, rng)
         best = max(best, rival, key=lambda likelihood: likelihood.score)
