@@ -72,6 +72,14 @@ def median_lengthscale(points: Array) -> Array:
     return xp.where(table.scale == 0, xp.inf, table.scale * factor)
 
 
+def starting_lengthscale(points: np.ndarray, schema: Schema) -> np.ndarray:
+    """The median lengthscale of each numeric column, and 1 for each categorical one."""
+    start = np.ones(schema.width)
+    if not schema.categorical.all():
+        start[~schema.categorical] = median_lengthscale(points[:, ~schema.categorical])
+    return start
+
+
 @lru_cache(maxsize=4)
 def _upper_triangle(size: int) -> np.ndarray:
     return np.flatnonzero(np.tri(size, k=-1, dtype=bool))

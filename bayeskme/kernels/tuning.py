@@ -7,7 +7,7 @@ import scipy
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.categorical import Categorical
-from bayeskme.kernels.default import median_lengthscale
+from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.radial import Gaussian, Radial
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
@@ -98,17 +98,18 @@ def tuned_smoother(
     return fit_smoother(best.kernel, problem.x, best.penalty / n, problem.shares, slack=0.1)
 
 
-def kernel_with(lengthscale: np.ndarray, schema: Schema) -> Kernel:
-    """A Gaussian kernel in which two different categories are at distance 1."""
+def kernel_with(lengthscale: np.ndarray, schema: Schema, family: Radial | None = None) -> Kernel:
+    """A radial kernel, by default Gaussian, in which two different categories are at distance 1."""
+    family = family or Gaussian()
     numeric = (~schema.categorical).nonzero()[0]
     if len(numeric) == schema.width:
-        return Gaussian().with_lengthscale(lengthscale, schema.names if schema.named else None)
+        return family.with_lengthscale(lengthscale, schema.names if schema.named else None)
     factors: list[Kernel] = [
         Categorical(np.exp(-0.5 / min(lengthscale[j], 1e6) ** 2)).on(schema.names[j])
         for j in schema.categorical.nonzero()[0]
     ]
     kernel = (
-        Gaussian(lengthscale[numeric]).on(*schema.select(numeric).names)
+        family.with_lengthscale(lengthscale[numeric]).on(*schema.select(numeric).names)
         if len(numeric)
         else factors.pop()
     )
@@ -124,10 +125,7 @@ def maximize_evidence(
 
     Each target has its own amplitude. A given `penalty` fixes the ratio.
     """
-    categorical = problem.schema.categorical
-    start = np.ones(len(categorical))
-    if not categorical.all():
-        start[~categorical] = median_lengthscale(problem.x[:, ~categorical])
+    start = starting_lengthscale(problem.x, problem.schema)
     if not problem.importance.any():
         return start, penalty or 1.0
     objective = _Evidence(problem, family, start)

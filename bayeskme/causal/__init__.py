@@ -1,0 +1,1 @@
+"""Moment restrictions, instrumental variables and counterfactuals."""

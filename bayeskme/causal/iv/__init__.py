@@ -1,0 +1,1 @@
+"""Instrumental-variable regression: a structural curve from confounded data."""

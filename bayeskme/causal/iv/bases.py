@@ -1,0 +1,96 @@
+"""Finite sets of functions of a table's rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.dot import Linear
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.lowrank import pivoted_cholesky, principal_features
+from bayeskme.numerics.randomness import subset
+
+
+class Table(NamedTuple):
+    rows: np.ndarray
+    schema: Schema
+
+
+class Trend(NamedTuple):
+    """Centred and scaled columns, with an indicator for each category."""
+
+    schema: Schema
+    centre: np.ndarray
+    scale: np.ndarray
+
+    @staticmethod
+    def of(table: Table, standardized: bool = True) -> "Trend":
+        columns = Trend(table.schema, np.zeros(1), np.ones(1))(table.rows)
+        scale = np.where(
+            np.ptp(columns, axis=0) > 0, columns.std(axis=0) if standardized else 1, np.inf
+        )
+        return Trend(table.schema, columns.mean(axis=0), scale)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        columns = [
+            column[:, None] if levels is None else column[:, None] == np.arange(len(levels))
+            for column, levels in zip(rows.T, self.schema.levels, strict=True)
+        ]
+        return (np.hstack(columns) - self.centre) / self.scale
+
+
+class KernelBasis(NamedTuple):
+    """Functions k(z, landmarks) @ rotation, orthonormal in the kernel's Hilbert space."""
+
+    kernel: Kernel
+    landmarks: np.ndarray
+    rotation: np.ndarray
+
+    @staticmethod
+    def of(kernel: Kernel, rows: np.ndarray, max_rank: int) -> "KernelBasis":
+        sample = rows[subset(len(rows), 4000)]
+        low_rank = pivoted_cholesky(Gram(kernel, sample), tolerance=1e-8, max_rank=max_rank)
+        return KernelBasis(kernel, sample[low_rank.pivots], np.linalg.inv(low_rank.root).T)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return Gram(self.kernel, rows, self.landmarks) @ self.rotation
+
+    def moments(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """weights.T @ self(rows), without storing the latter."""
+        return (Gram(self.kernel, self.landmarks, rows) @ weights).T @ self.rotation
+
+
+def features(kernel: Kernel, table: Table, max_rank: int) -> np.ndarray:
+    """The kernel's features at the rows. The linear kernel's are the columns themselves."""
+    if isinstance(kernel, Linear):
+        return Trend.of(table, standardized=False)(table.rows)
+    return KernelBasis.of(kernel, table.rows, max_rank)(table.rows)
+
+
+def control_span(controls: Table | None, rows: int, flexible: bool) -> np.ndarray:
+    """Orthonormal columns: a constant, the controls and, if flexible, smooth functions of them."""
+    span = np.full((rows, 1), rows**-0.5)
+    if controls is None:
+        return span
+    span = np.hstack([span, directions(Trend.of(controls)(controls.rows), span)[0]])
+    if flexible:
+        kernel = choose_kernel(None, [controls.rows], controls.schema)
+        curved = principal_features(kernel, controls.rows, int(np.clip(rows // 25, 1, 60)), 256)
+        span = np.hstack([span, directions(curved, span, 1e-6)[0]])
+    return span
+
+
+def directions(
+    columns: np.ndarray, span: np.ndarray, floor: float = 1e-12
+) -> tuple[np.ndarray, np.ndarray]:
+    """The orthonormal directions of the columns outside the span, and their squared lengths."""
+    scale = np.sqrt(np.einsum("ij,ij->j", columns, columns)) + 1e-300
+    rest = columns - span @ (span.T @ columns)
+    # Judge what is left on each column's own scale, so that units cannot hide a direction.
+    values, vectors = np.linalg.eigh(rest.T @ rest / np.outer(scale, scale))
+    kept = values > floor
+    roots = np.sqrt(values[kept])
+    rotation, lengths, _ = np.linalg.svd((vectors[:, kept] * roots).T * scale, full_matrices=False)
+    return rest @ (vectors[:, kept] / roots / scale[:, None] @ rotation), lengths**2

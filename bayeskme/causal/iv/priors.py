@@ -1,0 +1,127 @@
+"""Gaussian-process priors on the structural curve, and their posteriors given the moments."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayeskme.causal.iv.bases import KernelBasis, Table, Trend
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import starting_lengthscale
+from bayeskme.kernels.dot import Linear
+from bayeskme.kernels.radial import Gaussian, Matern
+from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
+from bayeskme.numerics.gram import Gram
+
+_VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
+_FLAT = 1e4  # the same for the intercept
+_AMPLITUDES = np.geomspace(1e-2, 1e2, 9)  # prior variances, relative to the outcome's
+_FAMILIES = (  # with multiples of the median lengthscale, and of the amplitudes
+    (Gaussian(), 0.6, 0.3),
+    (Gaussian(), 1.2, 1.0),
+    (Matern(nu=0.5), 2.0, 0.3),
+    (Matern(nu=1.5), 0.7, 0.3),
+    (Matern(nu=1.5), 6.0, 10.0),  # nearly a cubic spline, which extrapolates along a line
+)
+
+
+class Space(NamedTuple):
+    """Curves: a constant, a trend, and a kernel's functions. Outcomes are standardised."""
+
+    trend: Trend | None
+    basis: KernelBasis | None
+    design: np.ndarray  # the moments of each function
+    fixed: np.ndarray  # the leading functions' prior sds; the others share an amplitude
+
+    @staticmethod
+    def of(
+        kernel: Kernel | None, treatment: Table, vectors: np.ndarray, with_trend: bool
+    ) -> "Space":
+        rows = treatment.rows
+        trend = (
+            Trend.of(treatment, with_trend) if with_trend or isinstance(kernel, Linear) else None
+        )
+        space = Space(trend, None, np.empty(0), np.empty(0))
+        design = vectors.T @ space(rows)
+        fixed = np.array([_FLAT] + [_VAGUE] * (design.shape[1] - 1) * with_trend)
+        if kernel is None or isinstance(kernel, Linear):
+            return Space(trend, None, design, fixed)
+        basis = KernelBasis.of(kernel, rows, 100 if rows.shape[1] == 1 else 400)
+        curved = basis.moments(rows, vectors)
+        if kernel.stationary:  # functions that no moment sees keep their prior, in closed form
+            seen = np.linalg.svd(curved, full_matrices=False)[2].T
+            basis, curved = basis._replace(rotation=basis.rotation @ seen), curved @ seen
+        return Space(trend, basis, np.hstack([design, curved]), fixed)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        parts = [part(rows) for part in (self.trend, self.basis) if part is not None]
+        return np.hstack([np.ones((len(rows), 1)), *parts])
+
+    def unseen(self, rows: np.ndarray, joint: bool) -> np.ndarray | float:
+        """The prior covariance, or its diagonal, that the basis leaves out."""
+        if self.basis is None or not self.basis.kernel.stationary:
+            return 0.0
+        gram, values = Gram(self.basis.kernel, rows), self.basis(rows)
+        return (
+            gram.dense() - values @ values.T if joint else gram.diagonal() - (values**2).sum(axis=1)
+        )
+
+    def scales(self, amplitude: float) -> np.ndarray:
+        return np.append(
+            self.fixed, np.full(self.design.shape[1] - len(self.fixed), amplitude**0.5)
+        )
+
+
+class Belief(NamedTuple):
+    """One prior's posterior: coefficients `mean`, and the map from the moments to them."""
+
+    space: Space
+    amplitude: float
+    log_weight: float
+    mean: np.ndarray
+    gain: np.ndarray
+    bias: np.ndarray  # a root of the covariance that the prior leaves, however clean the moments
+
+    @staticmethod
+    def of(
+        space: Space,
+        amplitude: float,
+        log_prior: float,
+        observed: np.ndarray,
+        whitener: np.ndarray,
+    ) -> "Belief":
+        scales = space.scales(amplitude)
+        left, values, right = np.linalg.svd(whitener @ space.design * scales)
+        rank, rotated = len(values), left.T @ (whitener @ observed)
+        gain = (
+            scales[:, None]
+            * (right[:rank].T * (values / (1 + values**2)))
+            @ left[:, :rank].T
+            @ whitener
+        )
+        remaining = [1 / (1 + np.pad(values, (0, size - rank)) ** 2) for size in space.design.shape]
+        evidence = (np.log(remaining[0]).sum() - remaining[0] @ rotated**2) / 2
+        bias = scales[:, None] * right.T * remaining[1]
+        return Belief(space, amplitude, log_prior + evidence, gain @ observed, gain, bias)
+
+
+def candidate_priors(
+    kernel: Kernel | None, treatment: Table, outcome: np.ndarray, vectors: np.ndarray
+) -> list[tuple[Space, float, float]]:
+    """Spaces, amplitudes and log prior weights: the user's kernel, or straight to rough curves."""
+    if kernel is not None:
+        space = Space.of(kernel, treatment, vectors, with_trend=False)
+        size = 1.0 if kernel.bounds else space(treatment.rows)[:, 1:].var(axis=0).sum()
+        return [(space, amplitude / size, 0.0) for amplitude in _AMPLITUDES]
+    shapes = [starting_lengthscale(*treatment)]
+    if treatment.schema.width > 1:
+        # A confounded fit may suggest how the columns compare; only the moments can endorse it.
+        problem = Problem.of(*treatment, outcome[:, None]).thinned(300)
+        shapes.append(maximize_evidence(problem, Gaussian())[0])
+    curved = []
+    for shape in shapes:
+        for family, scale, size in _FAMILIES:
+            candidate = kernel_with(scale * shape, treatment.schema, family)
+            space = Space.of(candidate, treatment, vectors, with_trend=True)
+            share = 0.8 / (len(shapes) * len(_FAMILIES) * len(_AMPLITUDES))
+            curved += [(space, size * amplitude, np.log(share)) for amplitude in _AMPLITUDES]
+    return [(Space.of(None, treatment, vectors, with_trend=True), 0.0, np.log(0.2)), *curved]

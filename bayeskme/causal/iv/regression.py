@@ -1,0 +1,106 @@
+"""The front door to instrumental-variable regression."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.causal.iv import first_stage
+from bayeskme.causal.iv.averaging import MomentErrors, average_priors
+from bayeskme.causal.iv.bases import Table, control_span
+from bayeskme.causal.iv.curve import StructuralCurve
+from bayeskme.causal.iv.first_stage import Shocks
+from bayeskme.causal.iv.two_stage import two_stage
+from bayeskme.discrepancy.design import read_units
+from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.dot import Linear
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import read, read_vector, same_length
+from bayeskme.numerics.precision import is_traced
+
+
+def iv_regression(
+    outcome: Any,
+    treatment: Any,
+    instrument: Any,
+    *,
+    controls: Any = None,
+    groups: Any = None,
+    method: str = "auto",
+    kernel_treatment: Kernel | None = None,
+    kernel_instrument: Kernel | None = None,
+    regularization: float | None = None,
+) -> StructuralCurve:
+    """Estimate f in outcome = f(treatment) + g(controls) + error, where E[error | instrument] = 0.
+
+    Args:
+        outcome: One number per row.
+        treatment: Numbers or categories. A column that modifies the effect goes here and in
+            `instrument`.
+        instrument: Numbers or categories that move the treatment and nothing else.
+        controls: Exogenous columns. g is smooth, or linear if `kernel_treatment` is.
+        groups: A cluster label per row, for the errors.
+        method: "auto" is maximum moment restriction with each moment weighted by its strength;
+            with linear kernels and no ridge that is 2SLS. "mmr" weighs them by the instruments'
+            kernel alone. "two_stage" is kernel IV.
+        kernel_treatment: None averages over curves from straight to rough, by how well they
+            explain the moments.
+        kernel_instrument: None learns one that predicts the treatment.
+        regularization: The ridge λ of both stages; it needs `kernel_treatment`.
+    """
+    checks.one_of(method, "method", ("auto", "mmr", "two_stage"))
+    y = read_vector(outcome, "outcome")
+    n = len(y)
+    x, z = _read(treatment, "treatment", n), _read(instrument, "instrument", n)
+    w = None if controls is None else _read(controls, "controls", n)
+    if is_traced(y, x.rows, z.rows):
+        raise TypeError("`iv_regression` tunes itself on concrete data: call it outside `jit`.")
+    kernel_x = kernel_treatment and require_kernel(kernel_treatment, "kernel_treatment").bind(
+        x.schema
+    )
+    kernel_z = kernel_instrument and require_kernel(kernel_instrument, "kernel_instrument").bind(
+        z.schema
+    )
+    penalty = None
+    if regularization is not None:
+        penalty = n * max(
+            float(checks.positive(regularization, "regularization", or_zero=True)), 1e-16
+        )
+        if kernel_x is None:
+            raise ValueError(
+                "`regularization` is relative to a kernel: pass `kernel_treatment` too."
+            )
+    units = None if groups is None else read_units(groups, n)
+    degrees = n - 1 if units is None else int(units.max())
+    if degrees < 1:
+        raise ValueError("`groups` names a single cluster, but errors need at least 2.")
+    span = control_span(w, n, flexible=not isinstance(kernel_x, Linear))
+    checks.enough_rows(n, "outcome", span.shape[1] + 8, "IV regression with these controls")
+
+    centre, scale = y.mean(), y.std() or 1.0
+    y = (y - centre) / scale
+    moments = first_stage.choose_moments(x, z, span, kernel_z, penalty, plain=method == "mmr")
+    strength = first_stage.strength(moments, x, span, units)
+    if method == "two_stage":
+        kernels = (
+            choose_kernel(kernel_x, [x.rows], x.schema),
+            choose_kernel(kernel_z, [z.rows], z.schema),
+        )
+        components = [two_stage(y, x, z, span, kernels, penalty and penalty / n)]
+    elif method == "auto" and penalty is None:
+        errors = MomentErrors(moments, span, units, Shocks.of(moments, x, z, span), strength)
+        components = average_priors(y, x, errors, kernel_x, None)
+    else:
+        errors = MomentErrors(moments, span, units, Shocks(np.empty((n, 0)), []), None)
+        components = average_priors(y, x, errors, kernel_x, penalty)
+    return StructuralCurve(components, x, centre, scale, strength, degrees, method)
+
+
+def _read(data: Any, name: str, rows: int) -> Table:
+    table = Table(*read(data, name))
+    same_length(name, len(table.rows), rows)
+    if name != "controls" and not is_traced(table.rows) and not np.ptp(table.rows, axis=0).any():
+        raise ValueError(
+            f"`{name}` is constant: it has a single level, so no effect can be learned."
+        )
+    return table

@@ -1,0 +1,62 @@
+"""Instrumental-variable designs with known structural curves."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+
+class Sample(NamedTuple):
+    outcome: np.ndarray
+    treatment: np.ndarray
+    instrument: np.ndarray
+    grid: np.ndarray  # where to score a fit
+    truth: np.ndarray
+
+
+CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "abs": np.abs,
+    "linear": lambda x: x,
+    "sin": np.sin,
+    "step": lambda x: (x >= 0) * 1.0,
+}
+
+
+def low_dimensional(rng: np.random.Generator, n: int, curve: str, strength: float = 1.0) -> Sample:
+    """The design of Zhang et al. (2023), in units of the outcome's standard deviation."""
+    z, confounder = rng.uniform(-3, 3, (n + 1000, 2)), rng.standard_normal(n + 1000)
+    x = strength * z[:, 0] + confounder + rng.normal(0, 0.1, n + 1000)
+    f = CURVES[curve](x)
+    y = (f + confounder + rng.normal(0, 0.1, n + 1000))[:n]
+    return Sample((y - y.mean()) / y.std(), x[:n], z[:n], x[n:], (f[n:] - y.mean()) / y.std())
+
+
+def sigmoid(rng: np.random.Generator, n: int) -> Sample:
+    """The sigmoid design of Singh, Sahani and Gretton (2019)."""
+
+    def curve(x: np.ndarray) -> np.ndarray:
+        return np.log(np.abs(16 * x - 8) + 1) * np.sign(x - 0.5)
+
+    u, v, other = rng.standard_normal((3, n))
+    x, grid = ndtr((u + v) / 2**0.5), np.linspace(0, 1, 1000)
+    return Sample(curve(x) + 0.5 * v + 0.75**0.5 * other, x, ndtr(u), grid, curve(grid))
+
+
+def demand(rng: np.random.Generator, n: int, confounding: float = 0.5) -> Sample:
+    """Ticket sales against price, time and sentiment, with fuel cost as the instrument."""
+
+    def season(t: np.ndarray) -> np.ndarray:
+        return 2 * ((t - 5) ** 4 / 600 + np.exp(-4 * (t - 5) ** 2) + t / 10 - 2)
+
+    def sales(rows: np.ndarray) -> np.ndarray:
+        price, time, sentiment = rows.T
+        return 100 + (10 + price) * sentiment * season(time) - 2 * price
+
+    time, sentiment = rng.uniform(0, 10, n), rng.integers(1, 8, n)
+    cost, shock = rng.standard_normal((2, n))
+    x = np.column_stack([25 + (cost + 3) * season(time) + shock, time, sentiment])
+    axes = np.linspace(10, 25, 20), np.linspace(0, 10, 20), np.arange(1, 8)
+    grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 3)
+    y = sales(x) + rng.normal(confounding * shock, 1 - confounding**2)
+    return Sample(y, x, np.column_stack([cost, time, sentiment]), grid, sales(grid))
