@@ -19,6 +19,7 @@ from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
+from bayeskme.causal.iv.regression import iv_regression
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.conditional import (
     conditional_independence_test,
@@ -99,6 +100,7 @@ __all__ = [
     "herd",
     "hsic",
     "independence_test",
+    "iv_regression",
     "kernels",
     "ksd_squared",
     "load_runs",
