@@ -19,6 +19,7 @@ from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
+from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.conditional import (
@@ -75,6 +76,7 @@ __all__ = [
     "RankCheck",
     "Runs",
     "Solution",
+    "StructuralCurve",
     "Study",
     "TestResult",
     "WitnessLocations",
