@@ -110,7 +110,7 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
 
 
 class _Blocks(NamedTuple):
-    """Each draw's slot. Slots at most `reach` apart may be dependent, so their pairs are dropped."""
+    """Each draw's slot. Pairs of slots at most `reach` apart may be dependent, and are dropped."""
 
     slots: np.ndarray
     reach: int
