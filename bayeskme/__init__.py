@@ -21,6 +21,7 @@ from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
+from bayeskme.causal.moments.fit import fit_moments
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.conditional import (
     conditional_independence_test,
@@ -97,6 +98,7 @@ __all__ = [
     "embed",
     "embed_distribution",
     "error_bound",
+    "fit_moments",
     "flaxman_log_likelihood",
     "flaxman_model",
     "herd",
