@@ -22,6 +22,7 @@ from bayeskme.calibration.study import Solution, Study
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
 from bayeskme.causal.moments.fit import fit_moments
+from bayeskme.causal.moments.result import MomentFit
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.conditional import (
     conditional_independence_test,
@@ -71,6 +72,7 @@ __all__ = [
     "MMDFactor",
     "MMDFit",
     "MisfitWarning",
+    "MomentFit",
     "MomentMatchingNetwork",
     "NumPyroSimulator",
     "Prediction",
