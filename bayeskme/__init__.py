@@ -23,6 +23,7 @@ from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
 from bayeskme.causal.moments.fit import fit_moments
 from bayeskme.causal.moments.result import MomentFit
+from bayeskme.causal.moments.specification import moment_test
 from bayeskme.discrepancy.compare import Comparison, compare
 from bayeskme.discrepancy.conditional import (
     conditional_independence_test,
@@ -117,6 +118,7 @@ __all__ = [
     "mmd_factor",
     "mmd_squared",
     "moment_matching_network",
+    "moment_test",
     "posterior",
     "preimage",
     "quadrature",
