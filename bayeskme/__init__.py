@@ -21,6 +21,7 @@ from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
+from bayeskme.causal.moments.embedding import mmr_squared, moment_embedding
 from bayeskme.causal.moments.fit import fit_moments
 from bayeskme.causal.moments.result import MomentFit
 from bayeskme.causal.moments.specification import moment_test
@@ -117,6 +118,8 @@ __all__ = [
     "mmd_bootstrap",
     "mmd_factor",
     "mmd_squared",
+    "mmr_squared",
+    "moment_embedding",
     "moment_matching_network",
     "moment_test",
     "posterior",
