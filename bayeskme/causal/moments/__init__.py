@@ -1,0 +1,1 @@
+"""Models defined by a conditional moment restriction, E[residual | x] = 0."""

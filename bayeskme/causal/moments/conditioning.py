@@ -1,0 +1,85 @@
+"""The variables that a restriction conditions on, their kernel features, and the units."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy
+
+from bayeskme.causal.iv.bases import Table, Trend, directions
+from bayeskme.discrepancy.design import read_units
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.kernels.dot import Linear
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import read
+from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.randomness import generator
+
+_RANKS = 64, 256  # the cap on features falls between these as the rows grow
+_ENTRIES = 30_000_000
+
+
+class Conditioning(NamedTuple):
+    """`given` is the user's kernel or None; `units` numbers each row's independent unit."""
+
+    table: Table
+    given: Kernel | None
+    units: np.ndarray
+
+    @staticmethod
+    def read(x: Any, kernel: Kernel | None, groups: Any) -> "Conditioning":
+        table = Table(*read(x, "x"))
+        checks.enough_rows(len(table.rows), "x", 3, "an error bar")
+        units = read_units(groups, len(table.rows))
+        if units.max() == 0:
+            raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
+        return Conditioning(table, kernel, units)
+
+    @property
+    def num_units(self) -> int:
+        return int(self.units.max()) + 1
+
+    def kernel(self, scale: float = 1.0) -> Kernel:
+        return choose_kernel(self.given, [self.table.rows], self.table.schema, scale=scale)
+
+    def features(self, kernel: Kernel, least_rank: int = 0) -> np.ndarray:
+        """Φ with K ≈ ΦΦᵀ. Functions of x are valid instruments, so a low rank causes no bias."""
+        rows = self.table.rows
+        if isinstance(kernel, Linear):
+            return rows
+        order = np.lexsort(rows.T)  # so that the pivots do not depend on the order of the rows
+        rank = max(int(np.clip(_ENTRIES // len(rows), *_RANKS)), 2 * least_rank)
+        low_rank = pivoted_cholesky(Gram(kernel, rows[order]), tolerance=1e-12, max_rank=rank)
+        return low_rank.factor[np.argsort(order)]
+
+    def span(self, features: np.ndarray) -> np.ndarray:
+        """Orthonormal functions of x, few enough that a regression on them leaves the noise."""
+        rows, schema = self.table
+        span = np.full((len(rows), 1), len(rows) ** -0.5)
+        width = sum(len(levels or (0,)) for levels in schema.levels)
+        if width <= min(len(rows) // 2, _RANKS[1]):
+            span = np.hstack([span, directions(Trend.of(self.table)(rows), span)[0]])
+        axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
+        leading = features @ axes[:, : np.clip(self.num_units // 4, 1, _RANKS[0])]
+        return np.hstack([span, directions(leading, span, 1e-8)[0]])
+
+    def slots(self, most: int) -> np.ndarray:
+        """Each row's unit or, if there are more than `most`, a random batch of units."""
+        return generator(0).permutation(self.num_units)[self.units] % most
+
+
+def summing(labels: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """The sparse matrix that takes a weighted sum over the rows with each label."""
+    entries = np.ones(len(labels)) if weights is None else weights
+    return scipy.sparse.csr_array((entries, (labels, np.arange(len(labels)))))
+
+
+def moments(features: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Φᵀ values, for `(n, q, ...)` values, with shape `(q · rank, ...)`."""
+    return np.concatenate([features.T @ values[:, j] for j in range(values.shape[1])])
+
+
+def unit_moments(features: np.ndarray, values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each label's share of `moments`, for `(n, q)` values."""
+    return np.hstack([summing(labels, column) @ features for column in values.T])

@@ -1,0 +1,134 @@
+"""The conditional moment embedding z ↦ E[residual k(X, z)], and its squared norm."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.causal.moments.conditioning import Conditioning, summing
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import plot_function
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema, read, read_vector, same_length
+from bayeskme.numerics.precision import Array
+from bayeskme.posteriors.bands import student_critical
+from bayeskme.posteriors.process import GaussianProcess
+
+_SLOTS = 2048
+
+
+def mmr_squared(
+    residuals: Any, x: Any, *, kernel: Kernel | None = None, unbiased: bool = True
+) -> Array:
+    """The squared maximum moment restriction: the mean of ψᵢᵀψⱼ k(xᵢ, xⱼ) over pairs of rows.
+
+    Its population value is 0 if E[residuals | x] = 0. `residuals` has shape `(n,)` or `(n, q)`.
+    The unbiased U form leaves out i = j and can be negative. Minimise the V form,
+    `unbiased=False`: the U form has no lower bound.
+    """
+    values, columns = read(residuals, "residuals")
+    if columns.categorical.any():
+        raise TypeError("`residuals` holds text or categories, but must hold numbers.")
+    points, schema = read(x, "x", keep_float32=True)
+    same_length("residuals", n := len(values), len(points))
+    checks.enough_rows(n, "x", 1 + unbiased, "the unbiased estimate (`unbiased=False` needs 1)")
+    gram = Gram(choose_kernel(kernel, [points], schema), points)
+    total = gram.quadratic(values[:, 0] / n if columns.width == 1 else values / n).sum()
+    if not unbiased:
+        return total
+    return (total - (((values / n) ** 2).sum(axis=1) * gram.diagonal()).sum()) / (1 - 1 / n)
+
+
+class MomentEmbedding(GaussianProcess):
+    """A function posterior over E[residual k(X, z)], which is 0 everywhere if the model holds.
+
+    For a fitted model, `gradient` and `scores` carry each slot's pull on the parameters into
+    the band.
+    """
+
+    embedding: Embedding
+    noise: np.ndarray
+    slots: np.ndarray
+    gradient: np.ndarray
+    scores: np.ndarray
+    num_units: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(given: Conditioning, residuals: np.ndarray) -> "MomentEmbedding":
+        """For residuals at parameters that did not come from these rows."""
+        n, slots = len(residuals), given.slots(_SLOTS)
+        mean = Embedding(given.kernel(), given.table.rows, residuals / n, given.table.schema)
+        no_fit = np.zeros((n, 0)), np.zeros((slots.max() + 1, 0))
+        return MomentEmbedding(mean, residuals, slots, *no_fit, given.num_units)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.embedding.kernel
+
+    @property
+    def schema(self) -> Schema:
+        return self.embedding.schema
+
+    @property
+    def sites(self) -> Array:
+        return self.embedding.points
+
+    @property
+    def label(self) -> str:
+        return "moment embedding"
+
+    def mean_at(self, z: Array) -> Array:
+        return self.embedding.at(z)
+
+    def variance_at(self, z: Array) -> Array:
+        gram = Gram(self.kernel, z, self.sites)
+        return gram.map_row_blocks(lambda block: (self._root(block) ** 2).sum(axis=1))
+
+    def covariance_at(self, z: Array) -> Array:
+        root = Gram(self.kernel, z, self.sites).map_row_blocks(self._root)
+        return root @ root.T
+
+    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
+        return super().bounds_at(z, student_critical(critical, self.num_units - 1))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw it with its 95% band. The model fails where the band leaves 0."""
+        ax = plot_function(
+            ax, self.mean_at, self.band_at, self.sites, self.schema, self.label, signed=True
+        )
+        if self.schema.width == 2 and not self.schema.categorical.any():
+            note = "red: positive residuals; blue: negative; hatched: unclear (95%)"
+            ax.set_title(note, fontsize="small", loc="right")
+            ax.figure.axes[-1].set_ylabel(self.label)
+            return ax
+        if self.schema.width > 1:
+            ax.set_xlabel("rows, from the most negative residuals to the most positive")
+        ax.set_ylabel(self.label)
+        return ax
+
+    def _root(self, block: Array) -> Array:
+        """Each slot's share of the error. Left uncentred, it stays honest where rows are few."""
+        own = (summing(self.slots, self.noise) @ block.T).T
+        return (own - block @ self.gradient @ self.scores.T) / len(self.slots)
+
+    def __repr__(self) -> str:
+        fitted = ", allowing for the fit" * bool(self.gradient.size)
+        return (
+            f"Conditional moment embedding of {len(self.slots):,} residuals{fitted}\n"
+            f"  kernel  {self.kernel}"
+        )
+
+
+def moment_embedding(
+    residuals: Any, x: Any, *, kernel: Kernel | None = None, groups: Any = None
+) -> MomentEmbedding:
+    """Where do these residuals depart from E[residual | x] = 0? Returns a function posterior.
+
+    The band takes the parameters as known, as for held-out rows. `MomentFit.embedding` allows
+    for fitting them to the same rows. `groups` labels the independent units.
+    """
+    given = Conditioning.read(x, kernel, groups)
+    return MomentEmbedding.of(given, read_vector(residuals, "residuals", len(given.units)))
