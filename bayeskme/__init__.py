@@ -19,6 +19,7 @@ from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
+from bayeskme.causal.counterfactual.treatment import counterfactual
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
 from bayeskme.causal.moments.embedding import mmr_squared, moment_embedding
@@ -97,6 +98,7 @@ __all__ = [
     "conditional_independence_test",
     "conditional_posterior",
     "conditional_two_sample_test",
+    "counterfactual",
     "covariance_operator",
     "density_ratio",
     "embed",
