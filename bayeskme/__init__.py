@@ -19,6 +19,7 @@ from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
+from bayeskme.causal.counterfactual.policy import policy_value
 from bayeskme.causal.counterfactual.treatment import counterfactual
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
@@ -124,6 +125,7 @@ __all__ = [
     "moment_embedding",
     "moment_matching_network",
     "moment_test",
+    "policy_value",
     "posterior",
     "preimage",
     "quadrature",
