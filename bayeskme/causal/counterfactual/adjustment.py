@@ -1,0 +1,61 @@
+"""Weights that move observed outcomes to other covariates, and the error of any mean under them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayeskme.causal.counterfactual.nuisance import Regression
+
+
+class Adjustment(NamedTuple):
+    """`weights` on the regression's seen rows stand for the distribution `target` on all rows."""
+
+    regression: Regression
+    target: np.ndarray
+    weights: np.ndarray
+    units: np.ndarray
+
+    @staticmethod
+    def doubly_robust(
+        regression: Regression, target: np.ndarray, ratio: np.ndarray, units: np.ndarray
+    ) -> "Adjustment":
+        """The mean prediction under `target`, plus the residuals weighted by `ratio`."""
+        left = target.copy()
+        left[regression.seen] -= ratio
+        return Adjustment(regression, target, ratio + regression.pull_back(left), units)
+
+    @property
+    def contrast(self) -> np.ndarray:
+        """The target less the weights, on all rows."""
+        contrast = self.target.copy()
+        contrast[self.regression.seen] -= self.weights
+        return contrast
+
+    @property
+    def bias_variance(self) -> float:
+        """The expected squared bias in the mean outcome, from what the weights leave unbalanced."""
+        return float(self.regression.prior @ (self.contrast @ self.regression.features) ** 2)
+
+    @property
+    def degrees(self) -> float:
+        """Satterthwaite's degrees of freedom: few if a few units carry the weight."""
+        squares = np.bincount(self.units, np.abs(self.contrast)) ** 2
+        return max(float(squares.sum() ** 2 / (squares @ squares)) - 1, 1.0)
+
+    def influence(self, values: np.ndarray, observed: np.ndarray | None = None) -> np.ndarray:
+        """Each unit's share of the error in `weights @ values`; shape `(units, k)`.
+
+        With `observed` values on all rows, it is the error of that less their mean under the
+        target. The final weights multiply the residuals, so extrapolation is paid for.
+        """
+        fitted, seen = self.regression.predict(values), self.regression.seen
+        gaps = fitted if observed is None else fitted - observed
+        size = len(np.unique(self.units[self.target > 0]))
+        terms = self.target[:, None] * (gaps - self.target @ gaps) * (size / (size - 1)) ** 0.5
+        terms[seen] += self.weights[:, None] * (values - fitted[seen])
+        return np.column_stack([np.bincount(self.units, column) for column in terms.T])
+
+
+def capped(ratio: np.ndarray, targets: int) -> np.ndarray:
+    """Importance weights, none so large that one noisy propensity rules the estimate."""
+    return np.minimum(ratio, max(2 / targets**0.5, 5 / max(np.count_nonzero(ratio), 1)))

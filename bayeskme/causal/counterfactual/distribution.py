@@ -1,0 +1,170 @@
+"""The effect on quantiles, and on the distribution as a whole."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.causal.counterfactual.adjustment import Adjustment
+from bayeskme.causal.iv.bases import KernelBasis
+from bayeskme.discrepancy.effect import Effect, value_range
+from bayeskme.embeddings import signed
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import axes, plot_function
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import read
+from bayeskme.numerics.randomness import normal
+from bayeskme.posteriors.bands import pointwise_critical, student_critical
+
+_RANK = 100
+
+
+class Shift(NamedTuple):
+    """All outcomes, their adjustment, and the share of treated rows that it cannot speak for."""
+
+    y: np.ndarray
+    adjustment: Adjustment
+    unsupported: float
+
+    @property
+    def controls(self) -> np.ndarray:
+        return self.y[self.adjustment.regression.seen]
+
+    @property
+    def relative_bias(self) -> float:
+        """The expected squared bias in the mean of a function of the outcome, per unit variance."""
+        return self.adjustment.bias_variance / self.y.var()
+
+
+class QuantileEffects(NamedTuple):
+    """The treated's quantiles at `levels`, less what they would have been without treatment."""
+
+    levels: np.ndarray
+    shift: Shift
+
+    @property
+    def effect(self) -> np.ndarray:
+        return self._observed(self.levels) - self._counterfactual(self.levels)
+
+    def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """Pointwise bounds, from inverting an interval on each distribution function."""
+        y, adjustment, unsupported = self.shift
+        q, critical = self.levels, pointwise_critical(checks.probability(prob))
+        observed, counterfactual = self._observed(q), self._counterfactual(q)
+        terms = adjustment.target[:, None] * ((y[:, None] <= observed) - q)
+        clustered = np.array([(np.bincount(adjustment.units, t) ** 2).sum() for t in terms.T])
+        own = np.maximum(clustered, q * (1 - q) * adjustment.target.max())
+        influence = adjustment.influence(1.0 * (self.shift.controls[:, None] <= counterfactual))
+        # Residuals vanish in a tail that few controls reach; the weights show its real noise.
+        floor = q * (1 - q) * (adjustment.weights @ adjustment.weights)
+        other = np.maximum((influence**2).sum(axis=0), floor)
+        other += q * (1 - q) * self.shift.relative_bias
+        critical = student_critical(critical, adjustment.degrees)
+        first, second = critical * own**0.5, critical * other**0.5 + unsupported
+        below, above = (
+            np.hypot(
+                self._observed(q + side * first) - observed,
+                self._counterfactual(q - side * second) - counterfactual,
+            )
+            for side in (-1, 1)
+        )
+        return self.effect - below, self.effect + above
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the effects with their 95% intervals."""
+        ax = axes(ax)
+        ax.vlines(self.levels, *self.interval(), label="95% interval")
+        ax.plot(self.levels, self.effect, "o", label="effect on the treated")
+        ax.axhline(0, color="0.3", linewidth=0.8)
+        ax.set(xlabel="quantile", ylabel="effect")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        rows = zip(self.levels, self.effect, *self.interval(), strict=True)
+        lines = [f"{q:<8.3g}  {effect:>10.4g}  [{a:.4g}, {b:.4g}]" for q, effect, a, b in rows]
+        return "\n".join(["quantile      effect  95% interval", *lines])
+
+    def _observed(self, levels: np.ndarray) -> np.ndarray:
+        treated = self.shift.y[self.shift.adjustment.target > 0]
+        return np.quantile(treated, levels.clip(0, 1), method="inverted_cdf")
+
+    def _counterfactual(self, levels: np.ndarray) -> np.ndarray:
+        y, weights = self.shift.y, self.shift.adjustment.weights
+        found = signed.quantiles(self.shift.controls[:, None], weights[None], levels[:, None])
+        # Past either end, the controls do not bound the quantile.
+        return np.select([levels <= 0, levels >= 1], [y.min(), y.max()], found[:, 0, 0])
+
+
+class DistributionEffect(NamedTuple):
+    """How far, and where, the treated's outcomes differ from their counterfactual.
+
+    `witness` is their embedding less the counterfactual one: positive at outcomes that the
+    treatment made more common.
+    """
+
+    witness: Embedding
+    basis: KernelBasis
+    covariance: np.ndarray
+    estimate: Effect
+    shift: Shift
+
+    @staticmethod
+    def of(shift: Shift, counterfactual: Embedding) -> "DistributionEffect":
+        kernel, y, adjustment = counterfactual.kernel, shift.y[:, None], shift.adjustment
+        basis = KernelBasis.of(kernel, y, _RANK)
+        features = basis(y)
+        influence = adjustment.influence(features[adjustment.regression.seen], features)
+        gap, sampling = adjustment.contrast @ features, influence.T @ influence
+        covariance = sampling + shift.relative_bias * np.atleast_2d(np.cov(features.T))
+        estimate = Effect(
+            gap @ gap - sampling.trace(),
+            2**0.5 * np.linalg.norm(covariance),
+            -2 * influence @ gap * (covariance.trace() / (sampling.trace() + 1e-300)) ** 0.5,
+            max(int(adjustment.degrees), 1),
+            2 * value_range(kernel),
+        )
+        witness = Embedding(kernel, y, adjustment.contrast, counterfactual.schema)
+        return DistributionEffect(witness, basis, covariance, estimate, shift)
+
+    @property
+    def mmd_squared(self) -> float:
+        """The squared norm of the witness less its noise, so it can be negative."""
+        return float(self.estimate.estimate)
+
+    def interval(self, prob: float = 0.95) -> tuple[float, float]:
+        """An interval on the MMD²."""
+        lower, upper = map(float, self.estimate.interval(prob))
+        if not self.shift.unsupported:
+            return lower, upper
+        ceiling = float(self.estimate.ceiling)
+        slack = self.shift.unsupported * ceiling**0.5
+        least = min(max(max(lower, 0) ** 0.5 - slack, 0) ** 2, lower)
+        return least, min((upper**0.5 + slack) ** 2, max(ceiling, upper))
+
+    def band(self, z: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds on the witness that hold at all the outcomes `z` at once."""
+        z, adjustment = read(z, "z", self.witness.schema)[0], self.shift.adjustment
+        values, vectors = np.linalg.eigh(self.covariance)
+        root = self.basis(z) @ (vectors * values.clip(0) ** 0.5)
+        # Half an unseen row of the largest weight keeps the band open where no outcome fell.
+        unseen = np.abs(adjustment.contrast).max() / 2 * self.basis(self.basis.landmarks).max()
+        deviation = np.linalg.norm(root, axis=1) + 1e-300
+        peaks = np.abs(root / deviation[:, None] @ normal(0, (len(values), 2000))).max(axis=0)
+        critical = np.quantile(peaks, checks.probability(prob))
+        margin = student_critical(critical, adjustment.degrees) * np.hypot(deviation, unseen)
+        if self.shift.unsupported:
+            margin += self.shift.unsupported * value_range(self.witness.kernel)
+        centre = self.witness.at(z)
+        return centre - margin, centre + margin
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the witness with its 95% band."""
+        shown = self.shift.y[np.argsort(-np.abs(self.witness.weights))[:300], None]
+        label = "witness (above 0: made more common)"
+        ax = plot_function(ax, self.witness.at, self.band, shown, self.witness.schema, label)
+        ax.axhline(0, color="0.3", linewidth=0.8)
+        return ax
+
+    def __repr__(self) -> str:
+        lower, upper = self.interval()
+        return f"MMD² {self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]"

@@ -1,0 +1,145 @@
+"""Off-policy evaluation: what would other actions have earned?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from bayeskme.causal.counterfactual.adjustment import Adjustment, capped
+from bayeskme.causal.counterfactual.dictionary import Dictionary
+from bayeskme.causal.counterfactual.nuisance import Regression, cross_fitted_logits, deal_folds
+from bayeskme.causal.counterfactual.overlap import Overlap
+from bayeskme.causal.counterfactual.treatment import read_propensity
+from bayeskme.causal.estimate import Estimate
+from bayeskme.causal.iv.bases import Table
+from bayeskme.discrepancy.design import read_units
+from bayeskme.embeddings.density_ratio import require_concrete
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import axes
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read, read_samples, read_vector, same_length
+from bayeskme.numerics.randomness import Key
+
+_LEAST_ROWS = 20
+_FEW_ACTIONS = 10  # numbers with no more values than this are choices, not amounts
+_RELAXATION = 10.0  # of the penalties, when weights are fitted to balance the features
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PolicyValue:
+    """A policy's mean reward. Make one with `policy_value`.
+
+    Attributes:
+        embedding: The distribution of rewards under the policy.
+        overlap: How well the logged actions cover the policy's.
+    """
+
+    embedding: Embedding
+    overlap: Overlap
+    _estimate: Estimate
+    _slack: float
+
+    @property
+    def value(self) -> float:
+        return self._estimate.mean
+
+    def interval(self, prob: float = 0.95) -> tuple[float, float]:
+        lower, upper = self._estimate.interval(prob)
+        return float(lower - self._slack), float(upper + self._slack)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the value and its 95% interval over the logged rewards."""
+        ax = axes(ax)
+        ax.hist(self.embedding.points[:, 0], 40, color="0.7", label="logged rewards")
+        ax.axvline(self.value, color="C0", label="the policy's value")
+        ax.axvspan(*self.interval(), color="C0", alpha=0.25, lw=0, label="95% interval")
+        ax.set(xlabel="reward", ylabel="rows")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        lower, upper = self.interval()
+        return (
+            f"Policy value {self.value:.4g}, 95% interval [{lower:.4g}, {upper:.4g}]\n"
+            f"  logged mean  {self.embedding.points.mean():.4g}\n"
+            f"  overlap      {self.overlap}"
+        )
+
+
+def policy_value(
+    contexts: Any,
+    actions: Any,
+    rewards: Any,
+    target_actions: Any,
+    *,
+    propensity: Any = None,
+    groups: Any = None,
+    key: Key = 0,
+) -> PolicyValue:
+    """Estimate the mean reward had `target_actions` been taken; doubly robust and cross-fitted.
+
+    Args:
+        contexts: All that the logging policy knew in each round.
+        actions: What it did. Categories, and numbers with at most 10 values, are discrete.
+        rewards: One number per round.
+        target_actions: The new policy's action in each context; a draw, if it is random.
+        propensity: The known chance of each logged action, if they are discrete.
+        groups: A label per row for the independent units, or the length of consecutive blocks.
+        key: Seeds the folds.
+    """
+    y, schema = read_vector(rewards, "rewards"), read(rewards, "rewards")[1]
+    n, (x, context_schema) = len(y), read(contexts, "contexts")
+    chosen, action_schema = read_samples({"actions": actions, "target_actions": target_actions})
+    require_concrete(y, x, chosen, propensity)
+    for name, rows in zip(("contexts", "actions", "target_actions"), (x, *chosen), strict=True):
+        same_length(name, len(rows), n)
+    checks.enough_rows(n, "rewards", _LEAST_ROWS, "a policy's value")
+    units = read_units(groups, n)
+    if not units.any():
+        raise ValueError("`groups` names a single unit, but an interval needs at least 2.")
+    both, action_schema = _with_choices(np.concatenate(chosen), action_schema)
+    discrete, matched = action_schema.categorical.all(), (both[:n] == both[n:]).all(axis=1)
+    if propensity is not None and not discrete:
+        raise ValueError("`propensity` is for discrete actions. Leave it out for continuous ones.")
+
+    # The logged rows come first, then the same contexts with the target actions.
+    table = Table(np.hstack([np.tile(x, (2, 1)), both]), context_schema.beside(action_schema))
+    logged, wanted = np.arange(n), np.arange(2 * n) >= n
+    folds = np.tile(deal_folds(units, matched, key), 2)
+    features, block, *_ = Dictionary.of(table, logged, y, crossed=action_schema.width)
+    regression = Regression.fit(features, block, logged, folds, y)
+    if discrete:
+        logits = cross_fitted_logits(features[n:], block, ~matched, folds[n:])
+        chances = scipy.special.expit(-logits.clip(-30, 30))
+        if propensity is not None:
+            chances = read_propensity(propensity, n, certain=True)
+        ratio = capped(matched / chances / n, n)
+        compared, uncovered = Table(table.rows[n:], table.schema), ~matched
+    else:
+        # No density ratio exists for a deterministic policy; these weights balance the features.
+        relaxed = regression._replace(penalties=regression.penalties / _RELAXATION).on(logged)
+        ratio = relaxed.pull_back(wanted / n)
+        logits = cross_fitted_logits(features, block, wanted, folds)
+        compared, uncovered = table, wanted
+    adjustment = Adjustment.doubly_robust(regression, wanted / n, ratio, np.tile(units, 2))
+    overlap = Overlap.of(compared, uncovered, logits, adjustment.weights)
+    variance = (adjustment.influence(y[:, None]) ** 2).sum() + adjustment.bias_variance
+    value = float(y.mean() + adjustment.weights @ (y - y.mean()))
+    return PolicyValue(
+        Embedding(choose_kernel(None, [y[:, None]], schema), y[:, None], adjustment.weights, schema),
+        overlap,
+        Estimate("policy value", value, variance**0.5, adjustment.degrees),
+        overlap.unsupported * float(np.ptp(y)),
+    )
+
+
+def _with_choices(both: np.ndarray, schema: Schema) -> tuple[np.ndarray, Schema]:
+    """Make categories of the numeric columns that take few values."""
+    levels = list(schema.levels)
+    for j in np.flatnonzero(~schema.categorical):
+        values, codes = np.unique(both[:, j], return_inverse=True)
+        if len(values) <= _FEW_ACTIONS:
+            both[:, j], levels[j] = codes, tuple(values.tolist())
+    return both, Schema(schema.names, tuple(levels), schema.named)

@@ -1,0 +1,104 @@
+"""The effect of a treatment on the treated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayeskme.causal.counterfactual.distribution import DistributionEffect, QuantileEffects, Shift
+from bayeskme.causal.counterfactual.overlap import Overlap
+from bayeskme.causal.estimate import Estimate
+from bayeskme.discrepancy.result import TestResult
+from bayeskme.embeddings import signed
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import axes, plain
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key, generator
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Counterfactual:
+    """The effect on the treated. Make one with `counterfactual`.
+
+    Attributes:
+        embedding: The outcomes that the treated would have had without treatment.
+        overlap: How well the controls cover the treated.
+        method: How the controls were weighted.
+    """
+
+    embedding: Embedding
+    overlap: Overlap
+    method: str
+    _shift: Shift
+    _run_test: Callable[[], TestResult]
+
+    @property
+    def mean_effect(self) -> float:
+        return self._mean.mean
+
+    def interval(self, prob: float = 0.95) -> tuple[float, float]:
+        """An interval on the mean effect."""
+        lower, upper = self._mean.interval(prob)
+        slack = self.overlap.unsupported * np.ptp(self._shift.y)
+        return float(lower - slack), float(upper + slack)
+
+    @cached_property
+    def test(self) -> TestResult:
+        """The test of no distributional effect. It is the same for every `method`."""
+        return self._run_test()
+
+    @property
+    def p_value(self) -> float:
+        return float(self.test.p_value)
+
+    @cached_property
+    def distribution_effect(self) -> DistributionEffect:
+        """The MMD² between the treated's outcomes and their counterfactual, and its witness."""
+        return DistributionEffect.of(self._shift, self.embedding)
+
+    def quantile_effects(self, q: Any = (0.1, 0.25, 0.5, 0.75, 0.9)) -> QuantileEffects:
+        """The effects on the treated's quantiles at the levels `q`."""
+        levels = [checks.probability(level, "q") for level in np.ravel(q).tolist()]
+        if not levels:
+            raise ValueError("`q` is empty. Give at least one level, like 0.5.")
+        return QuantileEffects(np.array(levels), self._shift)
+
+    def sample(self, num_draws: int, *, key: Key) -> np.ndarray:
+        """Draws of the treated's outcome without treatment. Each is some control's outcome."""
+        uniforms = generator(key).random((checks.count(num_draws, "num_draws"), 1))
+        return signed.draws(self.embedding.points, self.embedding.weights[None], uniforms).ravel()
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the distribution functions of the treated, their counterfactual and the controls."""
+        ax, shift, levels = axes(ax), self._shift, np.linspace(0.005, 0.995, 199)
+        treated, controls = shift.y[shift.adjustment.target > 0], shift.controls
+        points, weights = self.embedding.points, self.embedding.weights[None]
+        counterfactual = signed.quantiles(points, weights, levels[:, None]).ravel()
+        ax.plot(np.quantile(treated, levels), levels, label="treated")
+        ax.plot(counterfactual, levels, label="treated, had they not been")
+        ax.plot(np.quantile(controls, levels), levels, ":", color="0.5", label="controls")
+        ax.set(xlabel=plain(self.embedding.schema.names[0] or "outcome"), ylabel="share at or below")
+        ax.set_title("NO OVERLAP" * (not self.overlap.adequate), color="C3")
+        ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        (lower, upper), controls = self.interval(), len(self.embedding.points)
+        return (
+            f"Effect on {len(self._shift.y) - controls:,} treated rows, from {controls:,} controls "
+            f"({self.method})\n"
+            f"  mean effect  {self.mean_effect:.4g}, 95% interval [{lower:.4g}, {upper:.4g}]\n"
+            f"  p-value      {self.p_value:.3g} (no effect on the distribution)\n"
+            f"  overlap      {self.overlap}"
+        )
+
+    @cached_property
+    def _mean(self) -> Estimate:
+        y, adjustment, _ = self._shift
+        centred = (y - y.mean())[:, None]
+        influence = adjustment.influence(centred[adjustment.regression.seen], centred)
+        error = ((influence**2).sum() + adjustment.bias_variance) ** 0.5
+        effect = float(adjustment.contrast @ centred[:, 0])
+        return Estimate("mean effect", effect, error, adjustment.degrees)

@@ -1,0 +1,70 @@
+"""A doubly robust test of no distributional effect."""
+
+import numpy as np
+import scipy
+
+from bayeskme.causal.counterfactual.dictionary import bumps
+from bayeskme.causal.counterfactual.nuisance import Regression, logistic
+from bayeskme.discrepancy.features import Features, flipped_norms, rounding_error
+from bayeskme.discrepancy.hsic import Variable
+from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.numerics.randomness import Key
+
+_SCALES = {1.0: 8, 0.35: 16}
+_RIDGE = 0.02
+
+
+def effect_test(
+    outcome: Variable,
+    treated: np.ndarray,
+    logits: np.ndarray,
+    regression: Regression,
+    units: np.ndarray,
+    count: int,
+    key: Key,
+) -> TestResult:
+    """Flip the signs of (treated - propensity) × (outcome's features - their prediction).
+
+    This weighs each row by e(1 - e), not by an inverse propensity. No term can be huge, so the
+    level survives poor overlap, and the bias is still a product of the two fits' errors.
+    """
+    predicted = regression.on(np.arange(len(treated))).predict(outcome.rows)[:, 0]
+    # An outcome's features vary quickly with the covariates, but slowly with its prediction.
+    design = _smooth_in(predicted, logits)
+    penalties = np.full(design.shape[1], _RIDGE)
+    slopes, inverse = logistic(design, treated, penalties, 0 * penalties, steps=25, offset=logits)
+    chance = scipy.special.expit(logits + design @ slopes)
+    variance = chance * (1 - chance)
+    features = _outcome_features(outcome)
+    residuals = features.values - design @ (inverse @ ((design.T * variance) @ features.values))
+    surprise = Features((treated - chance)[:, None], np.ones((1, 1)), ["treatment"])
+    features = features._replace(values=residuals)
+    statistics, flips = flipped_norms(surprise, features, units, count, key)
+    # The fit shrinks each term by its leverage, which flips would take for a smaller variance.
+    leverage = variance * np.einsum("ij,ij->i", design @ inverse, design)
+    spread = features.members @ (residuals.T**2 * variance) + 1e-300
+    statistics[:, 1:] *= (spread.sum(axis=1) / (spread @ (1 - leverage)))[:, None]
+    return conclude(
+        statistics,
+        rounding_error(statistics, features),
+        hypothesis="the treatment leaves the outcome's distribution unchanged",
+        method="doubly robust MMD², weighted by overlap",
+        resampling=f"sign flips of {'rows' if units.max() + 1 == len(units) else 'whole groups'}",
+        exhaustive=flips.exhaustive,
+        kernels=features.names,
+    )
+
+
+def _smooth_in(predicted: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    count = int(np.clip(len(logits) ** 0.4, 3, 30))
+    trend = (predicted - predicted.mean()) / (predicted.std() or 1)
+    columns = [np.ones(len(logits)), trend, logits - logits.mean()]
+    return np.column_stack([*columns, bumps(trend, count), bumps(logits, count // 2)])
+
+
+def _outcome_features(outcome: Variable) -> Features:
+    """Kernel features and, for a shift that the covariates' spread would hide, the outcome."""
+    curved, y = Features.of(outcome, _SCALES), outcome.rows
+    values = np.hstack([curved.values, (y - y.mean()) / y.std()])
+    members = scipy.linalg.block_diag(curved.members, 1.0)
+    return Features(values, members, [*curved.names, "Linear()"])

@@ -1,0 +1,73 @@
+"""Treatments and logged policies with known effects."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+
+class Study(NamedTuple):
+    outcome: np.ndarray
+    treated: np.ndarray
+    covariates: np.ndarray
+    propensity: np.ndarray
+    untreated: np.ndarray  # every row's outcome without treatment
+
+
+# Each takes five standard normal columns to the log odds, the mean outcome and the noise's scale.
+CONFOUNDING: dict[str, Callable[..., tuple]] = {
+    "linear": lambda a, b, c, d, e: (1.5 * a + b, 2 * a + b + c, 1),
+    "curved": lambda a, b, c, d, e: (a**2 - 1 + 1.5 * np.sin(2 * b), a**2 + np.sin(2 * b), 0.5),
+    "product": lambda a, b, c, d, e: (1.5 * a * b + c, 2 * a * b + c, 0.5),
+    "spread": lambda a, b, c, d, e: (1.5 * a, b, np.exp(a / 2)),
+    "step": lambda a, b, c, d, e: (3 * (a > 0) - 2 + b / 2, 2 * (a > 0) + abs(b), 0.5),
+    "rare": lambda a, b, c, d, e: (a + b - 2, np.exp((a + b) / 2) + np.tanh(c * d), 0.5),
+    "index": lambda *x: (2 * np.tanh(sum(x) / 2), 2 * np.sin(sum(x) / 3), 0.3),
+}
+
+
+def confounded(rng: np.random.Generator, n: int, design: str, effect: float = 0.0) -> Study:
+    """A constant effect, where the same covariates drive both treatment and outcome."""
+    x = rng.standard_normal((n, 5))
+    logits, mean, scale = CONFOUNDING[design](*x.T)
+    treated, untreated = rng.random(n) < expit(logits), mean + scale * rng.standard_normal(n)
+    return Study(untreated + effect * treated, treated, x, expit(logits), untreated)
+
+
+def published(rng: np.random.Generator, n: int, scenario: str, setting: str = "paper") -> Study:
+    """Muandet et al. (2021): no effect (I), a shift of 2 (II), or ±1 by a coin (III).
+
+    The "paper" and the authors' "code" state different scales for the covariates and the noise.
+    """
+    spread, noise = {"paper": (0.1**0.5, 0.1**0.5), "code": (1.0, 0.1)}[setting]
+    x = rng.normal(0, spread, (n, 5))
+    propensity = expit(x @ [0.05, 0.04, 0.03, 0.02, 0.01] + 0.05)
+    treated = rng.random(n) < propensity
+    untreated = x @ [0.1, 0.2, 0.3, 0.4, 0.5] + rng.normal(0, noise, n)
+    effect = {"I": np.zeros(n), "II": np.full(n, 2), "III": rng.choice([-1, 1], n)}[scenario]
+    return Study(untreated + effect * treated, treated, x, propensity, untreated)
+
+
+class Log(NamedTuple):
+    contexts: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    target_actions: np.ndarray
+    value: float
+
+
+def logged_choices(rng: np.random.Generator, n: int) -> Log:
+    """Three actions, logged by a softmax that mostly disagrees with the target."""
+    x = rng.standard_normal((n, 3))
+    actions = (x[:, :1] * [1, 0, -1] + rng.gumbel(size=(n, 3))).argmax(axis=1)
+    rewards = (actions - 1) * x[:, 0] + np.sin(2 * x[:, 1]) + rng.normal(0, 0.5, n)
+    return Log(x, actions, rewards, 2 * (x[:, 0] > 0), (2 / np.pi) ** 0.5)
+
+
+def logged_doses(rng: np.random.Generator, n: int) -> Log:
+    """A continuous dose whose best value is the first covariate; the target gives half of it."""
+    x = rng.standard_normal((n, 3))
+    doses = x[:, 1] / 2 + rng.standard_normal(n)
+    rewards = np.exp(-((doses - x[:, 0]) ** 2) / 2) + x[:, 1] + rng.normal(0, 0.3, n)
+    return Log(x, doses, rewards, x[:, 0] / 2, 1.25**-0.5)
