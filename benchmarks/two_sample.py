@@ -194,22 +194,22 @@ def dense_speed():
         row(2 * n, d, kernels, first, warm, peer, peer / warm)
 
 
-def hyppo_speed(count=199):
+def hyppo_speed():
     """Seconds for the same number of permutations"""
     from hyppo.independence import Hsic
     from hyppo.ksample import MMD
 
     row("test", "ours", "hyppo", "speed-up")
-    for name, n, ours, peer in (
-        ("two-sample", 500, bk.two_sample_test, MMD()),
-        ("independence", 2000, bk.independence_test, Hsic()),
+    for name, n, count, ours, peer in (
+        ("two-sample", 500, 999, bk.two_sample_test, MMD()),
+        ("independence", 2000, 199, bk.independence_test, Hsic()),
     ):
         x, y = (sample.astype(float) for sample in _pair(n, 5))
         peer.test(x[:30], y[:30], reps=2, auto=False)
         theirs = timed(partial(peer.test, x, y, reps=count, auto=False))[0]
         for label, kernel in (("default", None), ("one kernel", bk.kernels.Gaussian(3.0))):
             seconds = best_time(partial(ours, x, y, kernel=kernel, num_permutations=count))
-            row(f"{name}, {label}", seconds, theirs, theirs / seconds)
+            row(f"{name}, {label}, {count} permutations", seconds, theirs, theirs / seconds)
 
 
 def _large(n):
@@ -224,7 +224,7 @@ def scaling():
     row("100,000 each", small, "1,000,000 each", large, "ratio", large / small, memory)
 
 
-def compress_then_test(repeats=10, n=4**10):
+def compress_then_test(repeats=5, n=4**10, g=1):
     """Power and seconds on a mean shift of 5 / √n in one of ten columns, beside goodpoints' CTT"""
     from goodpoints.ctt import ctt
 
@@ -232,7 +232,7 @@ def compress_then_test(repeats=10, n=4**10):
     for seed in range(repeats):
         x, y = (sample.astype(float) for sample in _pair(n, 10, 5 / n**0.5, seed))
         ours, result = timed(partial(bk.two_sample_test, x, y))
-        theirs, peer = timed(partial(ctt, x, y, g=0, lam=6.2, null_seed=seed, statistic_seed=seed))
+        theirs, peer = timed(partial(ctt, x, y, g=g, lam=6.2, null_seed=seed, statistic_seed=seed))
         results.append([result.p_value <= 0.05, ours, peer.rejects, theirs])
     row("our power", "our seconds", "CTT's power", "CTT's seconds")
     row(*np.mean(results, axis=0))

@@ -5,9 +5,14 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, read_units
-from bayeskme.discrepancy.features import Features, flipped_norms, pair_names, rounding_error
+from bayeskme.discrepancy.features import (
+    Features,
+    flipped_norms,
+    pair_names,
+    permuted_norms,
+    rounding_error,
+)
 from bayeskme.discrepancy.hsic import Variable, read_variables
-from bayeskme.discrepancy.independence import _permuted_norms
 from bayeskme.discrepancy.residuals import inflation, residualize, softened
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics import checks
@@ -119,7 +124,7 @@ def _test(
     first, second = _modulated(left.features, z, name), right.features
     if exact:
         rows = np.arange(n)[:, None]
-        statistics, resamples, batched = _permuted_norms(first, second, rows, strata, count, key)
+        statistics, resamples, batched = permuted_norms(first, second, rows, strata, count, key)
         resampling = f"permutations of {'random batches of ' * batched}rows with equal {name}"
     else:
         resampling = f"sign flips of {'rows' if units is None else 'whole groups'}"

@@ -1,6 +1,5 @@
 """Tests of association between two sets of kernel features, each at a few scales."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +8,16 @@ from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.lowrank import principal_features
+from bayeskme.numerics.partition import cell_members, ranks_within
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.resampling import Resamples, sign_flips
+from bayeskme.numerics.resampling import Resamples, relabellings, sign_flips
 
 SCALES = {1.0: 24, 0.35: 40, 0.12: 48}  # multiples of the default lengthscale, and features at each
 _GIVEN_RANK = 128
 _LANDMARKS = 256
+_BATCHES = 24
+_DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
 
 
 class Features(NamedTuple):
@@ -73,12 +75,8 @@ def flipped_norms(
     slots = generator(0).permutation(size)[units] % (
         size if size <= MAX_PIECES else MAX_PIECES // 2
     )
-    members: Sequence[np.ndarray] = np.split(
-        np.argsort(slots, kind="stable"), np.bincount(slots).cumsum()[:-1]
-    )
-    terms = xp.stack([matmul(first.values[rows].T, second.values[rows]) for rows in members]) / len(
-        units
-    )
+    products = [matmul(first.values[rows].T, second.values[rows]) for rows in cell_members(slots)]
+    terms = xp.stack(products) / len(units)
     signs = sign_flips(len(terms), count, key)
     flips = signs.columns.astype(terms.dtype)
     statistics = []
@@ -87,3 +85,53 @@ def flipped_norms(
             block = terms[:, a][:, :, b].reshape(len(terms), -1)
             statistics.append((matmul(matmul(block, block.T), flips) * flips).sum(axis=0))
     return xp.stack(statistics).astype(float), signs
+
+
+def permuted_norms(
+    first: Features, second: Features, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
+) -> tuple[Array, Resamples, bool]:
+    """HSIC with y's units, the rows of `layout`, permuted within their strata."""
+    xp, n = namespace(first.values, second.values), layout.size
+    a, b = first.values / n, xp.asarray(second.values)
+    batches = _deal(strata) if n > _DIRECT_ROWS else None
+    if batches is None:
+        resamples = relabellings(np.arange(len(layout)), strata, count, key)
+        a, b = a[layout.ravel()].T, b[layout]
+        xp = namespace(a, b, resamples.columns)
+
+        def covariances(orders: Array) -> Array:
+            return matmul(a, xp.asarray(b)[orders].reshape(len(orders), n, -1))
+
+        step = max(1, 2**21 // b.size)
+    else:
+        size = len(batches)
+        resamples = relabellings(np.arange(size), np.zeros(size, dtype=int), count, key)
+        rows, fixed = (
+            layout[batches].reshape(size, -1),
+            np.delete(layout, batches.ravel(), axis=0).ravel(),
+        )
+        left, right = (side[rows.T].reshape(rows.shape[1], -1) for side in (a, b))
+        # Every batch of x against every batch of y; a permutation then only sums some of these.
+        table = matmul(left.T, right).reshape(size, a.shape[1], size, -1).swapaxes(1, 2)
+        table = (table + matmul(a[fixed].T, b[fixed]) / size).reshape(size**2, -1)
+
+        def covariances(orders: Array) -> Array:
+            chosen = (orders[:, :, None] == np.arange(size)).reshape(len(orders), -1)
+            return matmul(chosen.astype(table.dtype), table).reshape(len(orders), a.shape[1], -1)
+
+        step = 250
+    orders = resamples.columns.T.astype(int)
+    norms = [
+        squared_norms(covariances(orders[at : at + step]), first, second)
+        for at in range(0, len(orders), step)
+    ]
+    return namespace(norms).concatenate(norms, axis=1), resamples, batches is not None
+
+
+def _deal(strata: np.ndarray) -> np.ndarray | None:
+    """Units as `(batches, size)`, each column in one stratum; None if many are left over."""
+    order, counts = generator(0).permutation(len(strata)), np.bincount(strata)
+    dealt = order[ranks_within(strata[order]) < (counts - counts % _BATCHES)[strata[order]]]
+    if len(dealt) < 0.9 * len(strata):
+        return None
+    return dealt[np.argsort(strata[dealt], kind="stable")].reshape(-1, _BATCHES).T

@@ -10,19 +10,16 @@ from bayeskme.discrepancy.features import (
     Features,
     flipped_norms,
     pair_names,
+    permuted_norms,
     rounding_error,
-    squared_norms,
 )
 from bayeskme.discrepancy.hsic import Variable, hsic_effect, read_variables
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics import checks
-from bayeskme.numerics.partition import centre_within, ranks_within
-from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
-from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.resampling import Resamples, relabellings
+from bayeskme.numerics.partition import centre_within
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.randomness import Key
 
-_BATCHES = 24
-_DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
 _EFFECT_ROWS = 10_000  # beyond this, the effect is a mean over disjoint sets of rows
 _PART_ROWS = 2048
 
@@ -92,7 +89,7 @@ def independence_test(
         resampling = f"sign flips of {what}"
     else:
         layout = np.argsort(units, kind="stable").reshape(len(sizes), -1)
-        statistics, resamples, batched = _permuted_norms(
+        statistics, resamples, batched = permuted_norms(
             first, second, layout, strata[layout[:, 0]], count, key
         )
         resampling = f"permutations of {'random batches of ' * batched}{what}"
@@ -112,56 +109,6 @@ def independence_test(
             noise=namespace(statistics).maximum(effect.noise, statistics[0, 1:].std())
         )
     return IndependenceResult(**vars(result), effect=effect)
-
-
-def _permuted_norms(
-    first: Features, second: Features, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
-) -> tuple[Array, Resamples, bool]:
-    """HSIC with y's units, the rows of `layout`, permuted within their strata."""
-    xp, n = namespace(first.values, second.values), layout.size
-    a, b = first.values / n, xp.asarray(second.values)
-    batches = _deal(strata) if n > _DIRECT_ROWS else None
-    if batches is None:
-        resamples = relabellings(np.arange(len(layout)), strata, count, key)
-        a, b = a[layout.ravel()].T, b[layout]
-        xp = namespace(a, b, resamples.columns)
-
-        def covariances(orders: Array) -> Array:
-            return matmul(a, xp.asarray(b)[orders].reshape(len(orders), n, -1))
-
-        step = max(1, 2**21 // b.size)
-    else:
-        size = len(batches)
-        resamples = relabellings(np.arange(size), np.zeros(size, dtype=int), count, key)
-        rows, fixed = (
-            layout[batches].reshape(size, -1),
-            np.delete(layout, batches.ravel(), axis=0).ravel(),
-        )
-        left, right = (side[rows.T].reshape(rows.shape[1], -1) for side in (a, b))
-        # Every batch of x against every batch of y; a permutation then only sums some of these.
-        table = matmul(left.T, right).reshape(size, a.shape[1], size, -1).swapaxes(1, 2)
-        table = (table + matmul(a[fixed].T, b[fixed]) / size).reshape(size**2, -1)
-
-        def covariances(orders: Array) -> Array:
-            chosen = (orders[:, :, None] == np.arange(size)).reshape(len(orders), -1)
-            return matmul(chosen.astype(table.dtype), table).reshape(len(orders), a.shape[1], -1)
-
-        step = 250
-    orders = resamples.columns.T.astype(int)
-    norms = [
-        squared_norms(covariances(orders[at : at + step]), first, second)
-        for at in range(0, len(orders), step)
-    ]
-    return namespace(norms).concatenate(norms, axis=1), resamples, batches is not None
-
-
-def _deal(strata: np.ndarray) -> np.ndarray | None:
-    """Units as `(batches, size)`, each column in one stratum; None if many are left over."""
-    order, counts = generator(0).permutation(len(strata)), np.bincount(strata)
-    dealt = order[ranks_within(strata[order]) < (counts - counts % _BATCHES)[strata[order]]]
-    if len(dealt) < 0.9 * len(strata):
-        return None
-    return dealt[np.argsort(strata[dealt], kind="stable")].reshape(-1, _BATCHES).T
 
 
 def _effect(variables: tuple[Variable, Variable], units: np.ndarray) -> Effect:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bayeskme as bk
-from bayeskme.discrepancy import independence
+from bayeskme.discrepancy import features, independence
 from tests.oracles import assert_level, assert_rate_at_least, close, gaussian, holds
 
 K = bk.kernels.Gaussian()
@@ -100,7 +100,8 @@ def test_unequal_groups_keep_the_level(rng):
 @pytest.mark.parametrize("large", [False, True])
 def test_level_power_and_coverage(rng, monkeypatch, rho, large):
     if large:
-        for name, value in {"_DIRECT_ROWS": 0, "_EFFECT_ROWS": 0, "_PART_ROWS": 40}.items():
+        monkeypatch.setattr(features, "_DIRECT_ROWS", 0)
+        for name, value in {"_EFFECT_ROWS": 0, "_PART_ROWS": 40}.items():
             monkeypatch.setattr(independence, name, value)
     covariance = np.array([[1, rho], [rho, 1]])
     pairs = rng.multivariate_normal([0, 0], covariance, (50, 75))

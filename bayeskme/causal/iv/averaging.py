@@ -11,6 +11,9 @@ from bayeskme.causal.iv.priors import Belief, candidate_priors
 from bayeskme.kernels.base import Kernel
 
 _DOUBT = 8.0  # the first-stage F at which the errors' size is taken to be unknown
+# Evidence cannot see roughness that the instruments smooth away, so a tuned prior's own variance
+# is too small for curves with jumps. It is widened by this factor.
+_BLOW_UP = 3.0
 
 
 class MomentErrors(NamedTuple):
@@ -49,8 +52,12 @@ def average_priors(
     errors: MomentErrors,
     kernel: Kernel | None,
     penalty: float | None,
+    reweigh: bool = False,
 ) -> list[Component]:
-    """The posterior for a standardised outcome. The moments' noise is re-estimated from the fit."""
+    """The posterior for a standardised outcome. The moments' noise is re-estimated from the fit.
+
+    To `reweigh` is to keep the priors' weights, but fit each with the kernel's own eigenvalues.
+    """
     vectors = errors.shocks.removed_from(errors.moments.directions)
     priors, observed = candidate_priors(kernel, treatment, y, vectors), vectors.T @ y
     working = np.diag(1 / errors.moments.weights)
@@ -61,6 +68,14 @@ def average_priors(
         beliefs = [Belief.of(*prior, observed, whitener) for prior in priors]
         best = max(beliefs, key=lambda belief: belief.log_weight)
         working, robust = errors.covariances(y - best.space(treatment.rows) @ best.mean)
+    if reweigh:
+        weights = errors.moments.weights[1:]
+        whitener = whitener * np.append(1e4, (1 - weights + 1e-12) ** -0.5)
+        refits = [Belief.of(*prior, observed, whitener) for prior in priors]
+        beliefs = [
+            new._replace(log_weight=old.log_weight)
+            for new, old in zip(refits, beliefs, strict=True)
+        ]
     return _components(beliefs, robust)
 
 
@@ -80,12 +95,12 @@ def _components(beliefs: list[Belief], moment_covariance: np.ndarray) -> list[Co
         )
         mean = np.average([b.mean for b in group], 0, shares)
         spreads = [
-            b.bias @ b.bias.T
+            _BLOW_UP * b.bias @ b.bias.T
             + b.gain @ moment_covariance @ b.gain.T
             + np.outer(*[b.mean - mean] * 2)
             for b in group
         ]
-        amplitude = np.average([b.amplitude for b in group], 0, shares)
+        amplitude = _BLOW_UP * np.average([b.amplitude for b in group], 0, shares)
         components.append(
             Component(group[0].space, shares.sum(), amplitude, mean, np.average(spreads, 0, shares))
         )

@@ -86,7 +86,7 @@ def directions(
     columns: np.ndarray, span: np.ndarray, floor: float = 1e-12
 ) -> tuple[np.ndarray, np.ndarray]:
     """The orthonormal directions of the columns outside the span, and their squared lengths."""
-    scale = np.sqrt(np.einsum("ij,ij->j", columns, columns)) + 1e-300
+    scale = np.sqrt(np.einsum("ij,ij->j", columns, columns)) + 1e-150
     rest = columns - span @ (span.T @ columns)
     # Judge what is left on each column's own scale, so that units cannot hide a direction.
     values, vectors = np.linalg.eigh(rest.T @ rest / np.outer(scale, scale))

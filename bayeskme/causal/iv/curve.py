@@ -81,7 +81,7 @@ class StructuralCurve(GaussianProcess):
                 f"`column` {names[j]!r} holds categories, which have no slope; use `contrast`."
             )
         rows = self.sites[standardize(self.sites).representatives(500)]
-        step = 0.02 * (self.sites[:, j].std() or 1) * np.eye(len(names))[j]
+        step = 0.1 * (self.sites[:, j].std() or 1) * np.eye(len(names))[j]
         return self._difference("average derivative", rows + step, rows - step, 2 * step[j])
 
     def mean_at(self, z: Array) -> Array:

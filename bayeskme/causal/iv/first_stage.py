@@ -50,9 +50,7 @@ def choose_moments(
         vectors, values = directions(features(kernel, instrument, max_rank), span)
         chosen, evidence = _best_penalty(vectors, values, targets, span, penalty)
         weights = values / n if plain else values / (values + chosen)
-        kept = np.flatnonzero(
-            weights >= (1e-9 if plain or penalty else 0.01) * weights.max(initial=0)
-        )
+        kept = np.flatnonzero(weights >= (1e-9 if penalty else 0.01) * weights.max(initial=0))
         kept = kept if penalty else kept[:_MAX_MOMENTS]
         columns = np.hstack([span[:, :1], vectors[:, kept]])
         return Moments(kernel, columns, np.append(1.0, weights[kept]), values[kept], evidence)

@@ -15,6 +15,7 @@ from bayeskme.numerics.gram import Gram
 _VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
 _FLAT = 1e4  # the same for the intercept
 _AMPLITUDES = np.geomspace(1e-2, 1e2, 9)  # prior variances, relative to the outcome's
+_PLAUSIBILITY = (1 + _AMPLITUDES) ** -1.5  # a curve rarely varies more than the outcome does
 _FAMILIES = (  # with multiples of the median lengthscale, and of the amplitudes
     (Gaussian(), 0.6, 0.3),
     (Gaussian(), 1.2, 1.0),
@@ -117,11 +118,11 @@ def candidate_priors(
         # A confounded fit may suggest how the columns compare; only the moments can endorse it.
         problem = Problem.of(*treatment, outcome[:, None]).thinned(300)
         shapes.append(maximize_evidence(problem, Gaussian())[0])
-    curved = []
+    curved: list[tuple[Space, float, float]] = []
     for shape in shapes:
         for family, scale, size in _FAMILIES:
             candidate = kernel_with(scale * shape, treatment.schema, family)
             space = Space.of(candidate, treatment, vectors, with_trend=True)
-            share = 0.8 / (len(shapes) * len(_FAMILIES) * len(_AMPLITUDES))
-            curved += [(space, size * amplitude, np.log(share)) for amplitude in _AMPLITUDES]
+            shares = 0.8 * _PLAUSIBILITY / (len(shapes) * len(_FAMILIES) * _PLAUSIBILITY.sum())
+            curved += zip([space] * len(shares), size * _AMPLITUDES, np.log(shares), strict=True)
     return [(Space.of(None, treatment, vectors, with_trend=True), 0.0, np.log(0.2)), *curved]

@@ -79,7 +79,8 @@ def iv_regression(
 
     centre, scale = y.mean(), y.std() or 1.0
     y = (y - centre) / scale
-    moments = first_stage.choose_moments(x, z, span, kernel_z, penalty, plain=method == "mmr")
+    plain = method == "mmr"
+    moments = first_stage.choose_moments(x, z, span, kernel_z, penalty, plain and bool(penalty))
     strength = first_stage.strength(moments, x, span, units)
     if method == "two_stage":
         kernels = (
@@ -92,7 +93,7 @@ def iv_regression(
         components = average_priors(y, x, errors, kernel_x, None)
     else:
         errors = MomentErrors(moments, span, units, Shocks(np.empty((n, 0)), []), None)
-        components = average_priors(y, x, errors, kernel_x, penalty)
+        components = average_priors(y, x, errors, kernel_x, penalty, plain and not penalty)
     return StructuralCurve(components, x, centre, scale, strength, degrees, method)
 
 

@@ -1,0 +1,147 @@
+"""Accuracy, coverage and speed of `iv_regression`.
+
+`published` needs `data=DIR`, a folder holding `card.csv.gz` and `angrist_krueger_1991.csv.gz`.
+"""
+
+import itertools
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.spatial.distance import cdist, pdist
+
+import bayeskme as bk
+from benchmarks.common import best_time, in_fresh_process, main, row, timed
+from models.instruments import CURVES, demand, low_dimensional, sigmoid
+
+LINEAR = {
+    "kernel_treatment": bk.kernels.Linear(),
+    "kernel_instrument": bk.kernels.Linear(),
+    "regularization": 1e-12,
+}
+
+
+def _quarter_of_birth(data):
+    men = pd.read_csv(Path(data) / "angrist_krueger_1991.csv.gz")
+    year = men.yob.astype(str)
+    cell = year + " " + men.qob.astype(str)
+    return (
+        bk.iv_regression(men.lwklywge, men.educ, cell, controls=year, **LINEAR)
+        .average_derivative()
+        .mean
+    )
+
+
+def published(data):
+    """Linear kernels and a vanishing ridge, against two-stage least squares"""
+    from linearmodels.iv import IV2SLS
+
+    card = pd.read_csv(Path(data) / "card.csv.gz")
+    controls = card.filter(regex="^(exper|expersq|black|smsa|south|smsa66|reg66[2-9])$")
+    ours = bk.iv_regression(
+        card.lwage, card.educ, card.nearc4, controls=controls, **LINEAR
+    ).average_derivative()
+    peer = IV2SLS(card.lwage, controls.assign(one=1), card.educ, card.nearc4).fit(cov_type="robust")
+    row(
+        "Card",
+        *(
+            f"{v:.6f}"
+            for v in (ours.mean, ours.standard_error, peer.params.educ, peer.std_errors.educ)
+        ),
+    )
+    slope, memory = in_fresh_process(_quarter_of_birth, data)
+    row("Angrist-Krueger", f"{slope:.6f}", "GB", memory)
+
+
+def _scores(design, repeats, rival):
+    rng, scores = np.random.default_rng(2027), []
+    for _ in range(repeats):
+        *data, grid, truth = design(rng)
+        fit = bk.iv_regression(*data)
+        low, high = fit.interval(grid)
+        fits = [fit, bk.iv_regression(*data, method="two_stage")][: 1 + rival]
+        errors = [np.mean((f.mean(grid) - truth) ** 2) for f in fits]
+        scores.append(
+            [
+                *errors,
+                np.mean((low <= truth) & (truth <= high)),
+                np.median(high - low),
+                fit.strength,
+            ]
+        )
+    return np.mean(scores, axis=0)
+
+
+def accuracy(repeats=20):
+    """Mean squared error over fresh data sets, none trimmed"""
+    row("design", "default", "two-stage", "95% coverage", "width", "F", "error ratio")
+    designs = {name: partial(low_dimensional, n=4000, curve=name) for name in CURVES}
+    designs |= {design.__name__: partial(design, n=1000) for design in (sigmoid, demand)}
+    for name, design in designs.items():
+        scores = _scores(design, repeats, True)
+        row(name, *scores, scores[0] / scores[1])
+
+
+def coverage(repeats=25):
+    """Pointwise 95% intervals at 500 rows, as the instrument weakens"""
+    row("strength", "curve", "squared error", "coverage", "width", "F")
+    for strength, name in itertools.product((1, 0.15, 0.03), CURVES):
+        row(
+            strength,
+            name,
+            *_scores(
+                partial(low_dimensional, n=500, curve=name, strength=strength), repeats, False
+            ),
+        )
+
+
+def _dense(y, x, z, lengthscales=(0.6, 0.7, 1.2, 2.0, 6.0), amplitudes=9):
+    """MMR-IV on dense matrices, searching as many lengthscales and amplitudes by evidence.
+
+    One eigendecomposition per lengthscale serves all of its amplitudes.
+    """
+    values, vectors = np.linalg.eigh(
+        np.exp(-cdist(z, z, "sqeuclidean") / (2 * np.median(pdist(z[:1000])) ** 2))
+    )
+    root, distances, best = (
+        vectors * np.sqrt(np.maximum(values, 0) / len(y)),
+        (x - x[:, None]) ** 2,
+        (np.inf, None),
+    )
+    for lengthscale in lengthscales:
+        gram = np.exp(-distances / (2 * (lengthscale * x.std()) ** 2))
+        spectrum, rotation = np.linalg.eigh(root.T @ gram @ root)
+        moments = rotation.T @ (root.T @ y)
+        for amplitude in np.geomspace(1e-2, 1e2, amplitudes):
+            variances = 1 + amplitude * spectrum
+            loss = (np.log(variances) + moments**2 / variances).sum()
+            if loss < best[0]:
+                best = loss, gram @ (root @ (rotation @ (amplitude * moments / variances)))
+    return best[1]
+
+
+def speed():
+    """Seconds for a tuned fit"""
+    data = {
+        n: low_dimensional(np.random.default_rng(0), n, "sin")[:3] for n in (4000, 10**4, 10**5)
+    }
+    first = timed(partial(bk.iv_regression, *data[4000]))[0]
+    ours, small, large = (best_time(partial(bk.iv_regression, *d), 2) for d in data.values())
+    dense = timed(partial(_dense, *data[4000]))[0]
+    row(
+        "4,000 rows",
+        "first call",
+        first,
+        "warm",
+        ours,
+        "dense NumPy",
+        dense,
+        "speed-up",
+        dense / ours,
+    )
+    row("10,000 rows", small, "100,000 rows", large, "ratio", large / small)
+
+
+if __name__ == "__main__":
+    main(published, accuracy, coverage, speed)
