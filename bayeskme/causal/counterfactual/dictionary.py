@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import Table, Trend
+from bayeskme.causal.iv.bases import Table, Trend, directions
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.discrepancy.residuals import softened
 from bayeskme.kernels.base import Kernel
@@ -15,13 +15,17 @@ from bayeskme.numerics.lowrank import principal_features
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.robust import standardize
 
+Family = list[np.ndarray]  # blocks of one kind, each with a penalty of its own
+
 _TUNING_ROWS = 400
 _LINEAR_RANGE = 50  # robust scales, past which one row would rule a trend
-_MAX_WIDTH = 400  # of a block
+_SQUARE_RANGE = 8
+_MAX_JUMPS = 4
+_MAX_WIDTH = 400  # of a family
 
 
 class Dictionary(NamedTuple):
-    """Features in blocks of unit variance. Block 0 is the constant.
+    """Features, and the block whose penalty each shares. Block 0 is the constant.
 
     `kernel` and `penalty` are the best single kernel regression of the outcome on `rows`.
     """
@@ -34,30 +38,42 @@ class Dictionary(NamedTuple):
 
     @staticmethod
     def of(table: Table, seen: np.ndarray, outcome: np.ndarray, crossed: int = 0) -> "Dictionary":
-        """A trend, a curve in each column, and kernels at a default and a tuned lengthscale.
+        """A trend, a curve and any jumps in each column, and kernels at two lengthscales.
 
-        The rows `seen` have an `outcome`. The last `crossed` columns also multiply the others.
+        The first rows have an `outcome`, and those `seen` will be regressed. The last `crossed`
+        columns also multiply the others.
         """
         schema, n = table.schema, len(table.rows)
         rows = softened(Variable(table.rows, schema, None))
-        tuning = subset(len(seen), _TUNING_ROWS)
-        problem = Problem.of(rows[seen[tuning]], schema, outcome[tuning, None])
+        tuning = seen[subset(len(seen), _TUNING_ROWS)]
+        problem = Problem.of(rows[tuning], schema, outcome[tuning, None])
         lengthscale, penalty = maximize_evidence(problem, Gaussian())
         kernel, rank = kernel_with(lengthscale, schema), int(np.clip(n // 5, 10, 120))
-        blocks = _additive(table, rows, np.arange(schema.width - crossed))
+        families = _additive(table, rows, np.arange(schema.width - crossed))
+        smooth = np.column_stack([np.isin(np.arange(n), seen), *families[0], *families[1]])
         if crossed:
             last = _additive(table, rows, np.arange(schema.width - crossed, schema.width))
-            products = [(b[:, :, None] * last[0][:, None]).reshape(n, -1) for b in blocks]
-            blocks += last + [b for b in products if b.shape[1] <= _MAX_WIDTH]
-        blocks += [
-            principal_features(kernel, rows, rank, 2 * rank),
-            principal_features(choose_kernel(None, [rows], schema), rows, rank // 2, rank),
+            factor = last[0][0][:, None]
+            families += last + [
+                [(b[:, :, None] * factor).reshape(n, -1) for b in family]
+                for family in families
+                if sum(b.shape[1] for b in family) * factor.shape[2] <= _MAX_WIDTH
+            ]
+        families += [
+            [_jumps(table.rows[:, ~schema.categorical], smooth, outcome)],
+            [principal_features(kernel, rows, rank, 2 * rank)],
+            [principal_features(choose_kernel(None, [rows], schema), rows, rank // 2, rank)],
         ]
-        blocks = [b[:, np.ptp(b, axis=0) > 1e-9] for b in blocks]
-        blocks = [(b - b.mean(axis=0)) / b.var(axis=0).sum() ** 0.5 for b in blocks if b.size]
-        blocks.insert(0, np.ones((n, 1)))
+        blocks = [np.ones((n, 1)), *(b for family in families for b in _normalized(family))]
         block = np.repeat(np.arange(len(blocks)), [b.shape[1] for b in blocks])
         return Dictionary(np.hstack(blocks), block, rows, kernel, penalty)
+
+
+def _normalized(family: Family) -> Family:
+    """The blocks without constant features, centred, and with variance 1 between them."""
+    family = [b[:, np.ptp(b, axis=0) > 1e-9] for b in family]
+    variance = sum(b.var(axis=0).sum() for b in family)
+    return [(b - b.mean(axis=0)) / variance**0.5 for b in family if b.size]
 
 
 def bumps(column: np.ndarray, count: int) -> np.ndarray:
@@ -69,7 +85,7 @@ def bumps(column: np.ndarray, count: int) -> np.ndarray:
     return np.exp(-0.5 * ((column[:, None] - knots) / np.gradient(knots)) ** 2)
 
 
-def _additive(table: Table, soft: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+def _additive(table: Table, soft: np.ndarray, columns: np.ndarray) -> list[Family]:
     """The trend in these columns, then their squares, then their bumps."""
     schema, raw = table.schema.select(columns), table.rows[:, columns]
     clipped = standardize(raw).values.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
@@ -77,8 +93,39 @@ def _additive(table: Table, soft: np.ndarray, columns: np.ndarray) -> list[np.nd
     trend = Trend.of(Table(rows, schema))(rows)
     varied = [j for j in columns[~schema.categorical] if len(np.unique(soft[:, j])) > 2]
     if not varied:
-        return [trend]
+        return [[trend], [], []]
     count = int(np.clip(min(len(rows) ** 0.33, _MAX_WIDTH / len(varied)), 2, 12))
-    curved = soft[:, varied]
+    curved = standardize(table.rows[:, varied]).values.clip(-_SQUARE_RANGE, _SQUARE_RANGE)
     squares = ((curved - curved.mean(axis=0)) / curved.std(axis=0)) ** 2
-    return [trend, squares, np.hstack([bumps(column, count) for column in curved.T])]
+    return [[trend], np.hsplit(squares, len(varied)), [bumps(c, count) for c in soft[:, varied].T]]
+
+
+def _jumps(columns: np.ndarray, smooth: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """Indicators of the thresholds at which the outcome clearly jumps, found one at a time.
+
+    A rule that sets both treatment and outcome would mislead both smooth fits in the same way.
+    """
+    n, found = len(outcome), np.empty((len(columns), 0))
+    span = np.full((n, 1), n**-0.5)
+    span = np.hstack([span, directions(smooth[:n], span)[0]])
+    outcome = outcome - outcome.mean()
+    while columns.size and found.shape[1] < _MAX_JUMPS:
+        left = outcome - span @ (span.T @ outcome)
+        gain, cut, j = max((*_best_cut(c, span, left), j) for j, c in enumerate(columns[:n].T))
+        noise = left @ left / max(n - span.shape[1], 1) + 1e-12 * outcome.var()
+        if gain <= 2 * np.log(n * columns.shape[1]) * noise:
+            break
+        found = np.column_stack([found, columns[:, j] > cut])
+        span = np.hstack([span, directions(found[:n, -1:], span)[0]])
+    return found
+
+
+def _best_cut(column: np.ndarray, span: np.ndarray, left: np.ndarray) -> tuple[float, float]:
+    """The most that one threshold lowers the residuals' sum of squares, and that threshold."""
+    order, below = np.argsort(column), np.arange(1, len(column))
+    values = column[order]
+    norms = below - (span[order].cumsum(axis=0)[:-1] ** 2).sum(axis=1)
+    gains = left[order].cumsum()[:-1] ** 2 / np.maximum(norms, 0.1)
+    gains *= (np.diff(values) > 0) & (np.minimum(below, below[::-1]) >= 5)
+    best = gains.argmax()
+    return gains[best], values[best : best + 2].mean()

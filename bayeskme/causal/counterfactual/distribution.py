@@ -116,6 +116,9 @@ class DistributionEffect(NamedTuple):
         influence = adjustment.influence(features[adjustment.regression.seen], features)
         gap, sampling = adjustment.contrast @ features, influence.T @ influence
         covariance = sampling + shift.relative_bias * np.atleast_2d(np.cov(features.T))
+        # Weights that balance the predicted mean can still miss a tail of the predictions.
+        missed = adjustment.contrast @ basis(adjustment.regression.predict(shift.controls[:, None]))
+        covariance += np.outer(missed, missed)
         estimate = Effect(
             gap @ gap - sampling.trace(),
             2**0.5 * np.linalg.norm(covariance),
@@ -160,7 +163,7 @@ class DistributionEffect(NamedTuple):
     def plot(self, ax: Any = None) -> Any:
         """Draw the witness with its 95% band."""
         shown = self.shift.y[np.argsort(-np.abs(self.witness.weights))[:300], None]
-        label = "witness (above 0: made more common)"
+        label = "witness (treated - counterfactual)"
         ax = plot_function(ax, self.witness.at, self.band, shown, self.witness.schema, label)
         ax.axhline(0, color="0.3", linewidth=0.8)
         return ax

@@ -9,7 +9,7 @@ from bayeskme.numerics.randomness import Key, generator
 
 _FOLDS = 5
 _FLAT = 1e-6  # the penalty on the constant
-_MAX_PENALTY = 30.0  # no block is ruled out, so its imbalance always costs something
+_MAX_PENALTY = 10.0  # no block is ruled out, so its imbalance always costs something
 _UNDERSMOOTHING = 3.0  # noise in a fit is counted in the interval, and bias only roughly
 
 
@@ -49,6 +49,12 @@ class Regression(NamedTuple):
         moments = np.array([part.T @ part for part in parts])
         inverses = np.linalg.inv(moments.sum(axis=0) - moments + np.diag(self.penalties))
         return self._replace(seen=seen, inverses=inverses)
+
+    @property
+    def mean_leverage(self) -> float:
+        """The fits' degrees of freedom, per row."""
+        used = 1 - self.penalties * self.inverses.mean(axis=0).diagonal()
+        return float(used.sum() / len(self.seen))
 
     def predict(self, targets: np.ndarray) -> np.ndarray:
         """Every row's prediction from the other folds, for `(len(seen), k)` targets."""

@@ -19,7 +19,7 @@ class Overlap(NamedTuple):
 
     Attributes:
         effective_sample_size: How many equally weighted observed rows would be as precise.
-        beyond: The share of target rows with a propensity above that of every observed row.
+        beyond: The share of target rows with a propensity above the observed rows' range.
         far: The share that are also far from every observed row in the covariates.
         by_chance: Whether so few rows are beyond that random assignment could explain it.
         scores: The log odds of being a target row: of the observed rows, and of the targets.
@@ -35,7 +35,8 @@ class Overlap(NamedTuple):
     def of(table: Table, target: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> "Overlap":
         """`target` marks the target rows of `table`."""
         # One stray observed row does not cover a region.
-        edge = np.quantile(logits[~target], 0.999, method="higher") if (~target).any() else -np.inf
+        ordered = np.sort(np.append(logits[~target], -np.inf))
+        edge = ordered[-1 - min(len(ordered) // 500, 2)]
         beyond = target & (logits > edge + 1e-6)
         points = Trend.of(table)(table.rows)
         far = _far_share(points[~target], points[beyond])
@@ -70,7 +71,7 @@ class Overlap(NamedTuple):
     def __repr__(self) -> str:
         size = f"effective sample size {self.effective_sample_size:,.0f}"
         if self.adequate:
-            return f"adequate: {size}; {self.beyond:.0%} of target rows beyond all observed ones"
+            return f"adequate: {size}; {self.beyond:.0%} of target rows beyond the observed ones"
         return (
             f"NO OVERLAP for {self.beyond:.0%} of target rows ({size}); the intervals let their "
             "outcomes lie anywhere in the observed range"

@@ -128,7 +128,9 @@ def policy_value(
     variance = (adjustment.influence(y[:, None]) ** 2).sum() + adjustment.bias_variance
     value = float(y.mean() + adjustment.weights @ (y - y.mean()))
     return PolicyValue(
-        Embedding(choose_kernel(None, [y[:, None]], schema), y[:, None], adjustment.weights, schema),
+        Embedding(
+            choose_kernel(None, [y[:, None]], schema), y[:, None], adjustment.weights, schema
+        ),
         overlap,
         Estimate("policy value", value, variance**0.5, adjustment.degrees),
         overlap.unsupported * float(np.ptp(y)),

@@ -22,13 +22,16 @@ def effect_test(
     units: np.ndarray,
     count: int,
     key: Key,
+    known: bool,
 ) -> TestResult:
     """Flip the signs of (treated - propensity) × (outcome's features - their prediction).
 
     This weighs each row by e(1 - e), not by an inverse propensity. No term can be huge, so the
-    level survives poor overlap, and the bias is still a product of the two fits' errors.
+    level survives poor overlap, and the bias is still a product of the two fits' errors. That
+    bias is absent if the propensity is `known`.
     """
-    predicted = regression.on(np.arange(len(treated))).predict(outcome.rows)[:, 0]
+    pooled = regression.on(np.arange(len(treated)))
+    predicted = pooled.predict(outcome.rows)[:, 0]
     # An outcome's features vary quickly with the covariates, but slowly with its prediction.
     design = _smooth_in(predicted, logits)
     penalties = np.full(design.shape[1], _RIDGE)
@@ -44,6 +47,9 @@ def effect_test(
     leverage = variance * np.einsum("ij,ij->i", design @ inverse, design)
     spread = features.members @ (residuals.T**2 * variance) + 1e-300
     statistics[:, 1:] *= (spread.sum(axis=1) / (spread @ (1 - leverage)))[:, None]
+    if not known:
+        # Two fits to the same rows make the terms covary, and err alike. Each costs a leverage.
+        statistics[:, 1:] *= (1 + pooled.mean_leverage) ** 2
     return conclude(
         statistics,
         rounding_error(statistics, features),

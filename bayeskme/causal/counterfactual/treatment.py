@@ -71,7 +71,7 @@ def counterfactual(
     outcome_kernel = choose_kernel(kernel, [y[:, None]], schema)
 
     controls, target, folds = np.flatnonzero(~arm), arm / arm.sum(), deal_folds(units, arm, key)
-    dictionary = Dictionary.of(table, controls, y[controls])
+    dictionary = Dictionary.of(table, controls, y)
     features, block = dictionary.values, dictionary.block
     regression = Regression.fit(features, block, controls, folds, y[controls])
     logits = (
@@ -93,7 +93,9 @@ def counterfactual(
         overlap,
         method,
         Shift(y, adjustment, overlap.unsupported),
-        partial(effect_test, variable, arm, logits, regression, units, count, key),
+        partial(
+            effect_test, variable, arm, logits, regression, units, count, key, known is not None
+        ),
     )
 
 

@@ -1,0 +1,84 @@
+"""Level, power and coverage of counterfactual estimates, and the job-training data."""
+
+import numpy as np
+import pandas as pd
+
+import bayeskme as bk
+from benchmarks.common import main, row, timed
+from models import treatments
+
+PUBLISHED = {("I", 50): 0.012, ("I", 100): 0.012, ("III", 50): 0.224, ("III", 100): 0.639}
+
+
+def holds(interval, value):
+    return bool(np.all((interval[0] <= value) & (value <= interval[1])))
+
+
+def level(repeats=150, n=200, designs=None, seed=1, method="doubly_robust"):
+    """With no effect: rejections at 0.05, and how often 95% intervals hold 0."""
+    row("design", "level", "mean", "median", "MMD²", "band", "naive bias", "bias", "width", "flag")
+    for design in designs.split(",") if designs else treatments.CONFOUNDING:
+        rng, runs = np.random.default_rng([seed, *design.encode()]), []
+        for _ in range(repeats):
+            y, treated, x, *_ = treatments.confounded(rng, n, design)
+            fit = bk.counterfactual(y, treated, x, method=method, num_permutations=199)
+            whole = fit.distribution_effect
+            intervals = [fit.interval(), fit.quantile_effects(0.5).interval(), whole.interval()]
+            intervals.append(whole.band(np.linspace(y.min(), y.max(), 20)))
+            naive = y[treated].mean() - y[~treated].mean()
+            sizes = naive, fit.mean_effect, np.ptp(fit.interval()), not fit.overlap.adequate
+            runs.append([fit.p_value <= 0.05, *(holds(i, 0) for i in intervals), *sizes])
+        row(design, *np.mean(runs, axis=0))
+
+
+def power(repeats=100):
+    """Rejections at 0.01 in the experiment of Muandet et al. (2021), propensities known."""
+    row("scenario", "n", "paper's setting", "code's setting", "published")
+    for (scenario, n), reported in PUBLISHED.items():
+        rates = []
+        for setting in ("paper", "code"):
+            rng = np.random.default_rng(n)
+            studies = (treatments.published(rng, n, scenario, setting) for _ in range(repeats))
+            fits = (
+                bk.counterfactual(*study[:3], propensity=study.propensity, num_permutations=499)
+                for study in studies
+            )
+            rates.append(np.mean([fit.p_value <= 0.01 for fit in fits]))
+        row(scenario, n, *rates, reported)
+
+
+def policies(repeats=100, n=200):
+    """How often 95% intervals hold a policy's true value."""
+    row("log", "coverage", "bias", "width", "flagged")
+    for design in (treatments.logged_choices, treatments.logged_doses):
+        rng, runs = np.random.default_rng(0), []
+        for _ in range(repeats):
+            *log, value = design(rng, n)
+            fit = bk.policy_value(*log)
+            sizes = fit.value - value, np.ptp(fit.interval()), not fit.overlap.adequate
+            runs.append([holds(fit.interval(), value), *sizes])
+        row(design.__name__, *np.mean(runs, axis=0))
+
+
+def job_training():
+    """LaLonde's trainees against CPS controls; the experiment found 1,794."""
+    from causaldata import cps_mixtape, nsw_mixtape
+
+    trainees = nsw_mixtape.load_pandas().data.query("treat == 1")
+    men = pd.concat([trainees, cps_mixtape.load_pandas().data])
+    covariates = men.drop(columns=["data_id", "treat", "re78"])
+    for method in ("doubly_robust", "weighted", "plain"):
+        fit = bk.counterfactual(men.re78, men.treat, covariates, method=method)
+        row(method, round(fit.mean_effect), *map(round, fit.interval()), fit.p_value)
+
+
+def scaling():
+    """Seconds for the effect, its interval and the test."""
+    for n in (1000, 10_000, 100_000):
+        study = treatments.confounded(np.random.default_rng(0), n, "curved", 1.0)
+        seconds, text = timed(lambda study=study: str(bk.counterfactual(*study[:3])))
+        row(n, seconds, text.splitlines()[1].strip())
+
+
+if __name__ == "__main__":
+    main(level, power, policies, job_training, scaling)
