@@ -1,5 +1,8 @@
 """Kernel mean embeddings with honest uncertainty."""
 
+import importlib
+from types import ModuleType
+
 from bayeskme import kernels
 from bayeskme.calibration import methods
 from bayeskme.calibration.calibrate import calibrate
@@ -136,3 +139,10 @@ __all__ = [
     "two_sample_test",
     "witness_locations",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`bk.learning` loads on first use, because scikit-learn is slow to import."""
+    if name != "learning":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("bayeskme.learning")
