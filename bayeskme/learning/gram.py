@@ -1,0 +1,104 @@
+"""Exact inner products between the embeddings of bags.
+
+A point paired with itself would add about 1/n to a sampled bag's squared norm, so that small bags
+would look unlike large ones from the same distribution. Those pairs are left out. A bag of one
+point has no other pair, and counts as a point mass.
+"""
+
+import numpy as np
+
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.families import Listed
+from bayeskme.kernels.gaussian_means import has_gaussian_mean
+from bayeskme.learning.bags import Bags
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.pooling import pooled_gram
+
+_COMPILED_PAIRS = 5e7  # below this, NumPy finishes before the tiles would have compiled
+
+
+def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np.ndarray:
+    """⟨μ_i, μ_j⟩ for each pair of bags, under a bound kernel.
+
+    Without `others`, the diagonal is `squared_norms`, which can leave the matrix indefinite.
+    """
+    right = bags if others is None else others
+    checks.dense_size(max(len(bags), len(right)), "A matrix between bags", "Use `BagFeatures`.")
+    exact = [_closed_forms(kernel, side) for side in (bags, right)]
+    if len(exact[0]) == len(bags) or len(exact[1]) == len(right):
+        products = np.empty((len(bags), len(right)))
+    elif others is None and len(bags.points) ** 2 > _COMPILED_PAIRS:
+        rows = np.arange(len(bags.points))
+        products = pooled_gram(Listed((kernel,)), bags.points, bags.weights, bags.slots, rows)[0]
+    else:
+        products = _cross_sums(kernel, bags, right)
+    for i, embedding in exact[0].items():
+        products[i] = _against(embedding, right, exact[1])
+    for j, embedding in exact[1].items():
+        if others is None:
+            products[:, j] = products[j]
+        elif len(exact[0]) < len(bags):
+            products[:, j] = _against(embedding, bags, exact[0])
+    if others is None:
+        np.fill_diagonal(products, squared_norms(kernel, bags))
+    return products
+
+
+def squared_norms(kernel: Kernel, bags: Bags) -> np.ndarray:
+    """‖μ_i‖² for each bag; unbiased for a sampled bag of two points or more."""
+    norms, exact = np.empty(len(bags)), _closed_forms(kernel, bags)
+    for i, (points, weights) in enumerate(bags):
+        if i in exact:
+            norms[i] = exact[i].squared_norm()
+        elif kernel.numpy_safe and len(points) <= 256:
+            norms[i] = weights @ kernel.pairwise(points, points) @ weights
+        else:
+            norms[i] = Gram(kernel, points).quadratic(weights)
+    return without_self_pairs(norms, bags.sums(Gram(kernel, bags.points).diagonal()), bags)
+
+
+def without_self_pairs(norms: np.ndarray, diagonals: np.ndarray, bags: Bags) -> np.ndarray:
+    """Unbiased squared norms, from plain ones and each bag's mean of k(x, x)."""
+    excess = (diagonals - norms) / np.maximum(bags.sizes - 1, 1)
+    return np.where(bags.sampled, norms - excess, norms)
+
+
+def _cross_sums(kernel: Kernel, left: Bags, right: Bags) -> np.ndarray:
+    small = len(left.points) * len(right.points) <= 4 * _COMPILED_PAIRS
+    height, width = (256, 512) if small else (1024, 4096)
+    total, columns = np.zeros((len(left), len(right))), _tiles(right, width)
+    for x, rows, a, row_cuts in _tiles(left, height):
+        for y, slots, b, cuts in columns:
+            block = np.add.reduceat(Gram(kernel, x, y).dense() * b, cuts, axis=1)
+            total[rows, slots] += np.add.reduceat(a[:, None] * block, row_cuts)
+    return total
+
+
+def _tiles(bags: Bags, size: int) -> list[tuple[np.ndarray, slice, np.ndarray, np.ndarray]]:
+    """For each run of rows: its points, the bags that it touches, its weights, their starts."""
+    tiles, slots = [], bags.slots
+    for at in range(0, len(slots), size):
+        rows = slice(at, at + size)
+        touched, cuts = np.unique(slots[rows], return_index=True)
+        span = slice(touched[0], touched[-1] + 1)
+        tiles.append((bags.points[rows], span, bags.weights[rows], cuts))
+    return tiles
+
+
+def _closed_forms(kernel: Kernel, bags: Bags) -> dict[int, Embedding]:
+    """The bags with Gaussian parts that this kernel integrates exactly, in the bags' columns."""
+    if not bags.gaussians or not has_gaussian_mean(kernel):
+        return {}
+    reference = Embedding(kernel, bags.points[:1], np.ones(1), bags.schema)
+    return {i: reference.aligned(e.under(kernel)) for i, e in bags.gaussians.items()}
+
+
+def _against(embedding: Embedding, bags: Bags, exact: dict[int, Embedding]) -> np.ndarray:
+    products = np.empty(len(bags))
+    if len(exact) < len(bags):
+        products = bags.sums(embedding.at(bags.points))
+    for j, other in exact.items():
+        products[j] = embedding.inner(other)
+    return products
