@@ -58,4 +58,4 @@ class Adjustment(NamedTuple):
 
 def capped(ratio: np.ndarray, targets: int) -> np.ndarray:
     """Importance weights, none so large that one noisy propensity rules the estimate."""
-    return np.minimum(ratio, max(2 / targets**0.5, 5 / max(np.count_nonzero(ratio), 1)))
+    return np.minimum(ratio, max(2 / targets**0.5, 5 / max(int(np.count_nonzero(ratio)), 1)))

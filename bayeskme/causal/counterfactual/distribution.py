@@ -30,6 +30,14 @@ class Shift(NamedTuple):
         return self.y[self.adjustment.regression.seen]
 
     @property
+    def predicted(self) -> np.ndarray:
+        """Every row's predicted outcome without treatment, as a column.
+
+        Weights that balance its mean can still miss its tails, which biases other summaries.
+        """
+        return self.adjustment.regression.predict(self.controls[:, None])
+
+    @property
     def relative_bias(self) -> float:
         """The expected squared bias in the mean of a function of the outcome, per unit variance."""
         return self.adjustment.bias_variance / self.y.var()
@@ -58,6 +66,7 @@ class QuantileEffects(NamedTuple):
         floor = q * (1 - q) * (adjustment.weights @ adjustment.weights)
         other = np.maximum((influence**2).sum(axis=0), floor)
         other += q * (1 - q) * self.shift.relative_bias
+        other += (adjustment.contrast @ (self.shift.predicted <= counterfactual)) ** 2
         critical = student_critical(critical, adjustment.degrees)
         first, second = critical * own**0.5, critical * other**0.5 + unsupported
         below, above = (
@@ -116,8 +125,7 @@ class DistributionEffect(NamedTuple):
         influence = adjustment.influence(features[adjustment.regression.seen], features)
         gap, sampling = adjustment.contrast @ features, influence.T @ influence
         covariance = sampling + shift.relative_bias * np.atleast_2d(np.cov(features.T))
-        # Weights that balance the predicted mean can still miss a tail of the predictions.
-        missed = adjustment.contrast @ basis(adjustment.regression.predict(shift.controls[:, None]))
+        missed = adjustment.contrast @ basis(shift.predicted)
         covariance += np.outer(missed, missed)
         estimate = Effect(
             gap @ gap - sampling.trace(),

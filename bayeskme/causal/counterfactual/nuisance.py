@@ -10,6 +10,7 @@ from bayeskme.numerics.randomness import Key, generator
 _FOLDS = 5
 _FLAT = 1e-6  # the penalty on the constant
 _MAX_PENALTY = 10.0  # no block is ruled out, so its imbalance always costs something
+_LEAST_NOISE = 0.005  # of the variance; with less, the weights are too wild for a distribution
 _UNDERSMOOTHING = 3.0  # noise in a fit is counted in the interval, and bias only roughly
 
 
@@ -84,7 +85,7 @@ def _ridge_penalties(x: np.ndarray, block: np.ndarray, y: np.ndarray) -> tuple[n
     for _ in range(12):
         inverse = np.linalg.inv(moments + np.diag(penalties))
         slopes, used = inverse @ projected, 1 - penalties * inverse.diagonal()
-        noise = max(((y - x @ slopes) ** 2).sum() / max(len(y) - used.sum(), 1), 1e-12)
+        noise = max(((y - x @ slopes) ** 2).sum() / max(len(y) - used.sum(), 1), _LEAST_NOISE)
         ratios = noise * np.bincount(block, used) / (np.bincount(block, slopes**2) + 1e-30)
         penalties = np.where(block, ratios.clip(1e-4, _MAX_PENALTY)[block], _FLAT)
     return penalties, noise * scale**2
