@@ -31,6 +31,8 @@ class Conditioning(NamedTuple):
     def read(x: Any, kernel: Kernel | None, groups: Any) -> "Conditioning":
         table = Table(*read(x, "x"))
         checks.enough_rows(len(table.rows), "x", 3, "an error bar")
+        if not np.ptp(table.rows, axis=0).any():
+            raise ValueError("`x` is constant. Give instruments or regressors that vary.")
         units = read_units(groups, len(table.rows))
         if units.max() == 0:
             raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
@@ -59,10 +61,11 @@ class Conditioning(NamedTuple):
         span = np.full((len(rows), 1), len(rows) ** -0.5)
         width = sum(len(levels or (0,)) for levels in schema.levels)
         if width <= min(len(rows) // 2, _RANKS[1]):
-            span = np.hstack([span, directions(Trend.of(self.table)(rows), span)[0]])
+            trend = Trend.of(self.table)(rows)
+            span = np.hstack([span, directions(trend[:, trend.any(axis=0)], span)[0]])
         axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
         leading = features @ axes[:, : np.clip(self.num_units // 4, 1, _RANKS[0])]
-        return np.hstack([span, directions(leading, span, 1e-8)[0]])
+        return np.hstack([span, directions(leading[:, leading.any(axis=0)], span, 1e-8)[0]])
 
     def slots(self, most: int) -> np.ndarray:
         """Each row's unit or, if there are more than `most`, a random batch of units."""

@@ -105,7 +105,7 @@ class MomentEmbedding(GaussianProcess):
             ax.figure.axes[-1].set_ylabel(self.label)
             return ax
         if self.schema.width > 1:
-            ax.set_xlabel("rows, from the most negative residuals to the most positive")
+            ax.set_xlabel("rows, ranked by value")
         ax.set_ylabel(self.label)
         return ax
 

@@ -27,7 +27,7 @@ class Model:
     def read(function: Callable, params: Any, name: str, data: Any, rows: int) -> "Model":
         if not callable(function):
             raise TypeError(
-                f"`residual_fn` must be a function of (params, data), not {type(function).__name__}."
+                f"`residual_fn` must be a function (params, data), not {type(function).__name__}."
             )
         model = Model(function, *_read_data(data), _read_params(params, name), rows)
         bad = ~np.isfinite(model.residuals(model.start)).all(axis=1)
@@ -54,10 +54,11 @@ class Model:
         """The vector, in the shape of the user's parameters."""
         leaves, structure = jax.tree.flatten(self.template)
         ends = np.cumsum([leaf.size for leaf in leaves])
-        return structure.unflatten(
+        parts = [
             flat[end - leaf.size : end].reshape(leaf.shape)[()]
             for leaf, end in zip(leaves, ends, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(structure, parts)
 
     def residuals(self, flat: np.ndarray) -> np.ndarray:
         """Shape `(n, q)`, in float64."""
