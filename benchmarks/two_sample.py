@@ -38,6 +38,7 @@ TWO_SAMPLE_NULLS = {
     "categories": lambda r: (*r.choice(list("abc"), (2, 30)), {}),
     "grouped": _grouped,
     "AR(1), blocks of 50": lambda r: (_series(r, 400), _series(r, 400), {"groups": 50}),
+    "AR(1), blocks of 100": lambda r: (_series(r, 600), _series(r, 600), {"groups": 100}),
     "600 rows, in batches": lambda r: (r.normal(size=200), r.normal(size=400), {}),
 }
 INDEPENDENCE_NULLS = {
@@ -61,14 +62,15 @@ def _rejections(test, problem, repeats):
     )
 
 
-def level(repeats=2000):
+def level(repeats=2000, only=""):
     """Rejections at 0.05 under the null, with 199 permutations"""
     for test, nulls in (
         (bk.two_sample_test, TWO_SAMPLE_NULLS),
         (bk.independence_test, INDEPENDENCE_NULLS),
     ):
         for name, problem in nulls.items():
-            row(test.__name__, name, _rejections(test, problem, repeats))
+            if only in name:
+                row(test.__name__, name, _rejections(test, problem, repeats))
 
 
 def published_fuse(x, y, rng, permutations=199):

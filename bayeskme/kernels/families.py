@@ -61,7 +61,7 @@ class Ladder(eqx.Module):
         extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
         empty = Ladder(np.zeros(0), np.zeros(0), extent, categorical)
         # More rows resolve finer detail.
-        levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.9])
+        levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.75])
 
         def span(distances: Array, size: int) -> Array:
             """One fine scale, the anchor, then evenly in logs up to a wide one."""
@@ -69,7 +69,7 @@ class Ladder(eqx.Module):
             tied = (ordered <= (1e-4 if ordered.dtype == np.float64 else 1e-2)).sum()
             at = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1).astype(int)
             nearest, near, typical, far = xp.where(tied < len(ordered), ordered[at], 1)
-            high = xp.clip(far, 1.7 * typical, 10 * typical)
+            high = xp.clip(far, 1.3 * typical, 10 * typical)
             rest = high * (near / 2 / high) ** np.linspace(1, 0, size - 1)
             return xp.concatenate([xp.minimum(nearest / 2, near / 3)[None], rest])
 
@@ -86,8 +86,11 @@ class Ladder(eqx.Module):
         Each kind's anchor, half the 5th percentile of distances, is favoured: it sees the local
         differences that the wider kernels, which largely agree with each other, all miss.
         """
-        handicaps = np.full(len(self), 0.5 if len(self.laplace) else 0.0)
-        handicaps[[1, len(self.gaussian) % len(self)]] = 0
+        if not len(self.laplace):
+            return 0.0
+        # Wide Laplace kernels add little to wide Gaussian ones.
+        handicaps = np.repeat([0.6, 1.2], [len(self.gaussian), len(self.laplace)])
+        handicaps[[1, len(self.gaussian)]] = 0
         return handicaps[:, None]
 
     def __len__(self) -> int:
