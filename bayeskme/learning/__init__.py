@@ -1,7 +1,11 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
 from bayeskme.learning.bags import split_bags
+from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
 
 __all__ = [
+    "DomainClassifier",
+    "DomainRegressor",
+    "distributional_variance",
     "split_bags",
 ]
