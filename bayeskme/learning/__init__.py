@@ -1,9 +1,11 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
 from bayeskme.learning.bags import split_bags
+from bayeskme.learning.dica import DICA
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
 
 __all__ = [
+    "DICA",
     "DomainClassifier",
     "DomainRegressor",
     "distributional_variance",
