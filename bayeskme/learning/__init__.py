@@ -2,10 +2,12 @@
 
 from bayeskme.learning.bags import split_bags
 from bayeskme.learning.dica import DICA
+from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
 
 __all__ = [
     "DICA",
+    "CauseEffectClassifier",
     "DomainClassifier",
     "DomainRegressor",
     "distributional_variance",
