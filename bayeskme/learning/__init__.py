@@ -1,6 +1,7 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
 from bayeskme.learning.bags import split_bags
+from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
@@ -11,5 +12,6 @@ __all__ = [
     "DomainClassifier",
     "DomainRegressor",
     "distributional_variance",
+    "generate_causal_pairs",
     "split_bags",
 ]
