@@ -1,0 +1,127 @@
+"""Rows that come in domains: reading them, embedding the domains and holding some out."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.ridge import Ridge
+
+MAX_DOMAINS = 2000
+_FOLDS = 5
+_BLOCK_ROWS = 8192
+
+
+class Domains(NamedTuple):
+    """A table, split into its inputs and its domain column."""
+
+    points: np.ndarray
+    index: np.ndarray  # each row's domain, from 0
+    schema: Schema  # of the whole table
+    column: int
+
+    @property
+    def point_schema(self) -> Schema:
+        return self.schema.select([j for j in range(self.schema.width) if j != self.column])
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.index)
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Row weights that sum to 1 and count every domain equally."""
+        sizes = self.sizes
+        return 1 / (len(sizes) * sizes[self.index])
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """The mean of each column of `values` in each domain."""
+        return np.stack([np.bincount(self.index, v) for v in values.T], 1) / self.sizes[:, None]
+
+    def folds(self, key: Key) -> np.ndarray:
+        """Each row's fold. A domain is never split, and its label plays no part."""
+        first_rows = np.unique(self.index, return_index=True)[1]
+        order = first_rows.argsort().argsort()
+        return generator(key, 1).permutation(len(order))[order][self.index] % _FOLDS
+
+
+def read_domains(table: Any, domain: Hashable, like: Schema | None = None) -> Domains:
+    """Read `X`, in which `domain` is the name or position of the column of domain labels."""
+    values, schema = read(table, "X", like)
+    if isinstance(domain, Hashable) and domain in schema.names:
+        column = schema.names.index(domain)
+    elif isinstance(domain, int | np.integer) and -schema.width <= domain < schema.width:
+        column = int(domain) % schema.width
+    else:
+        raise ValueError(
+            "`domain` must be the name or position of the column of `X` that labels the domains. "
+            f"`X` has columns {list(schema.names)}."
+        )
+    if schema.width < 2:
+        raise ValueError("`X` holds only the `domain` column. Add at least one input column.")
+    if np.abs(values[:, column]).max() >= 2**53:
+        raise ValueError("The `domain` labels are too long to tell apart. Convert them to text.")
+    index = np.unique(values[:, column], return_inverse=True)[1]
+    return Domains(np.delete(values, column, axis=1), index, schema, column)
+
+
+def read_training_domains(table: Any, domain: Hashable) -> Domains:
+    """As `read_domains`, for data from which the differences between domains are learned."""
+    data = read_domains(table, domain)
+    sizes = data.sizes
+    if not 2 <= len(sizes) <= MAX_DOMAINS or np.median(sizes) < 2:
+        raise ValueError(
+            f"`domain`={domain!r} splits {len(data.index):,} rows into {len(sizes):,} domain(s). "
+            f"It must label 2 to {MAX_DOMAINS:,} groups of several rows, such as sites or patients."
+        )
+    return data
+
+
+class FeatureMap(NamedTuple):
+    """Nyström features, whose inner products approximate a kernel."""
+
+    kernel: Kernel
+    landmarks: np.ndarray
+    whitener: np.ndarray
+
+    @classmethod
+    def fit(cls, kernel: Kernel, points: np.ndarray, rank: int, key: Key) -> "FeatureMap":
+        low_rank = pivoted_cholesky(Gram(kernel, points), tolerance=1e-8, max_rank=rank, key=key)
+        return cls(kernel, points[low_rank.pivots], np.linalg.inv(low_rank.root).T)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return Gram(self.kernel, points, self.landmarks).map_row_blocks(lambda k: k @ self.whitener)
+
+
+def row_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """The row numbers, few enough at a time to keep memory small."""
+    return (rows[at : at + _BLOCK_ROWS] for at in range(0, len(rows), _BLOCK_ROWS))
+
+
+def second_moments(features: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Σ share v vᵀ over rows v = (1, features, targets): all that least squares needs."""
+    rows = np.column_stack([np.ones(len(shares)), features, targets]) * np.sqrt(shares)[:, None]
+    return rows.T @ rows
+
+
+def ridge_path(moments: np.ndarray, width: int, penalties: np.ndarray) -> np.ndarray:
+    """For each penalty, a free intercept and then the slopes on the `width` features."""
+    mean = moments[0, 1:] / moments[0, 0]
+    covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
+    ridge = Ridge.spectral(covariance[:width, :width], penalties[0])
+    slopes = np.stack([ridge.with_penalty(p).solve(covariance[:width, width:]) for p in penalties])
+    return np.concatenate([(mean[width:] - mean[:width] @ slopes)[:, None], slopes], axis=1)
+
+
+def ridge_errors(
+    train: np.ndarray, test: np.ndarray, width: int, penalties: np.ndarray
+) -> np.ndarray:
+    """Each penalty's squared error on test rows, from the two parts' `second_moments`."""
+    path, split = ridge_path(train, width, penalties), width + 1
+    cross = path * (test[:split, :split] @ path - 2 * test[:split, split:])
+    return cross.sum(axis=(1, 2)) + test[split:, split:].trace()
