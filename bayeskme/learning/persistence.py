@@ -1,0 +1,248 @@
+"""The persistence weighted Gaussian kernel (Kusano, Fukumizu and Hiraoka 2016)."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import scipy
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
+from sklearn.model_selection import StratifiedKFold
+from sklearn.svm import SVC
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from bayeskme.kernels.radial import Gaussian
+from bayeskme.learning.bags import Bags, one_per_bag, read_bags
+from bayeskme.learning.diagrams import read_diagrams
+from bayeskme.learning.gram import inner_products, squared_norms
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key, generator, subset
+from bayeskme.numerics.robust import positive_median
+
+_MEDIAN_BARS = 1000  # of a diagram, to take a median distance from
+_FOLDS = 5
+# What the classifier tries, as multiples of the paper's defaults. Ties go to the earlier.
+_LENGTHSCALES, _THRESHOLDS, _WIDER = (1, 4, 16), (1, 3), 4
+_PENALTIES = (1.0, 10.0, 100.0)
+
+
+class PersistenceKernel(TransformerMixin, BaseEstimator):
+    """Turns diagrams into their kernel values against the training ones, for a precomputed SVM.
+
+    A diagram's embedding is Σ arctan((persistence / threshold)^power) k(bar, ·) over its finite
+    bars in homology `dimension`, with k Gaussian of `lengthscale`. `second_level` is "linear"
+    for the embeddings' inner product, or "gaussian" for exp(-distance² / (2 bandwidth²)).
+    A scale left as None gets the paper's median rule. `power=0` weights all bars alike.
+    """
+
+    def __init__(
+        self,
+        *,
+        dimension: int = 1,
+        second_level: str = "gaussian",
+        power: float = 5.0,
+        threshold: float | None = None,
+        lengthscale: float | None = None,
+        bandwidth: float | None = None,
+    ) -> None:
+        self.dimension = dimension
+        self.second_level = second_level
+        self.power = power
+        self.threshold = threshold
+        self.lengthscale = lengthscale
+        self.bandwidth = bandwidth
+
+    def fit(self, diagrams: Any, y: Any = None) -> Self:
+        """Choose the scales and keep the training diagrams."""
+        self.fit_transform(diagrams)
+        return self
+
+    def fit_transform(self, diagrams: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the kernel matrix of the training diagrams."""
+        checks.one_of(self.second_level, "second_level", ("linear", "gaussian"))
+        bars = _training_bars(diagrams, self.dimension)
+        self.threshold_ = _scale(self.threshold, "threshold") or _median_persistence(bars)
+        self.lengthscale_ = _scale(self.lengthscale, "lengthscale") or _median_distance(bars)
+        self.bags_ = self._weighted(bars)
+        self.products_ = products = inner_products(Gaussian(self.lengthscale_), self.bags_)
+        self.norms_ = products.diagonal().copy()
+        distances = np.sqrt(_squared_distances(products, self.norms_, self.norms_))
+        self.bandwidth_ = _scale(self.bandwidth, "bandwidth") or _median(distances) or 1.0
+        return self._second_level(products, self.norms_)
+
+    def transform(self, diagrams: Any) -> np.ndarray:
+        """The kernel's values, with a row per diagram and a column per training diagram."""
+        check_is_fitted(self)
+        bags = self._weighted(read_diagrams(diagrams, self.dimension))
+        kernel = Gaussian(self.lengthscale_)
+        products = inner_products(kernel, bags, self.bags_)
+        return self._second_level(products, squared_norms(kernel, bags))
+
+    def _weighted(self, diagrams: list[np.ndarray]) -> Bags:
+        power = _scale(self.power, "power", or_zero=True)
+        if power is None:
+            raise TypeError("`power` must be a number, such as 5, not None.")
+        with np.errstate(over="ignore"):  # arctan(inf) is the right limit
+            weights = [np.arctan((_persistence(d) / self.threshold_) ** power) for d in diagrams]
+        # An empty diagram embeds as 0: one bar of no weight.
+        stand_in = next((bars[:1] for bars in diagrams if len(bars)), np.zeros((1, 2)))
+        return read_bags(
+            [bars if len(bars) else stand_in for bars in diagrams],
+            weights=[w if len(w) else np.zeros(1) for w in weights],
+        )
+
+    def _second_level(self, products: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        if self.second_level == "linear":
+            return products
+        return np.exp(-0.5 * _squared_distances(products, norms, self.norms_) / self.bandwidth_**2)
+
+
+class PersistenceClassifier(ClassifierMixin, BaseEstimator):
+    """A support vector machine on `PersistenceKernel`, whose arguments it shares.
+
+    Each scale left as None, and the penalty `C`, is chosen by cross-validation within the training
+    diagrams, starting from the paper's defaults. The choices are on `kernel_` and `svm_`.
+    """
+
+    def __init__(
+        self,
+        *,
+        dimension: int = 1,
+        second_level: str = "gaussian",
+        power: float = 5.0,
+        threshold: float | None = None,
+        lengthscale: float | None = None,
+        bandwidth: float | None = None,
+        C: float | None = None,
+        key: Key = 0,
+    ) -> None:
+        self.dimension = dimension
+        self.second_level = second_level
+        self.power = power
+        self.threshold = threshold
+        self.lengthscale = lengthscale
+        self.bandwidth = bandwidth
+        self.C = C
+        self.key = key
+
+    def fit(self, diagrams: Any, y: Any) -> Self:
+        """Tune, then train on all the diagrams."""
+        bars, labels = _training_bars(diagrams, self.dimension), column_or_1d(y)
+        one_per_bag(len(labels), len(bars))
+        check_classification_targets(labels)
+        folds, best = _folds(labels, self.key), np.inf
+        penalty = _scale(self.C, "C")
+        for kernel, matrix in self._candidates(bars):
+            # Dividing by the spread gives C the same meaning for every linear kernel.
+            spread = matrix.diagonal().mean() - matrix.mean()
+            unit = 1 / spread if self.second_level == "linear" and spread > 1e-12 else 1.0
+            for c in [penalty] if penalty else [unit * c for c in _PENALTIES]:
+                loss = _held_out_errors(matrix, labels, c, folds)
+                if loss < best:
+                    best, choice = loss, (kernel, matrix, c)
+        self.kernel_, matrix, c = choice
+        self.svm_ = SVC(kernel="precomputed", C=c).fit(matrix, labels)
+        self.classes_ = self.svm_.classes_
+        return self
+
+    def predict(self, diagrams: Any) -> np.ndarray:
+        """The class of each diagram."""
+        check_is_fitted(self)
+        return self.svm_.predict(self.kernel_.transform(diagrams))
+
+    def decision_function(self, diagrams: Any) -> np.ndarray:
+        """The machine's score for each diagram; with two classes, positive means the second."""
+        check_is_fitted(self)
+        return self.svm_.decision_function(self.kernel_.transform(diagrams))
+
+    def _candidates(self, bars: list[np.ndarray]) -> Iterator[tuple[PersistenceKernel, np.ndarray]]:
+        """Fitted kernels, each with its training matrix."""
+        given = {name: getattr(self, name) for name in PersistenceKernel().get_params()}
+        lengthscales = _grid(self.lengthscale, _median_distance(bars), _LENGTHSCALES)
+        thresholds = _grid(self.threshold, _median_persistence(bars), _THRESHOLDS)
+        for lengthscale, threshold in itertools.product(lengthscales, thresholds):
+            kernel = PersistenceKernel(**given)
+            kernel.set_params(lengthscale=lengthscale, threshold=threshold)
+            matrix = kernel.fit_transform(bars)
+            yield kernel, matrix
+            if self.second_level == "gaussian" and self.bandwidth is None:
+                wider = copy.copy(kernel)
+                wider.bandwidth = wider.bandwidth_ = _WIDER * kernel.bandwidth_
+                yield wider, wider._second_level(kernel.products_, kernel.norms_)
+
+
+def _training_bars(diagrams: Any, dimension: int) -> list[np.ndarray]:
+    bars = read_diagrams(diagrams, dimension)
+    checks.dense_size(len(bars), "A kernel matrix between `diagrams`", "Use fewer diagrams.")
+    if not any(map(len, bars)):
+        raise ValueError(
+            f"`diagrams` has no finite bar in homology dimension {dimension}. Choose another "
+            "`dimension`, or compute the diagrams up to a larger scale."
+        )
+    return bars
+
+
+def _scale(value: Any, name: str, *, or_zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if np.ndim(value):
+        raise TypeError(f"`{name}` must be one number, not {value!r}.")
+    return float(checks.positive(value, name, or_zero=or_zero))
+
+
+def _grid(given: float | None, default: float, multiples: tuple[int, ...]) -> list[float]:
+    return [default * multiple for multiple in multiples] if given is None else [given]
+
+
+def _persistence(bars: np.ndarray) -> np.ndarray:
+    return bars[:, 1] - bars[:, 0]
+
+
+def _median(values: Any) -> float:
+    """The median of the positive values, or 0 if there are none."""
+    return float(positive_median(np.append(values, 0.0)))
+
+
+def _median_persistence(diagrams: list[np.ndarray]) -> float:
+    return _median([_median(_persistence(bars)) for bars in diagrams])
+
+
+def _median_distance(diagrams: list[np.ndarray]) -> float:
+    """The median within diagrams; if none has two distinct bars, the median between them."""
+
+    def within(bars: np.ndarray) -> float:
+        return _median(scipy.spatial.distance.pdist(bars[subset(len(bars), _MEDIAN_BARS)]))
+
+    return (
+        _median([within(bars) for bars in diagrams])
+        or within(np.unique(np.concatenate(diagrams), axis=0))
+        or _median_persistence(diagrams)
+    )
+
+
+def _squared_distances(products: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    total = left[:, None] + right
+    distances = total - 2 * products
+    return np.where(distances > 1e-11 * total, distances, 0)  # equal diagrams, up to rounding
+
+
+def _folds(labels: np.ndarray, key: Key) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Stratified folds; none if a class has a single diagram, which leaves the defaults."""
+    counts = np.unique(labels, return_counts=True)[1]
+    if len(counts) < 2:
+        raise ValueError("`y` has only one class. Give diagrams of at least two.")
+    if counts.min() < 2:
+        return []
+    seed = int(generator(key).integers(2**31))
+    splitter = StratifiedKFold(min(_FOLDS, counts.min()), shuffle=True, random_state=seed)
+    return list(splitter.split(labels, labels))
+
+
+def _held_out_errors(matrix: np.ndarray, labels: np.ndarray, penalty: float, folds: list) -> int:
+    errors = 0
+    for train, test in folds:
+        svm = SVC(kernel="precomputed", C=penalty).fit(matrix[np.ix_(train, train)], labels[train])
+        errors += int((svm.predict(matrix[np.ix_(test, train)]) != labels[test]).sum())
+    return errors
