@@ -5,13 +5,16 @@ from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
+from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
 
 __all__ = [
     "DICA",
     "CauseEffectClassifier",
     "DomainClassifier",
     "DomainRegressor",
+    "QuantumEmbedding",
     "distributional_variance",
     "generate_causal_pairs",
+    "quantum_embed",
     "split_bags",
 ]
