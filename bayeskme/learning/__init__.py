@@ -5,6 +5,7 @@ from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
+from bayeskme.learning.persistence import PersistenceClassifier, PersistenceKernel
 from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "CauseEffectClassifier",
     "DomainClassifier",
     "DomainRegressor",
+    "PersistenceClassifier",
+    "PersistenceKernel",
     "QuantumEmbedding",
     "distributional_variance",
     "generate_causal_pairs",
