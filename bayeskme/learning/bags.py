@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import narwhals as nw
@@ -48,7 +49,7 @@ class Bags:
         """The first row of each bag."""
         return self.sizes.cumsum() - self.sizes
 
-    @property
+    @cached_property
     def slots(self) -> np.ndarray:
         """The bag of each row."""
         return np.repeat(np.arange(len(self)), self.sizes)
@@ -57,14 +58,19 @@ class Bags:
         """The weighted sum over each bag, of values with one entry or row per point."""
         return np.add.reduceat((values.T * self.weights).T, self.starts)
 
+    def add_sums(self, totals: np.ndarray, rows: slice, values: np.ndarray) -> None:
+        """Add to `totals` the part of `sums` that comes from a run of rows."""
+        slots = self.slots[rows]
+        touched, cuts = np.unique(slots, return_index=True)
+        totals[touched] += np.add.reduceat((values.T * self.weights[rows]).T, cuts)
+
     def balanced_points(self) -> np.ndarray:
         """A few rows of each bag, so that large bags do not decide alone. Row order is ignored."""
-        keep = [
-            points[np.lexsort(points.T)[np.linspace(0, len(points) - 1, _KERNEL_POINTS, dtype=int)]]
-            if len(points) > _KERNEL_POINTS
-            else points
-            for points, _ in self
-        ]
+        keep = []
+        for points, _ in self:
+            size = min(len(points), _KERNEL_POINTS)
+            ranks = ((np.arange(size) + 0.5) * len(points) / size).astype(int)
+            keep.append(points[np.lexsort(points.T)[ranks]])
         return np.concatenate(keep)
 
     def choose_kernel(self, kernel: Kernel | None, scale: float = 1.0) -> Kernel:
@@ -123,6 +129,15 @@ def one_per_bag(length: int, bags: int, name: str = "y") -> None:
         raise ValueError(
             f"`{name}` has {length} entries for {bags} bags: {fault}. Give one for each bag."
         )
+
+
+def read_targets(y: Any, bags: Bags) -> np.ndarray:
+    """One number, or one row of numbers, for each bag: `(len(bags), outputs)`."""
+    targets, schema = read(y, "y")
+    one_per_bag(len(targets), len(bags))
+    if schema.categorical.any():
+        raise TypeError("`y` must hold numbers. For classes, use SupportMeasureClassifier.")
+    return targets
 
 
 def split_bags(

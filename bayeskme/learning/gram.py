@@ -26,7 +26,7 @@ def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np
     """
     right = bags if others is None else others
     checks.dense_size(max(len(bags), len(right)), "A matrix between bags", "Use `BagFeatures`.")
-    exact = [_closed_forms(kernel, side) for side in (bags, right)]
+    exact = [closed_forms(kernel, side) for side in (bags, right)]
     if len(exact[0]) == len(bags) or len(exact[1]) == len(right):
         products = np.empty((len(bags), len(right)))
     elif others is None and len(bags.points) ** 2 > _COMPILED_PAIRS:
@@ -48,7 +48,7 @@ def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np
 
 def squared_norms(kernel: Kernel, bags: Bags) -> np.ndarray:
     """‖μ_i‖² for each bag; unbiased for a sampled bag of two points or more."""
-    norms, exact = np.empty(len(bags)), _closed_forms(kernel, bags)
+    norms, exact = np.empty(len(bags)), closed_forms(kernel, bags)
     for i, (points, weights) in enumerate(bags):
         if i in exact:
             norms[i] = exact[i].squared_norm()
@@ -87,7 +87,7 @@ def _tiles(bags: Bags, size: int) -> list[tuple[np.ndarray, slice, np.ndarray, n
     return tiles
 
 
-def _closed_forms(kernel: Kernel, bags: Bags) -> dict[int, Embedding]:
+def closed_forms(kernel: Kernel, bags: Bags) -> dict[int, Embedding]:
     """The bags with Gaussian parts that this kernel integrates exactly, in the bags' columns."""
     if not bags.gaussians or not has_gaussian_mean(kernel):
         return {}

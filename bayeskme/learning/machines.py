@@ -1,0 +1,203 @@
+"""Support measure machines and distribution regression, on scikit-learn's solvers."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
+from sklearn.model_selection import StratifiedKFold
+from sklearn.svm import SVC, OneClassSVM
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.learning.bags import one_per_bag, read_bags, read_targets
+from bayeskme.learning.similarity import Outer, positive_part
+from bayeskme.learning.tuning import SCALES, best_chart, point_kernels, references
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key, generator
+
+_COSTS = (10.0, 1.0, 100.0, 1000.0)  # a tie goes to the earlier one
+_ANOMALY_SCALES = (0.25, 0.5, 1.0)
+
+
+class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
+    """A support vector machine whose examples are bags.
+
+    By default the lengthscale and the `outer` kernel (see `bag_gram`) are chosen by leave-one-out
+    error, and `C` by cross-validation, all within the bags given to `fit`. `num_features` is None
+    for exact inner products; "auto" is exact up to 5,000 points in all, and 256 beyond.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        outer: str = "auto",
+        degree: int = 2,
+        C: float | None = None,  # noqa: N803  (scikit-learn's name)
+        class_weight: dict | str | None = None,
+        num_features: int | str | None = "auto",
+        key: Key = 0,
+    ) -> None:
+        self.kernel, self.outer, self.degree, self.C = kernel, outer, degree, C
+        self.class_weight, self.num_features, self.key = class_weight, num_features, key
+
+    def fit(self, bags: Any, y: Any) -> Self:
+        """Learn from a list of bags and one class label for each."""
+        bags, y = read_bags(bags), column_or_1d(y)
+        one_per_bag(len(y), len(bags))
+        check_classification_targets(y)
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"`y` holds the one class {y[0]!r}. Give bags of at least two.")
+        kernels = point_kernels(self.kernel, bags, SCALES)
+        candidates = references(kernels, bags, self.num_features, self.key)
+        indicators = np.eye(len(self.classes_))[codes]
+        self.chart_, self.coordinates_, _ = best_chart(
+            candidates, indicators, self.outer, self.degree
+        )
+        gram = self.coordinates_ @ self.coordinates_.T
+        self.C_ = self._best_cost(gram, y) if self.C is None else checks.positive(self.C, "C")[()]
+        self.svm_ = self._machine(self.C_).fit(gram, y)
+        self.kernel_, self.outer_ = self.chart_.reference.kernel, self.chart_.outer
+        self.schema_ = bags.schema
+        return self
+
+    def decision_function(self, bags: Any) -> np.ndarray:
+        """Signed distances from the boundary, as in scikit-learn's `SVC`."""
+        gram = self._gram(bags)
+        return self.svm_.decision_function(gram)
+
+    def predict(self, bags: Any) -> np.ndarray:
+        """The class of each bag."""
+        gram = self._gram(bags)
+        return self.svm_.predict(gram)
+
+    def _gram(self, bags: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.chart_(read_bags(bags, like=self.schema_)) @ self.coordinates_.T
+
+    def _machine(self, cost: float) -> SVC:
+        return SVC(kernel="precomputed", C=cost, class_weight=self.class_weight)
+
+    def _best_cost(self, gram: np.ndarray, y: np.ndarray) -> float:
+        count = min(5, np.unique(y, return_counts=True)[1].min())
+        if count < 2:
+            return _COSTS[0]
+        seed = int(generator(self.key).integers(2**31))
+        folds = list(StratifiedKFold(count, shuffle=True, random_state=seed).split(gram, y))
+        weights = compute_sample_weight(self.class_weight, y)
+
+        def hits(cost: float) -> float:
+            total = 0.0
+            for train, test in folds:
+                machine = self._machine(cost).fit(gram[np.ix_(train, train)], y[train])
+                total += weights[test] @ (machine.predict(gram[np.ix_(test, train)]) == y[test])
+            return total
+
+        return max(_COSTS, key=hits)
+
+
+class DistributionRegressor(RegressorMixin, BaseEstimator):
+    """Kernel ridge regression from a bag to one or more numbers.
+
+    By default the lengthscale, the `outer` kernel and `regularization` are chosen by leave-one-out
+    error. The kernel between bags is scaled to variance 1, and the intercept is not penalised.
+    The other arguments are those of `SupportMeasureClassifier`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        outer: str = "auto",
+        degree: int = 2,
+        regularization: float | None = None,
+        num_features: int | str | None = "auto",
+        key: Key = 0,
+    ) -> None:
+        self.kernel, self.outer, self.degree = kernel, outer, degree
+        self.regularization, self.num_features, self.key = regularization, num_features, key
+
+    def fit(self, bags: Any, y: Any) -> Self:
+        """Learn from a list of bags and one number, or row of numbers, for each."""
+        bags = read_bags(bags)
+        targets = read_targets(y, bags)
+        self.centre_, spread = targets.mean(axis=0), targets.std(axis=0)
+        self.spread_, self.shape_ = np.where(spread > 0, spread, 1), np.shape(y)[1:]
+        kernels = point_kernels(self.kernel, bags, SCALES)
+        self.chart_, _, self.ridge_ = best_chart(
+            references(kernels, bags, self.num_features, self.key),
+            (targets - self.centre_) / self.spread_,
+            self.outer,
+            self.degree,
+            self.regularization,
+        )
+        self.kernel_, self.outer_ = self.chart_.reference.kernel, self.chart_.outer
+        self.regularization_, self.schema_ = self.ridge_.alpha_ / len(bags), bags.schema
+        return self
+
+    def predict(self, bags: Any) -> np.ndarray:
+        """The prediction for each bag."""
+        check_is_fitted(self)
+        coordinates = self.chart_(read_bags(bags, like=self.schema_))
+        standard = self.ridge_.predict(coordinates).reshape(len(coordinates), -1)
+        return (self.centre_ + self.spread_ * standard).reshape(-1, *self.shape_)
+
+
+class OneClassSupportMeasure(OutlierMixin, BaseEstimator):
+    """Find bags that are unusual as a whole, even if each of their points looks normal.
+
+    About a share `nu` of the training bags fall outside the boundary. With no labels to tune on,
+    the default kernel averages over three lengthscales. `outer` is "gaussian", of `width` median
+    distances, or "cosine", which is the original one-class support measure machine.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        nu: float = 0.1,
+        outer: str = "gaussian",
+        width: float = 3.0,
+        num_features: int | str | None = "auto",
+        key: Key = 0,
+    ) -> None:
+        self.kernel, self.nu, self.outer, self.width = kernel, nu, outer, width
+        self.num_features, self.key = num_features, key
+
+    def fit(self, bags: Any, y: Any = None) -> Self:
+        """Learn what usual bags look like. `y` is not used."""
+        checks.one_of(self.outer, "outer", ("gaussian", "cosine"))
+        nu, bags = checks.probability(self.nu, "nu"), read_bags(bags)
+        checks.enough_rows(len(bags), "bags", 2, "fitting")
+        kernels = point_kernels(self.kernel, bags, _ANOMALY_SCALES)
+        self.parts_ = [
+            (reference, Outer.suiting(reference.own, self.outer, self.width))
+            for reference in references(kernels, bags, self.num_features, self.key)
+        ]
+        matrix = np.mean([outer(reference.own) for reference, outer in self.parts_], axis=0)
+        values, vectors = positive_part(matrix)
+        svm = OneClassSVM(kernel="precomputed", nu=nu, tol=1e-6).fit(vectors * values @ vectors.T)
+        self.weights_ = np.zeros(len(bags))
+        self.weights_[svm.support_] = svm.dual_coef_[0] / svm.dual_coef_.sum()
+        # The solver's own offset is in the corrected matrix, which new bags are not scored by.
+        self.offset_ = float(np.quantile(matrix @ self.weights_, nu))
+        self.schema_ = bags.schema
+        return self
+
+    def score_samples(self, bags: Any) -> np.ndarray:
+        """Each bag's similarity to the usual ones: the lower, the more unusual."""
+        check_is_fitted(self)
+        bags = read_bags(bags, like=self.schema_)
+        rows = [outer(reference.products(bags)) for reference, outer in self.parts_]
+        return np.mean(rows, axis=0) @ self.weights_
+
+    def decision_function(self, bags: Any) -> np.ndarray:
+        """The score less `offset_`: negative for an anomaly."""
+        return self.score_samples(bags) - self.offset_
+
+    def predict(self, bags: Any) -> np.ndarray:
+        """-1 for an anomalous bag and 1 for a usual one."""
+        return np.where(self.decision_function(bags) < 0, -1, 1)

@@ -1,0 +1,132 @@
+"""Kernels between bags: an outer kernel applied to the inner products of their embeddings."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.learning.bags import Bags, read_bags
+from bayeskme.learning.features import Landmarks
+from bayeskme.learning.gram import inner_products, squared_norms
+from bayeskme.numerics import checks
+from bayeskme.numerics.randomness import Key
+
+OUTER_KERNELS = ("linear", "cosine", "polynomial", "gaussian")
+
+
+class Products(NamedTuple):
+    """Inner products between two lists of bags, and the squared norms of each list."""
+
+    values: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+
+    def squared_distances(self) -> np.ndarray:
+        """Unbiased MMD², which can be negative."""
+        return self.left[:, None] + self.right - 2 * self.values
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Bags that others are compared with: exactly, or through the features of `landmarks`."""
+
+    kernel: Kernel
+    own: Products
+    bags: Bags | np.ndarray
+    landmarks: Landmarks | None
+
+    @staticmethod
+    def of(kernel: Kernel, bags: Bags, num_features: int | None, key: Key) -> "Reference":
+        if num_features is None:
+            values = inner_products(kernel, bags)
+            norms = values.diagonal().copy()
+            return Reference(kernel, Products(values, norms, norms), bags, None)
+        checks.dense_size(len(bags), "A matrix between bags", "Use `BagFeatures`.")
+        landmarks = Landmarks.spanning(kernel, bags, num_features, key)
+        means = landmarks.means(bags)
+        values, norms = means @ means.T, landmarks.squared_norms(bags, means)
+        np.fill_diagonal(values, norms)
+        return Reference(kernel, Products(values, norms, norms), means, landmarks)
+
+    def products(self, new: Bags) -> Products:
+        """One row for each new bag."""
+        if self.landmarks is None:
+            values = inner_products(self.kernel, new, read_bags(self.bags))
+            return Products(values, squared_norms(self.kernel, new), self.own.right)
+        means = self.landmarks.means(new)
+        norms = self.landmarks.squared_norms(new, means)
+        return Products(means @ np.asarray(self.bags).T, norms, self.own.right)
+
+
+@dataclass(frozen=True)
+class Outer:
+    """A kernel on embeddings. `unit` is a typical squared norm, or squared distance if Gaussian."""
+
+    kind: str
+    unit: float
+    width: float = 1.0
+    degree: int = 2
+
+    @staticmethod
+    def suiting(own: Products, kind: str, width: float = 1.0, degree: int = 2) -> "Outer":
+        checks.one_of(kind, "outer", OUTER_KERNELS)
+        sizes = np.abs(own.squared_distances() if kind == "gaussian" else own.left)
+        sizes = sizes[sizes > 1e-12 * np.abs(own.values).max()]
+        unit = float(np.median(sizes)) if len(sizes) else 1.0
+        return Outer(
+            kind, unit, float(checks.positive(width, "width")), checks.count(degree, "degree")
+        )
+
+    def __call__(self, products: Products) -> np.ndarray:
+        if self.kind == "gaussian":
+            distances = np.maximum(products.squared_distances(), 0)
+            return np.exp(-distances / (2 * self.width**2 * self.unit))
+        if self.kind == "polynomial":
+            return (products.values / self.unit + 1) ** self.degree
+        if self.kind == "cosine":
+            # A small bag's unbiased norm can come out at or below zero.
+            left, right = (np.maximum(n, 1e-2 * self.unit) ** 0.5 for n in products[1:])
+            return products.values / np.outer(left, right)
+        return products.values
+
+
+def positive_part(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of the nearest positive semi-definite matrix.
+
+    Leaving out self-pairs can make a matrix between bags indefinite, which solvers do not allow.
+    """
+    values, vectors = np.linalg.eigh(matrix)
+    kept = values > 1e-11 * np.abs(values).max()
+    return values[kept], vectors[:, kept]
+
+
+def bag_gram(
+    bags: Any,
+    others: Any = None,
+    *,
+    kernel: Kernel | None = None,
+    outer: str = "linear",
+    width: float = 1.0,
+    degree: int = 2,
+    num_features: int | None = None,
+    key: Key = 0,
+) -> np.ndarray:
+    """The matrix of similarities between bags, in which no point is paired with itself.
+
+    `outer` is "linear" for ⟨μ, ν⟩, "cosine" for the same between unit embeddings, "polynomial"
+    for (⟨μ, ν⟩ / median ‖μ‖² + 1)^degree, or "gaussian" for a Gaussian kernel of ‖μ - ν‖ whose
+    lengthscale is `width` times the median distance. It is exact unless `num_features` is given.
+
+    Every default comes from the columns' bags, so `bag_gram(test, train)` goes with
+    `bag_gram(train)`. The latter can be slightly indefinite; the estimators correct for that.
+    """
+    checks.one_of(outer, "outer", OUTER_KERNELS)
+    columns = read_bags(bags) if others is None else read_bags(others, "others")
+    rows = None if others is None else read_bags(bags, like=columns.schema)
+    kernel = columns.choose_kernel(kernel)
+    if rows is not None and outer == "linear" and num_features is None:
+        return inner_products(kernel, rows, columns)
+    reference = Reference.of(kernel, columns, num_features, key)
+    products = reference.own if rows is None else reference.products(rows)
+    return Outer.suiting(reference.own, outer, width, degree)(products)
