@@ -5,17 +5,25 @@ from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
+from bayeskme.learning.machines import (
+    DistributionRegressor,
+    OneClassSupportMeasure,
+    SupportMeasureClassifier,
+)
 from bayeskme.learning.persistence import PersistenceClassifier, PersistenceKernel
 from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
 
 __all__ = [
     "DICA",
     "CauseEffectClassifier",
+    "DistributionRegressor",
     "DomainClassifier",
     "DomainRegressor",
+    "OneClassSupportMeasure",
     "PersistenceClassifier",
     "PersistenceKernel",
     "QuantumEmbedding",
+    "SupportMeasureClassifier",
     "distributional_variance",
     "generate_causal_pairs",
     "quantum_embed",
