@@ -1,6 +1,7 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
 from bayeskme.learning.bags import split_bags
+from bayeskme.learning.bayesian import BayesianDistributionRegressor
 from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
@@ -15,6 +16,7 @@ from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
 
 __all__ = [
     "DICA",
+    "BayesianDistributionRegressor",
     "CauseEffectClassifier",
     "DistributionRegressor",
     "DomainClassifier",
