@@ -6,6 +6,7 @@ from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
+from bayeskme.learning.features import BagFeatures
 from bayeskme.learning.machines import (
     DistributionRegressor,
     OneClassSupportMeasure,
@@ -16,6 +17,7 @@ from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
 
 __all__ = [
     "DICA",
+    "BagFeatures",
     "BayesianDistributionRegressor",
     "CauseEffectClassifier",
     "DistributionRegressor",
