@@ -14,6 +14,7 @@ from bayeskme.learning.machines import (
 )
 from bayeskme.learning.persistence import PersistenceClassifier, PersistenceKernel
 from bayeskme.learning.quantum import QuantumEmbedding, quantum_embed
+from bayeskme.learning.similarity import bag_gram
 
 __all__ = [
     "DICA",
@@ -28,6 +29,7 @@ __all__ = [
     "PersistenceKernel",
     "QuantumEmbedding",
     "SupportMeasureClassifier",
+    "bag_gram",
     "distributional_variance",
     "generate_causal_pairs",
     "quantum_embed",
