@@ -1,13 +1,11 @@
 """Persistence diagrams and the quantum embedding. `rings` needs ripser."""
 
-from functools import partial
-
 import numpy as np
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 import bayeskme as bk
-from benchmarks.common import main, row, timed
+from benchmarks.common import main, row
 
 
 def _circle(rng, radius, size, noise):
@@ -51,15 +49,15 @@ def rings(repeats=10, seed=0):
 
 def exactness():
     """The gap to the classical values without shot noise, 200 + 200 normal points"""
-    row("columns", "lengthscale", "qubits", "inner product", "MMD²", "s")
+    row("columns", "lengthscale", "qubits", "inner product", "MMD²")
     rng = np.random.default_rng(0)
     for d, scale in (1, 1.0), (1, 0.005), (2, 0.1), (3, 1.0), (5, None), (6, None):
         x, y = rng.normal(size=(200, d)), rng.normal(0.5, size=(200, d))
         kernel = scale and bk.kernels.Gaussian(scale)
-        seconds, (p, q) = timed(partial(bk.learning.quantum_embed, x, y, kernel=kernel))
+        p, q = bk.learning.quantum_embed(x, y, kernel=kernel)
         a, b = (bk.embed(z, kernel=p.features.kernel) for z in (x, y))
         gaps = abs(p.inner(q) - a.inner(b)), abs(p.mmd_squared(q) - (a - b).squared_norm())
-        row(d, scale or "default", p.features.num_qubits, *gaps, seconds)
+        row(d, scale or "default", p.features.num_qubits, *gaps)
 
 
 def shots(repeats=500):

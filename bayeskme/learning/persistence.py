@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.learning.bags import Bags, one_per_bag, read_bags
 from bayeskme.learning.diagrams import read_diagrams
-from bayeskme.learning.gram import inner_products, squared_norms
+from bayeskme.learning.similarity import Outer, Products, Reference
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator, subset
 from bayeskme.numerics.robust import positive_median
@@ -65,20 +65,16 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
         bars = _training_bars(diagrams, self.dimension)
         self.threshold_ = _scale(self.threshold, "threshold") or _median_persistence(bars)
         self.lengthscale_ = _scale(self.lengthscale, "lengthscale") or _median_distance(bars)
-        self.bags_ = self._weighted(bars)
-        self.products_ = products = inner_products(Gaussian(self.lengthscale_), self.bags_)
-        self.norms_ = products.diagonal().copy()
-        distances = np.sqrt(_squared_distances(products, self.norms_, self.norms_))
-        self.bandwidth_ = _scale(self.bandwidth, "bandwidth") or _median(distances) or 1.0
-        return self._second_level(products, self.norms_)
+        self.reference_ = Reference.of(Gaussian(self.lengthscale_), self._weighted(bars), None, 0)
+        median = Outer.suiting(self.reference_.own, "gaussian").unit ** 0.5
+        self.bandwidth_ = _scale(self.bandwidth, "bandwidth") or median
+        return self._second_level(self.reference_.own)
 
     def transform(self, diagrams: Any) -> np.ndarray:
         """The kernel's values, with a row per diagram and a column per training diagram."""
         check_is_fitted(self)
         bags = self._weighted(read_diagrams(diagrams, self.dimension))
-        kernel = Gaussian(self.lengthscale_)
-        products = inner_products(kernel, bags, self.bags_)
-        return self._second_level(products, squared_norms(kernel, bags))
+        return self._second_level(self.reference_.products(bags))
 
     def _weighted(self, diagrams: list[np.ndarray]) -> Bags:
         power = _scale(self.power, "power", or_zero=True)
@@ -93,10 +89,8 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
             weights=[w if len(w) else np.zeros(1) for w in weights],
         )
 
-    def _second_level(self, products: np.ndarray, norms: np.ndarray) -> np.ndarray:
-        if self.second_level == "linear":
-            return products
-        return np.exp(-0.5 * _squared_distances(products, norms, self.norms_) / self.bandwidth_**2)
+    def _second_level(self, products: Products) -> np.ndarray:
+        return Outer(self.second_level, self.bandwidth_**2)(products)
 
 
 class PersistenceClassifier(ClassifierMixin, BaseEstimator):
@@ -170,7 +164,7 @@ class PersistenceClassifier(ClassifierMixin, BaseEstimator):
             if self.second_level == "gaussian" and self.bandwidth is None:
                 wider = copy.copy(kernel)
                 wider.bandwidth = wider.bandwidth_ = _WIDER * kernel.bandwidth_
-                yield wider, wider._second_level(kernel.products_, kernel.norms_)
+                yield wider, wider._second_level(kernel.reference_.own)
 
 
 def _training_bars(diagrams: Any, dimension: int) -> list[np.ndarray]:
@@ -220,12 +214,6 @@ def _median_distance(diagrams: list[np.ndarray]) -> float:
         or within(np.unique(np.concatenate(diagrams), axis=0))
         or _median_persistence(diagrams)
     )
-
-
-def _squared_distances(products: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    total = left[:, None] + right
-    distances = total - 2 * products
-    return np.where(distances > 1e-11 * total, distances, 0)  # equal diagrams, up to rounding
 
 
 def _folds(labels: np.ndarray, key: Key) -> list[tuple[np.ndarray, np.ndarray]]:
