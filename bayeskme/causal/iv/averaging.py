@@ -13,7 +13,7 @@ from bayeskme.kernels.base import Kernel
 _DOUBT = 8.0  # the first-stage F at which the errors' size is taken to be unknown
 # Evidence cannot see roughness that the instruments smooth away, so a tuned prior's own variance
 # is too small for curves with jumps. It is widened by this factor.
-_BLOW_UP = 3.0
+_BLOW_UP = 4.0
 
 
 class MomentErrors(NamedTuple):

@@ -15,7 +15,7 @@ from bayeskme.numerics.gram import Gram
 _VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
 _FLAT = 1e4  # the same for the intercept
 _AMPLITUDES = np.geomspace(1e-2, 1e2, 9)  # prior variances, relative to the outcome's
-_PLAUSIBILITY = (1 + _AMPLITUDES) ** -1.5  # a curve rarely varies more than the outcome does
+_PLAUSIBILITY = (1 + _AMPLITUDES) ** -0.8  # a curve rarely varies more than the outcome does
 _FAMILIES = (  # with multiples of the median lengthscale, and of the amplitudes
     (Gaussian(), 0.6, 0.3),
     (Gaussian(), 1.2, 1.0),
