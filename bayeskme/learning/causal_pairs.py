@@ -6,8 +6,6 @@ import scipy
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
-_ROWS = 80, 1000
-
 
 def generate_causal_pairs(num_pairs: int, *, key: Key = 0) -> list[np.ndarray]:
     """Samples of 80 to 1,000 rows, in each of which the first column causes the second.
@@ -16,7 +14,7 @@ def generate_causal_pairs(num_pairs: int, *, key: Key = 0) -> list[np.ndarray]:
     through the mechanism. Some pairs have a weak hidden confounder, sensor noise or rounding.
     """
     rng = generator(key)
-    sizes = np.exp(rng.uniform(*np.log(_ROWS), checks.count(num_pairs, "num_pairs", 0)))
+    sizes = np.exp(rng.uniform(np.log(80), np.log(1000), checks.count(num_pairs, "num_pairs", 0)))
     return [_pair(rng, int(size)) for size in sizes]
 
 
@@ -49,7 +47,7 @@ def _cause(rng: np.random.Generator, size: int) -> np.ndarray:
         part = rng.choice(count, size, p=rng.dirichlet(np.full(count, 2.0)))
         values = rng.normal(rng.normal(0, 1.5, count)[part], rng.uniform(0.4, 1.5, count)[part])
     elif kind < 0.65:
-        values = rng.beta(*rng.uniform(0.8, 4, 2), size)
+        values = rng.beta(rng.uniform(0.8, 4), rng.uniform(0.8, 4), size)
     elif kind < 0.8:
         values = rng.gamma(rng.uniform(0.7, 6), size=size)
     elif kind < 0.93:
@@ -64,7 +62,7 @@ def _noise(rng: np.random.Generator, size: int) -> np.ndarray:
     if kind < 0.45:
         values = rng.normal(size=size)
     elif kind < 0.6:
-        values = rng.beta(*rng.uniform(1, 4, 2), size)
+        values = rng.beta(rng.uniform(1, 4), rng.uniform(1, 4), size)
     elif kind < 0.8:
         values = rng.standard_t(rng.uniform(3, 10), size)
     else:

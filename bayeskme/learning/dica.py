@@ -13,9 +13,9 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.learning.domain_data import (
     Domains,
     FeatureMap,
-    ridge_errors,
     read_domains,
     read_training_domains,
+    ridge_errors,
     second_moments,
 )
 from bayeskme.numerics import checks
@@ -81,7 +81,7 @@ class DICA(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         data = read_domains(X, self.domain, self.schema_)
         components = (self.feature_map_(data.points) - self.centre_) @ self.axes_
-        return np.column_stack([components, data.index]) if self.keep_domain else components
+        return np.column_stack([components, data.codes]) if self.keep_domain else components
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns that `transform` returns."""
@@ -112,7 +112,7 @@ class DICA(TransformerMixin, BaseEstimator):
         errors, folds = np.zeros(len(candidates)), data.folds(self.key)
         for fold in range(folds.max() + 1):
             seen = folds != fold
-            part = data._replace(index=np.unique(data.index[seen], return_inverse=True)[1])
+            part = data._replace(codes=np.unique(data.codes[seen], return_inverse=True)[1])
             for i, candidate in enumerate(candidates):
                 if np.ptp(outcomes[seen], axis=0).any() and np.ptp(features[seen], axis=0).any():
                     axes = self._solve(part, features[seen], outcomes[seen], candidate)[1]

@@ -21,7 +21,7 @@ class Domains(NamedTuple):
     """A table, split into its inputs and its domain column."""
 
     points: np.ndarray
-    index: np.ndarray  # each row's domain, from 0
+    codes: np.ndarray  # each row's domain, from 0
     schema: Schema  # of the whole table
     column: int
 
@@ -31,23 +31,23 @@ class Domains(NamedTuple):
 
     @property
     def sizes(self) -> np.ndarray:
-        return np.bincount(self.index)
+        return np.bincount(self.codes)
 
     @property
     def shares(self) -> np.ndarray:
         """Row weights that sum to 1 and count every domain equally."""
         sizes = self.sizes
-        return 1 / (len(sizes) * sizes[self.index])
+        return 1 / (len(sizes) * sizes[self.codes])
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """The mean of each column of `values` in each domain."""
-        return np.stack([np.bincount(self.index, v) for v in values.T], 1) / self.sizes[:, None]
+        return np.stack([np.bincount(self.codes, v) for v in values.T], 1) / self.sizes[:, None]
 
     def folds(self, key: Key) -> np.ndarray:
         """Each row's fold. A domain is never split, and its label plays no part."""
-        first_rows = np.unique(self.index, return_index=True)[1]
+        first_rows = np.unique(self.codes, return_index=True)[1]
         order = first_rows.argsort().argsort()
-        return generator(key, 1).permutation(len(order))[order][self.index] % _FOLDS
+        return generator(key, 1).permutation(len(order))[order][self.codes] % _FOLDS
 
 
 def read_domains(table: Any, domain: Hashable, like: Schema | None = None) -> Domains:
@@ -76,7 +76,7 @@ def read_training_domains(table: Any, domain: Hashable) -> Domains:
     sizes = data.sizes
     if not 2 <= len(sizes) <= MAX_DOMAINS or np.median(sizes) < 2:
         raise ValueError(
-            f"`domain`={domain!r} splits {len(data.index):,} rows into {len(sizes):,} domain(s). "
+            f"`domain`={domain!r} splits {len(data.codes):,} rows into {len(sizes):,} domain(s). "
             f"It must label 2 to {MAX_DOMAINS:,} groups of several rows, such as sites or patients."
         )
     return data

@@ -11,16 +11,18 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
+from bayeskme.learning.bags import read_bags
 from bayeskme.learning.domain_data import (
     Domains,
     FeatureMap,
-    ridge_errors,
     read_domains,
     read_training_domains,
+    ridge_errors,
     ridge_path,
     row_blocks,
     second_moments,
 )
+from bayeskme.learning.gram import inner_products
 from bayeskme.numerics import checks
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
@@ -145,13 +147,13 @@ class _DomainModel(BaseEstimator):
         size = checks.count(self.num_landmarks, "num_landmarks")
         chosen = generator(self.key, 2).permutation(len(targets))[:size]
         features, shares, folds = outer.features(outer.known), data.shares, data.folds(self.key)
-        product = _Product(kernel, outer, data.points[chosen], features[data.index[chosen]])
+        product = _Product(kernel, outer, data.points[chosen], features[data.codes[chosen]])
         gram = product.sections(product.points, product.domain_features)
         whitener = _whitener(gram)
         moments = np.zeros((folds.max() + 1, *[1 + len(chosen) + targets.shape[1]] * 2))
         for fold, total in enumerate(moments):
             for rows in row_blocks(np.flatnonzero(folds == fold)):
-                sections = product.sections(data.points[rows], features[data.index[rows]])
+                sections = product.sections(data.points[rows], features[data.codes[rows]])
                 total += second_moments(sections, targets[rows], shares[rows])
         change = scipy.linalg.block_diag(1, whitener, np.eye(targets.shape[1]))
         moments, rank = change.T @ moments @ change, whitener.shape[1]
@@ -174,7 +176,7 @@ class _DomainModel(BaseEstimator):
             )
         features = model.product.domain_kernel.features(_Embedded.of(data, self.feature_map_))
         scores = [
-            model.product.sections(data.points[at], features[data.index[at]]) @ model.coefficients
+            model.product.sections(data.points[at], features[data.codes[at]]) @ model.coefficients
             for at in row_blocks(np.arange(len(data.points)))
         ]
         return model.intercept + np.concatenate(scores)
@@ -239,12 +241,9 @@ def distributional_variance(
             "Give at least two domains of at least two rows."
         )
     kernel = choose_kernel(kernel, [points], schema)
-    gram, count = Gram(kernel, points), len(sizes)
-    shares = 1 / (count * sizes[index])
-    between = gram.quadratic(shares, index)  # pairs of rows from different domains
-    within = 0.0
-    for rows in cell_members(index):
-        weights, units = np.ones(len(rows)), np.arange(len(rows)) if unbiased else None
-        pairs = len(rows) * (len(rows) - unbiased)
-        within += Gram(kernel, points[rows]).quadratic(weights, units) / pairs
-    return float(within * (count - 1) / count**2 - between)
+    bags = read_bags([points[rows] for rows in cell_members(index)])
+    products = inner_products(kernel, bags)
+    if not unbiased:
+        self_pairs = bags.sums(Gram(kernel, bags.points).diagonal())
+        products += np.diag((self_pairs - products.diagonal()) / sizes)
+    return float(products.diagonal().mean() - products.mean())
