@@ -16,6 +16,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
 
+_SHARED_ROWS = 128
 _COMPILED_PAIRS = 5e7  # below this, NumPy finishes before the tiles would have compiled
 
 
@@ -48,14 +49,19 @@ def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np
 
 def squared_norms(kernel: Kernel, bags: Bags) -> np.ndarray:
     """‖μ_i‖² for each bag; unbiased for a sampled bag of two points or more."""
-    norms, exact = np.empty(len(bags)), closed_forms(kernel, bags)
+    norms, small = np.zeros(len(bags)), bags.sizes <= _SHARED_ROWS
     for i, (points, weights) in enumerate(bags):
-        if i in exact:
-            norms[i] = exact[i].squared_norm()
-        elif kernel.numpy_safe and len(points) <= 256:
-            norms[i] = weights @ kernel.pairwise(points, points) @ weights
-        else:
+        if not small[i]:
             norms[i] = Gram(kernel, points).quadratic(weights)
+    # Small bags share a tile, since a call costs more than their own pairs do.
+    rows = small[bags.slots].nonzero()[0]
+    runs = ((bags.sizes * small).cumsum() // _SHARED_ROWS)[bags.slots[rows]]
+    for run in np.split(rows, np.diff(runs).nonzero()[0] + 1) if len(rows) else ():
+        slots, weights = bags.slots[run], bags.weights[run]
+        block = Gram(kernel, bags.points[run]).dense() * (slots[:, None] == slots)
+        np.add.at(norms, slots, block @ weights * weights)
+    for i, embedding in closed_forms(kernel, bags).items():
+        norms[i] = embedding.squared_norm()
     return without_self_pairs(norms, bags.sums(Gram(kernel, bags.points).diagonal()), bags)
 
 

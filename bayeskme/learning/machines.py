@@ -19,6 +19,8 @@ from bayeskme.numerics.randomness import Key, generator
 
 _COSTS = (10.0, 1.0, 100.0, 1000.0)  # a tie goes to the earlier one
 _ANOMALY_SCALES = (0.25, 0.5, 1.0)
+# At the median distance, a bag halfway between two usual kinds would look the most usual of all.
+_NEIGHBOURS = 0.2
 
 
 class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
@@ -35,7 +37,7 @@ class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
         *,
         outer: str = "auto",
         degree: int = 2,
-        C: float | None = None,  # noqa: N803  (scikit-learn's name)
+        C: float | None = None,
         class_weight: dict | str | None = None,
         num_features: int | str | None = "auto",
         key: Key = 0,
@@ -149,32 +151,35 @@ class DistributionRegressor(RegressorMixin, BaseEstimator):
 class OneClassSupportMeasure(OutlierMixin, BaseEstimator):
     """Find bags that are unusual as a whole, even if each of their points looks normal.
 
-    About a share `nu` of the training bags fall outside the boundary. With no labels to tune on,
-    the default kernel averages over three lengthscales. `outer` is "gaussian", of `width` median
-    distances, or "cosine", which is the original one-class support measure machine.
+    A share `contamination` of the training bags is flagged. No bag gets more than 1/(nu N) of the
+    weight, so that a cluster of anomalies among them cannot pass for usual. With no labels to
+    tune on, the default kernel averages over three lengthscales. `outer` is "gaussian", of
+    `width` distances between neighbouring bags, or "cosine", the original one-class machine.
     """
 
     def __init__(
         self,
         kernel: Kernel | None = None,
         *,
-        nu: float = 0.1,
+        contamination: float = 0.1,
+        nu: float = 0.5,
         outer: str = "gaussian",
-        width: float = 3.0,
+        width: float = 1.0,
         num_features: int | str | None = "auto",
         key: Key = 0,
     ) -> None:
         self.kernel, self.nu, self.outer, self.width = kernel, nu, outer, width
-        self.num_features, self.key = num_features, key
+        self.contamination, self.num_features, self.key = contamination, num_features, key
 
     def fit(self, bags: Any, y: Any = None) -> Self:
         """Learn what usual bags look like. `y` is not used."""
         checks.one_of(self.outer, "outer", ("gaussian", "cosine"))
         nu, bags = checks.probability(self.nu, "nu"), read_bags(bags)
+        share = checks.probability(self.contamination, "contamination")
         checks.enough_rows(len(bags), "bags", 2, "fitting")
         kernels = point_kernels(self.kernel, bags, _ANOMALY_SCALES)
         self.parts_ = [
-            (reference, Outer.suiting(reference.own, self.outer, self.width))
+            (reference, Outer.suiting(reference.own, self.outer, self.width, quantile=_NEIGHBOURS))
             for reference in references(kernels, bags, self.num_features, self.key)
         ]
         matrix = np.mean([outer(reference.own) for reference, outer in self.parts_], axis=0)
@@ -183,7 +188,7 @@ class OneClassSupportMeasure(OutlierMixin, BaseEstimator):
         self.weights_ = np.zeros(len(bags))
         self.weights_[svm.support_] = svm.dual_coef_[0] / svm.dual_coef_.sum()
         # The solver's own offset is in the corrected matrix, which new bags are not scored by.
-        self.offset_ = float(np.quantile(matrix @ self.weights_, nu))
+        self.offset_ = float(np.quantile(matrix @ self.weights_, share))
         self.schema_ = bags.schema
         return self
 

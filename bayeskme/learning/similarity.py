@@ -10,6 +10,7 @@ from bayeskme.learning.bags import Bags, read_bags
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.gram import inner_products, squared_norms
 from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.randomness import Key
 
 OUTER_KERNELS = ("linear", "cosine", "polynomial", "gaussian")
@@ -49,6 +50,13 @@ class Reference:
         np.fill_diagonal(values, norms)
         return Reference(kernel, Products(values, norms, norms), means, landmarks)
 
+    def plain_norms(self) -> np.ndarray:
+        """The squared norms of the bags' own empirical embeddings, self-pairs included."""
+        if not isinstance(self.bags, Bags):
+            return (self.bags**2).sum(axis=1)
+        diagonals = self.bags.sums(Gram(self.kernel, self.bags.points).diagonal())
+        return self.own.left + self.bags.sampled * (diagonals - self.own.left) / self.bags.sizes
+
     def products(self, new: Bags) -> Products:
         """One row for each new bag."""
         if self.landmarks is None:
@@ -69,11 +77,13 @@ class Outer:
     degree: int = 2
 
     @staticmethod
-    def suiting(own: Products, kind: str, width: float = 1.0, degree: int = 2) -> "Outer":
+    def suiting(
+        own: Products, kind: str, width: float = 1.0, degree: int = 2, quantile: float = 0.5
+    ) -> "Outer":
         checks.one_of(kind, "outer", OUTER_KERNELS)
         sizes = np.abs(own.squared_distances() if kind == "gaussian" else own.left)
         sizes = sizes[sizes > 1e-12 * np.abs(own.values).max()]
-        unit = float(np.median(sizes)) if len(sizes) else 1.0
+        unit = float(np.quantile(sizes, quantile)) if len(sizes) else 1.0
         return Outer(
             kind, unit, float(checks.positive(width, "width")), checks.count(degree, "degree")
         )

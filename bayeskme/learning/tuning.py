@@ -62,7 +62,12 @@ def references(
 
 def chart(reference: Reference, outer: Outer) -> tuple[Chart, np.ndarray]:
     """The chart, and the reference bags' coordinates in it, scaled to a total variance of 1."""
-    values, vectors = positive_part(outer(reference.own))
+    matrix = outer(reference.own).copy()
+    if outer.kind == "linear":
+        # This diagonal makes the matrix semi-definite and leaves every other entry as it is.
+        # No prediction reads it, so a new bag's size still cannot shift its expected score.
+        np.fill_diagonal(matrix, reference.plain_norms())
+    values, vectors = positive_part(matrix)
     if not len(values):
         return Chart(reference, outer, np.zeros((len(vectors), 1))), np.zeros((len(vectors), 1))
     coordinates = vectors * values**0.5

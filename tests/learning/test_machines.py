@@ -1,0 +1,126 @@
+import pickle
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+import bayeskme as bk
+from bayeskme.learning import (
+    BagFeatures,
+    BayesianDistributionRegressor,
+    DistributionRegressor,
+    OneClassSupportMeasure,
+    SupportMeasureClassifier,
+)
+from models.bags import correlated_bags, mixture_groups, shifted_bags
+
+SUPERVISED = [
+    SupportMeasureClassifier(),
+    DistributionRegressor(),
+    BayesianDistributionRegressor(num_features=8),
+]
+
+
+def name(model):
+    return type(model).__name__
+
+
+def output(model, bags):
+    method = next(m for m in ("decision_function", "predict", "transform") if hasattr(model, m))
+    return getattr(model, method)(bags)
+
+
+@pytest.mark.parametrize(
+    "model", [*SUPERVISED, OneClassSupportMeasure(), BagFeatures(num_features=8)], ids=name
+)
+def test_clones_pickle_and_ignore_units(model):
+    bags, y = correlated_bags(np.random.default_rng(0), range(5, 25))
+    with pytest.raises(NotFittedError):
+        output(model, bags)
+    fitted = clone(model).fit(bags[:16], y[:16])
+    expected = output(fitted, bags[16:])
+    np.testing.assert_array_equal(output(pickle.loads(pickle.dumps(fitted)), bags[16:]), expected)
+    np.testing.assert_allclose(output(fitted, bags[-1:]), expected[-1:], atol=1e-9)
+    moved = [bag * [1e6, 1e-3] + 5 for bag in bags]
+    found = output(clone(fitted).fit(moved[:16], y[:16]), moved[16:])
+    np.testing.assert_allclose(found, expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("model", SUPERVISED, ids=name)
+def test_labels_of_the_wrong_length_name_the_bag(model):
+    bags, y = correlated_bags(np.random.default_rng(0), [4] * 6)
+    with pytest.raises(ValueError, match="5 entries for 6 bags: bag 5 has none"):
+        clone(model).fit(bags, y[:5])
+
+
+def test_classifier_sees_what_the_means_do_not():
+    bags, y = correlated_bags(np.random.default_rng(0), [30] * 60)
+    labels = np.array(["falling", "rising"])[y]
+    model = SupportMeasureClassifier().fit(bags[:30], labels[:30])
+    assert model.score(bags[30:], labels[30:]) >= 0.9
+
+
+def test_bags_of_one_point_give_an_ordinary_svm():
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    y, kernel = x.prod(axis=1) > 0, bk.kernels.Gaussian(1.0)
+    model = SupportMeasureClassifier(kernel, outer="linear", C=3).fit(x[:, None], y)
+    plain = SVC(C=3 / (1 - kernel.gram(x).mean()), gamma=0.5).fit(x, y)
+    np.testing.assert_allclose(
+        model.decision_function(x[:, None] + 0.1), plain.decision_function(x + 0.1), atol=1e-2
+    )
+
+
+def test_model_selection_and_pipelines():
+    bags, y = correlated_bags(np.random.default_rng(0), range(20, 44))
+    model = SupportMeasureClassifier(outer="linear", C=10)
+    grid = {"kernel": [bk.kernels.Linear(), bk.kernels.Gaussian(1.0)]}
+    search = GridSearchCV(model, grid, cv=2).fit(bags, y)
+    assert isinstance(search.best_params_["kernel"], bk.kernels.Gaussian)
+    pipeline = make_pipeline(BagFeatures(num_features=16), StandardScaler(), LogisticRegression())
+    assert cross_val_score(pipeline, bags, y, cv=2).mean() > 0.85
+
+
+@pytest.mark.parametrize("num_features", [None, 32])
+def test_regression_nears_the_best_possible_error(num_features):
+    bags, y = shifted_bags(np.random.default_rng(0), [20] * 120, 1)
+    model = DistributionRegressor(num_features=num_features).fit(bags[:60], y[:60])
+    best = np.array([bag.sum() / 21 for bag in bags[60:]])
+    assert np.std(model.predict(bags[60:]) - y[60:]) < 1.3 * np.std(best - y[60:])
+
+
+def test_group_anomalies_between_two_usual_kinds():
+    rng = np.random.default_rng(0)
+    train, _ = mixture_groups(rng, [60] * 40, 2)
+    test, odd = mixture_groups(rng, [60] * 40, 10)
+    model = OneClassSupportMeasure(num_features=32).fit(train)
+    assert roc_auc_score(odd, -model.score_samples(test)) > 0.95
+    assert (model.predict(test)[odd] == -1).mean() >= 0.8
+    assert (model.predict(train) == -1).sum() == 4
+
+
+def test_intervals_cover_at_each_size_and_beat_plain_means():
+    rng, sizes = np.random.default_rng(0), [3, 20, 200]
+    train = shifted_bags(rng, sizes * 70, 1)
+    test, y = shifted_bags(rng, sizes * 300, 1)
+    model, plain = (
+        BayesianDistributionRegressor(bk.kernels.Gaussian(2.0), uncertain_bags=flag).fit(*train)
+        for flag in (True, False)
+    )
+    test = bk.learning.bags.read_bags(test)
+    lower, upper = model.predict_interval(test, 0.9)
+    coverage = ((lower < y) & (y < upper)).reshape(-1, 3).mean(axis=0)
+    # Three standard errors, of 300 test bags and of a variance fitted to 70.
+    np.testing.assert_allclose(coverage, 0.9, atol=0.09)
+    widths = (upper - lower).reshape(-1, 3).mean(axis=0)
+    exact = 2 * norm.ppf(0.95) * np.sqrt(0.01 + 1 / (np.array(sizes) + 1))
+    np.testing.assert_allclose(widths, exact, rtol=0.25)
+    scores = [norm.logpdf(y, *m.predict(test, return_std=True)).mean() for m in (model, plain)]
+    assert scores[0] > scores[1] + 0.1
