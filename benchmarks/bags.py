@@ -27,7 +27,7 @@ def musk(data=None, repeats=10):
     scores = cross_val_score(model, [bag.to_numpy() for bag in bags], y, cv=folds)
     by_repeat = scores.reshape(repeats, 10).mean(axis=1)
     row("accuracy", "worst repeat", "best repeat")
-    row(by_repeat.mean(), by_repeat.min(), by_repeat.max())
+    row(f"{by_repeat.mean():.4f}", by_repeat.min(), by_repeat.max())
 
 
 def anomalies(repeats=10):

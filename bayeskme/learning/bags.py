@@ -88,14 +88,15 @@ def read_bags(
     weights, but not its kernel. With `like`, the columns come in that schema's order.
     """
     if isinstance(bags, Bags):
-        points, schema = align(bags.points, bags.schema, like or bags.schema, name)
-        return replace(bags, points=points, schema=schema)
+        points, aligned = align(bags.points, bags.schema, like or bags.schema, name)
+        return replace(bags, points=points, schema=aligned)
     items = _as_list(bags, name)
     if weights is not None:
         one_per_bag(len(weights), len(items), "weights")
     parts, gaussians, schema = [], {}, like
     for i, item in enumerate(items):
-        label, own = f"{name}[{i}]", None if weights is None else weights[i]
+        label = f"{name}[{i}]"
+        own: Any = None if weights is None else weights[i]
         if type(item).__module__.startswith("numpyro") or hasattr(item, "log_prob"):
             item = embed_distribution(item, kernel=Linear(), num_points=_GAUSSIAN_POINTS)
         if isinstance(item, Embedding):
