@@ -143,3 +143,11 @@ def test_bad_input_is_named(change, message):
     arguments = dict(zip(("outcome", "treatment", "instrument"), sample(), strict=False))
     with pytest.raises(ValueError, match=message):
         bk.iv_regression(**arguments | change)
+
+
+def test_linear_kernels_read_categories_as_indicators():
+    y, x, z, *_ = sample()
+    cell = np.digitize(z[:, 0], [-1, 1])
+    as_text = bk.iv_regression(y, x, np.array(["low", "mid", "high"])[cell], **LINEAR)
+    as_columns = bk.iv_regression(y, x, np.eye(3)[cell][:, 1:], **LINEAR)
+    np.testing.assert_allclose(as_text.interval(GRID), as_columns.interval(GRID), atol=1e-6)

@@ -55,12 +55,8 @@ def iv_regression(
     w = None if controls is None else _read(controls, "controls", n)
     if is_traced(y, x.rows, z.rows):
         raise TypeError("`iv_regression` tunes itself on concrete data: call it outside `jit`.")
-    kernel_x = kernel_treatment and require_kernel(kernel_treatment, "kernel_treatment").bind(
-        x.schema
-    )
-    kernel_z = kernel_instrument and require_kernel(kernel_instrument, "kernel_instrument").bind(
-        z.schema
-    )
+    kernel_x = _bind(kernel_treatment, "kernel_treatment", x)
+    kernel_z = _bind(kernel_instrument, "kernel_instrument", z)
     penalty = None
     if regularization is not None:
         penalty = n * max(
@@ -74,6 +70,8 @@ def iv_regression(
     degrees = n - 1 if units is None else int(units.max())
     if degrees < 1:
         raise ValueError("`groups` names a single cluster, but errors need at least 2.")
+    if method == "two_stage" and kernel_x is not None:
+        kernel_x.bind(x.schema)  # this method has no indicator columns for the treatment
     span = control_span(w, n, flexible=not isinstance(kernel_x, Linear))
     checks.enough_rows(n, "outcome", span.shape[1] + 8, "IV regression with these controls")
 
@@ -84,8 +82,8 @@ def iv_regression(
     strength = first_stage.strength(moments, x, span, units)
     if method == "two_stage":
         kernels = (
-            choose_kernel(kernel_x, [x.rows], x.schema),
-            choose_kernel(kernel_z, [z.rows], z.schema),
+            kernel_x or choose_kernel(None, [x.rows], x.schema),
+            kernel_z or choose_kernel(None, [z.rows], z.schema),
         )
         components = [two_stage(y, x, z, span, kernels, penalty and penalty / n)]
     elif method == "auto" and penalty is None:
@@ -105,3 +103,10 @@ def _read(data: Any, name: str, rows: int) -> Table:
             f"`{name}` is constant: it has a single level, so no effect can be learned."
         )
     return table
+
+
+def _bind(kernel: Kernel | None, name: str, table: Table) -> Kernel | None:
+    """The linear kernel takes categories here, as indicator columns."""
+    if kernel is None or isinstance(kernel, Linear):
+        return kernel
+    return require_kernel(kernel, name).bind(table.schema)
