@@ -22,7 +22,9 @@ from bayeskme.numerics.threads import blas_threads
 _EVIDENCE_ROWS = 400
 _VALIDATION_ROWS = 8_000
 _SPECTRAL_ROWS = 700
-_PRIOR_WIDTH = 2.0  # of each log lengthscale about the median's
+# Of each log lengthscale, below and above the median's. Tiny lengthscales with no ridge mimic
+# white noise, so the evidence alone would often let them interpolate it.
+_PRIOR_WIDTHS = 1.0, 2.0
 _LEAST_PENALTY = 1e-7
 
 
@@ -175,8 +177,9 @@ class _Evidence:
             pulls.sum(axis=1) @ rows**2 - ((pulls @ rows) * rows).sum(axis=0)
         )
         gradient[self.categorical] = [-2 * (pulls * part).sum() for part in parts]
-        value += (logs[:-1] ** 2).sum() / _PRIOR_WIDTH**2
-        gradient += 2 * logs[:-1] / _PRIOR_WIDTH**2
+        precision = np.where(logs[:-1] < 0, *_PRIOR_WIDTHS) ** -2
+        value += precision @ logs[:-1] ** 2
+        gradient += 2 * precision * logs[:-1]
         return 1 + (value - n * np.log(n)) / n, np.append(
             gradient, penalty * sensitivity.trace()
         ) / n

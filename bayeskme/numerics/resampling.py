@@ -75,7 +75,7 @@ def _arrangements(labels: np.ndarray) -> np.ndarray:
         if not values:
             yield row.copy()
             return
-        for chosen in itertools.combinations(free, np.count_nonzero(labels == values[0])):
+        for chosen in itertools.combinations(free, int((labels == values[0]).sum())):
             row[list(chosen)] = values[0]
             yield from fill(row, tuple(set(free) - set(chosen)), values[1:])
 

@@ -107,7 +107,7 @@ class Process:
         return Fit(coefficients, targets - residuals / np.maximum(1 - leverage, 1e-3))
 
     def leverage(self, targets: np.ndarray) -> Leverage:
-        root = np.linalg.qr(self.to_trend.T, mode="r").T
+        root = np.linalg.qr(self.to_trend.T).R.T
         return Leverage(
             self.features, root, self.overlap, self.to_landmarks, self.evidence(targets)[1]
         )

@@ -100,7 +100,7 @@ def _components(beliefs: list[Belief], moment_covariance: np.ndarray) -> list[Co
             + np.outer(*[b.mean - mean] * 2)
             for b in group
         ]
-        amplitude = _BLOW_UP * np.average([b.amplitude for b in group], 0, shares)
+        amplitude = _BLOW_UP * float(np.average([b.amplitude for b in group], 0, shares))
         components.append(
             Component(group[0].space, shares.sum(), amplitude, mean, np.average(spreads, 0, shares))
         )
