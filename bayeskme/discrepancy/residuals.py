@@ -9,6 +9,7 @@ import numpy as np
 from bayeskme.discrepancy.features import Features
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.kernels.tuning import Problem, tuned_smoother
+from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.smoother import Smoother, fit_smoother
@@ -78,9 +79,7 @@ def inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
             probe = step(probe)
         probes.append(probe)
     left, right = probes
-    members = np.split(
-        np.argsort(units % 512, kind="stable"), np.bincount(units % 512).cumsum()[:-1]
-    )
+    members = cell_members(units % 512)
     flipped = sum(((left[rows].T @ right[rows]) ** 2).sum() for rows in members)
     return max(((left.T @ right) ** 2).sum() / flipped, 1.0) if flipped else 1.0
 

@@ -11,6 +11,7 @@ from bayeskme.kernels.base import require_kernel
 from bayeskme.kernels.default import median_lengthscale
 from bayeskme.kernels.radial import Gaussian, InverseMultiquadric
 from bayeskme.numerics.distances import squared_distances
+from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, matmul, namespace
 from bayeskme.numerics.robust import standardize
 
@@ -86,8 +87,7 @@ class SteinKernels(eqx.Module):
         landmarks = points[standardize(points).representatives(_LANDMARKS)]
         rates, metric = self.multiples**-2.0, self.lengthscale**-2.0
         sums = np.zeros((len(self), slots.max() + 1, *landmarks.shape))
-        members = np.split(np.argsort(slots, kind="stable"), np.bincount(slots).cumsum()[:-1])
-        for slot, member in enumerate(members):
+        for slot, member in enumerate(cell_members(slots)):
             for at in np.array_split(member, -(-len(member) // _CHUNK)):
                 distances = squared_distances(landmarks, points[at], self.lengthscale)
                 for total, rate in zip(sums[:, slot], rates, strict=True):
