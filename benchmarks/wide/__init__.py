@@ -1,0 +1,1 @@
+"""Every public call, timed beside a plain version of the same job."""

@@ -1,0 +1,1 @@
+"""The cases, in one module for each folder of the package."""
