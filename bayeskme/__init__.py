@@ -60,6 +60,7 @@ from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.streaming.sketch import DependenceSketch, Sketch, dependence_sketch, sketch
 
 __all__ = [
     "BayesFilter",
@@ -69,6 +70,7 @@ __all__ = [
     "ConditionalEmbedding",
     "CovarianceOperator",
     "DensityRatio",
+    "DependenceSketch",
     "Embedding",
     "Expectation",
     "ExtrapolationWarning",
@@ -85,6 +87,7 @@ __all__ = [
     "Prediction",
     "RankCheck",
     "Runs",
+    "Sketch",
     "Solution",
     "StructuralCurve",
     "Study",
@@ -105,6 +108,7 @@ __all__ = [
     "counterfactual",
     "covariance_operator",
     "density_ratio",
+    "dependence_sketch",
     "embed",
     "embed_distribution",
     "error_bound",
@@ -134,6 +138,7 @@ __all__ = [
     "quadrature",
     "shrink",
     "simulation_based_calibration",
+    "sketch",
     "stein_test",
     "thin",
     "two_sample_test",
