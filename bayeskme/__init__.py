@@ -60,6 +60,7 @@ from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.streaming.batches import sample_rows
 from bayeskme.streaming.sketch import DependenceSketch, Sketch, dependence_sketch, sketch
 
 __all__ = [
@@ -136,6 +137,7 @@ __all__ = [
     "posterior",
     "preimage",
     "quadrature",
+    "sample_rows",
     "shrink",
     "simulation_based_calibration",
     "sketch",
