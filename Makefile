@@ -2,11 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= $(VENV)-bench
+SOURCES ?= wheel git
+PYTHONS ?= $(PYTHON) $(shell .ci/newer-python $(PYTHON))
 BIN = $(VENV)/bin
 # Parallel workers would otherwise fight over the cores.
 ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-.PHONY: demo test lint examples notebooks bench install
+.PHONY: demo test lint reference examples notebooks installs bench install
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-demo
@@ -23,6 +25,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/reference.py --check
+
+# Writes docs/api.md from the docstrings.
+reference: install
+	$(BIN)/python .ci/reference.py
 
 # Runs the docs' code, the demos and the notebooks, and changes no file.
 examples: install
@@ -31,6 +38,10 @@ examples: install
 # Runs the notebooks and stores their new outputs.
 notebooks: install
 	$(ONE_THREAD) $(BIN)/python .ci/examples.py --write notebooks/*.ipynb
+
+# Runs the README's example in empty environments, installed from a wheel and from the last commit.
+installs: install
+	$(BIN)/python .ci/installs.py --sources $(SOURCES) --pythons $(PYTHONS)
 
 # The peers are large, so they get an environment of their own.
 bench:

@@ -1,0 +1,190 @@
+"""Write docs/api.md from the docstrings, or with --check fail if it is out of date."""
+
+import argparse
+import inspect
+import re
+import sys
+import textwrap
+import typing
+from functools import cached_property
+from pathlib import Path
+
+import bayeskme as bk
+from bayeskme.posteriors.dirichlet import DirichletPosterior
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+INTRO = """# API reference
+
+`make reference` writes this page from the docstrings. `bk` is `import bayeskme as bk`. A class
+without that prefix is a result, which you get from a call and do not import. [Data](data.md) says
+what a table or a `key` can be, and [notation](notation.md) what the shared argument names mean."""
+
+# A name goes under the topic that has the longest prefix of its module.
+TOPICS = {
+    "Comparing and testing": ["discrepancy", "posteriors.witness"],
+    "Embeddings": ["embeddings"],
+    "Error bars": ["posteriors"],
+    "Conditioning and Bayes' rule": [
+        "embeddings.conditional",
+        "embeddings.extrapolation",
+        "embeddings.operators",
+        "embeddings.bayes",
+        "embeddings.density_ratio",
+        "posteriors.conditional",
+        "posteriors.regression",
+        "posteriors.bayesimp",
+    ],
+    "Samples from embeddings": [
+        "embeddings.herding",
+        "embeddings.thinning",
+        "embeddings.quadrature",
+        "embeddings.preimages",
+    ],
+    "Calibration": ["calibration"],
+    "Differentiable simulators": ["calibration.differentiable"],
+    "Instruments and moments": ["causal"],
+    "Counterfactuals": ["causal.counterfactual"],
+    "Learning on distributions": ["learning"],
+    "Kernels": ["kernels"],
+    "Large data": ["numerics"],
+}
+# The layers call these on each other, with matrices that are already read and checked.
+INTERNAL = re.compile(
+    r"_(?!_call__).*|(.*_)?at|of|between|from_rows|aligned|bind|batch|bounds_from|columns_read"
+    r"|diagonal|distances|frequencies|label|numpy_safe|outside|pairwise|read_queries|report"
+    r"|retuned|schema|shape_smoother|signed|sites|slope|(Conditional.*|BayesRule)\.predict"
+    r"|(?!Radial).*\.profile|.*Posterior\.fit"
+)
+
+
+def is_ours(item: object) -> bool:
+    return getattr(item, "__module__", "").startswith("bayeskme.")
+
+
+def function_of(member: object) -> object:
+    return member.func if isinstance(member, cached_property) else getattr(member, "fget", member)
+
+
+def members(cls: type, listed: dict) -> dict:
+    """The methods and properties of a class, but for those that a listed base explains."""
+    bases = [base for base in cls.__mro__[1:] if base in listed]
+    found = {}
+    for owner in [owner for owner in cls.__mro__ if is_ours(owner)]:
+        for name, member in vars(owner).items():
+            function = inspect.unwrap(function_of(member))
+            if not inspect.isfunction(function) or not is_ours(function):
+                continue
+            if INTERNAL.fullmatch(name) or INTERNAL.fullmatch(f"{cls.__name__}.{name}"):
+                continue
+            is_inherited = any(hasattr(base, name) for base in bases)
+            if not is_inherited or (owner is cls and function.__doc__):
+                found.setdefault(name, member)
+    return found
+
+
+def classes_in(annotation: object) -> list[type]:
+    if inspect.isclass(annotation) and is_ours(annotation):
+        return [annotation]
+    return [cls for part in typing.get_args(annotation) for cls in classes_in(part)]
+
+
+def results(item: object) -> list[type]:
+    """What a function returns, or what a class's methods and documented attributes give."""
+    if not inspect.isclass(item):
+        return classes_in(inspect.signature(item).return_annotation)
+    fields = inspect.get_annotations(item).items()
+    documented = [hint for name, hint in fields if re.search(f"{name}[:`]", item.__doc__ or "")]
+    return [cls for hint in documented for cls in classes_in(hint)] + [
+        cls for member in members(item, {}).values() for cls in results(function_of(member))
+    ]
+
+
+def public_names() -> dict:
+    """Every object to document, with its title."""
+    titles = {DirichletPosterior: "DirichletPosterior"}  # what `posterior` gives by default
+    for prefix in ("", "kernels.", "methods.", "learning."):
+        module = getattr(bk, prefix[:-1]) if prefix else bk
+        titles |= {getattr(module, name): f"bk.{prefix}{name}" for name in module.__all__}
+    queue = [item for item in titles if not inspect.ismodule(item)]
+    for item in queue:
+        queue += [cls for cls in dict.fromkeys(results(item)) if cls not in queue]
+    return {item: titles.get(item, item.__name__) for item in queue}
+
+
+def topic(item: object) -> str:
+    module = item.__module__.removeprefix("bayeskme.")
+    matches = [(p, title) for title, ps in TOPICS.items() for p in ps if module.startswith(p)]
+    return max(matches)[1]
+
+
+def link(item: object, titles: dict) -> str:
+    return f"[`{item.__name__}`](#{titles[item].replace('.', '').lower()})"
+
+
+def call(name: str, item: object) -> str:
+    signature = inspect.signature(item)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return f"{name}{inspect.Signature([p for p in bare if p.name != 'self'])}".replace("'", '"')
+
+
+def prose(item: object) -> str:
+    """The docstring as Markdown: an `Args:` or `Attributes:` section becomes a list."""
+
+    def section(match: re.Match) -> str:
+        body = re.sub(r"(?m)^(\*{0,2}\w+(?:, \w+)*): ", r"- `\1`: ", textwrap.dedent(match[2]))
+        return f"{match[1]}:\n\n" + re.sub(r"(?m)^ {4}", "  ", body)
+
+    text = inspect.cleandoc(item.__doc__ or "")
+    if text.startswith(f"{item.__name__}("):  # a dataclass or named tuple wrote it
+        return ""
+    return re.sub(r"(?m)^(Args|Attributes|Returns|Raises):\n((?: {4}.*\n?)+)", section, text)
+
+
+def describe(item: object, titles: dict) -> str:
+    returned = [] if inspect.isclass(item) else [link(cls, titles) for cls in results(item)]
+    return "\n\n".join(filter(None, [prose(item), *(f"Result: {name}." for name in returned)]))
+
+
+def entry(item: object, titles: dict, returned: set) -> list[str]:
+    blocks = [f"### {titles[item]}"]
+    is_warning = inspect.isclass(item) and issubclass(item, Warning)
+    if not (is_warning or inspect.isabstract(item) or item in returned):
+        lines = textwrap.wrap(call(titles[item], item), 96, subsequent_indent="    ")
+        blocks.append("\n".join(["```py", *lines, "```"]))
+    blocks.append(describe(item, titles))
+    if inspect.isclass(item):
+        bases = [link(base, titles) for base in item.__mro__[1:] if base in titles]
+        blocks += [f"Has all that {base} has." for base in bases[:1]]
+        bullets = []
+        for name, member in members(item, titles).items():
+            function = function_of(member)
+            label = "result" if name == "__call__" and item in returned else name
+            head = call(label, function) if function is member else name
+            text = describe(function, titles).replace("\n\nResult: ", " Result: ")
+            bullets.append(f"- **`{head}`** {textwrap.indent(text, '  ').lstrip()}".rstrip())
+        blocks.append("\n".join(bullets))
+    return blocks
+
+
+def page() -> str:
+    titles = public_names()
+    returned = {cls for item in titles for cls in results(item)} | {DirichletPosterior}
+    returned -= {*(cls for cls in returned if "kernels." in titles[cls]), bk.Runs, bk.Solution}
+    ordered = sorted(
+        titles, key=lambda item: (item in returned, inspect.isclass(item), titles[item])
+    )
+    index, body = ["| Topic | Names |", "|---|---|"], []
+    for title in TOPICS:
+        if items := [item for item in ordered if topic(item) == title]:
+            index.append(f"| {title} | {', '.join(link(item, titles) for item in items)} |")
+            body += [f"## {title}", *(b for item in items for b in entry(item, titles, returned))]
+    return "\n\n".join(filter(None, [INTRO, "\n".join(index), *body])) + "\n"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="change nothing")
+    if not parser.parse_args().check:
+        PAGE.write_text(page(), "utf-8")
+    elif PAGE.read_text("utf-8") != page():
+        sys.exit("docs/api.md is out of date: run `make reference`.")
