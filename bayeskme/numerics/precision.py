@@ -18,6 +18,7 @@ import scipy
 
 Array: TypeAlias = Any  # NumPy when concrete, JAX when traced
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 with jax.core.eval_context():
     _TOP_LEVEL = jax.extend.core.find_top_trace(())
 
@@ -26,15 +27,19 @@ def _is_closure(node: object) -> bool:
     return isinstance(node, jax.tree_util.Partial)
 
 
+def inside_trace() -> bool:
+    """Whether a caller's `jit`, `grad` or `vmap` is running, whatever its values."""
+    return jax.extend.core.find_top_trace(()) is not _TOP_LEVEL
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any value belongs to a caller's `jit`, `grad` or `vmap`.
 
     A user's function, held as a `Partial`, may close over such values. It counts as traced
     whenever a trace is running.
     """
-    return any(
-        isinstance(leaf, jax.core.Tracer)
-        or (_is_closure(leaf) and jax.extend.core.find_top_trace(()) is not _TOP_LEVEL)
+    return inside_trace() and any(
+        isinstance(leaf, jax.core.Tracer) or _is_closure(leaf)
         for leaf in jax.tree.leaves(trees, is_leaf=_is_closure)
     )
 
@@ -51,22 +56,37 @@ def scientific(*trees: Any) -> Any:
 
 def as_float(value: Any) -> Array:
     """A float64 NumPy copy of a concrete value, or a traced one in the caller's float type."""
-    if is_traced(value):
-        return jnp.asarray(value, dtype=float)
-    return np.array(value, dtype=np.float64)
+    if not is_traced(value):
+        return np.array(_fetch(value), dtype=np.float64)
+    value = jnp.asarray(value, dtype=float)
+    sharding = jax.typeof(value).sharding
+    if any(sharding.spec):  # every device needs all of the rows
+        return jax.sharding.reshard(value, sharding.update(spec=jax.sharding.PartitionSpec()))
+    return value
 
 
 def to_host(tree: Any) -> Any:
     """Replace concrete JAX arrays, which decay to float32 outside the scope, by NumPy ones."""
     return jax.tree.map(
-        lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) and not is_traced(leaf) else leaf, tree
+        lambda a: np.asarray(_fetch(a)) if eqx.is_array(a) and not is_traced(a) else a, tree
     )
+
+
+def _fetch(value: Any) -> Any:
+    """The value, with the parts that other hosts hold."""
+    if not isinstance(value, jax.Array) or value.is_fully_addressable:
+        return value
+    from jax.experimental.multihost_utils import process_allgather
+
+    with float64_scope():
+        return process_allgather(value, tiled=True)
 
 
 @contextmanager
 def float64_scope() -> Iterator[None]:
-    """Run JAX on concrete values in float64, even in the middle of a caller's trace."""
-    with jax.core.eval_context(), jax.enable_x64(True):
+    """Run JAX on concrete values in float64, apart from any trace or mesh of the caller's."""
+    no_mesh = jax.sharding.use_abstract_mesh(_NO_MESH) if inside_trace() else jax.set_mesh(None)
+    with no_mesh, jax.core.eval_context(), jax.enable_x64(True):
         yield
 
 

@@ -2,34 +2,31 @@
 
 One loop body runs in three ways. Small concrete jobs call it on NumPy arrays, with nothing to
 compile. Large ones call it compiled, on tiles padded to a few fixed shapes, so that a new n does
-not recompile. Traced jobs scan it, and recompute tiles in the backward pass.
+not recompile. Traced jobs scan it, and recompute tiles in the backward pass. With several devices,
+each takes its own left tiles.
 """
 
+import abc
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayeskme.numerics.precision import Array, float64_scope, is_traced, namespace, to_host
+from bayeskme.numerics import devices
+from bayeskme.numerics.devices import ROWS, WHOLE
+from bayeskme.numerics.precision import Array, float64_scope, namespace, to_host
 
-TILE = 1024
+TILE = 1024  # rows, so that a block stays in a CPU's cache
+_ACCELERATOR_TILE = 8192  # so that a block outlasts the call that launches it
 _NUMPY_PAIRS = 2**17  # up to here, NumPy finishes before a compiled tile would
 
 Tile = tuple[Array, ...]  # points, then anything else with one entry per row
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _call(body: Callable, structure: Any, static: tuple, arrays: list, *args: Any) -> Any:
-    leaves = [
-        fixed if array is None else array for fixed, array in zip(static, arrays, strict=True)
-    ]
-    return body(jax.tree.unflatten(structure, leaves), *args)
 
 
 def bucket(size: int, limit: int, smallest: int = 16, growth: int = 4) -> int:
@@ -39,84 +36,92 @@ def bucket(size: int, limit: int, smallest: int = 16, growth: int = 4) -> int:
     return min(smallest, limit)
 
 
-class Tiling:
+def tile_rows() -> int:
+    """The rows of a tile that suit the default device."""
+    return TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+
+
+class Loops(abc.ABC):
     """How to run loop bodies `body(shared, ...)` over the pairs of two sets of rows."""
+
+    @abc.abstractmethod
+    def fold_rows(self, step: Callable, start: Callable[[int], Any]) -> Any:
+        """For each left tile, fold `step(shared, carry, left, right)` over the right tiles."""
+
+    @abc.abstractmethod
+    def sum_upper(self, term: Callable) -> Array:
+        """Sum a symmetric `term(shared, left, right)` over all tile pairs, visiting half."""
+
+    @abc.abstractmethod
+    def assemble(self, block: Callable) -> Array:
+        """The whole matrix, from `block(shared, left, right)`."""
+
+
+class Tiling(Loops):
+    """A loop on the host. Each call takes a strip: one left tile for every device."""
 
     def __init__(
         self, shared: Any, left: Tile, right: Tile, *, numpy_safe: bool, tile: int = TILE
     ) -> None:
-        self.shared = shared
-        self.rows = rows, columns = len(left[0]), len(right[0])
-        self.traced = is_traced(shared, left, right)
-        self.compiled = self.traced or not numpy_safe or rows * columns > _NUMPY_PAIRS
-        if self.traced:
-            sizes = [-(-n // -(-n // tile)) for n in self.rows]
-        elif self.compiled:
+        self.shared, self.rows = shared, (len(left[0]), len(right[0]))
+        pairs = self.rows[0] * self.rows[1]
+        self.compiled = not numpy_safe or pairs > _NUMPY_PAIRS
+        self.mesh = devices.row_mesh() if pairs > TILE**2 else None
+        self.strip = 1 if self.mesh is None else self.mesh.size
+        sizes = list(self.rows)
+        if self.compiled:
+            if right is not left:
+                sizes[0] = -(-sizes[0] // self.strip)
             # A short side leaves room for a longer tile on the other.
-            shortest = bucket(min(self.rows), tile)
-            sizes = [bucket(n, tile * min(tile // shortest, 16)) for n in self.rows]
-        else:
-            sizes = [rows, columns]
-        self.left = self._split(left, sizes[0])
-        self.right = self.left if right is left else self._split(right, sizes[1])
+            shortest = bucket(min(sizes), tile)
+            sizes = [bucket(n, tile * min(tile // shortest, 16)) for n in sizes]
+        self.left, self.right = _cut(left, sizes[0] * self.strip), _cut(right, sizes[1])
+        if self.mesh is not None:
+            with float64_scope():
+                arrays = jax.tree.leaves(to_host(eqx.filter((shared, left, right), eqx.is_array)))
+                devices.require_same_on_all_hosts(arrays, self.mesh)
+                self.left = devices.place(self.left, self.mesh, ROWS)
+                self.right = devices.place(self.right, self.mesh, WHOLE)
 
     def fold_rows(self, step: Callable, start: Callable[[int], Any]) -> Any:
-        """For each left tile, fold `step(shared, carry, left, right)` over the right tiles."""
-        call = self._bind(step)
-        if self.traced:
-
-            def row(left: Tile) -> Any:
-                carry = jax.tree.map(jnp.asarray, start(len(left[0])))
-                return jax.lax.scan(lambda c, t: (call(c, left, t), None), carry, self.right)[0]
-
-            return self._join(jax.lax.map(row, self.left))
         results = []
         with self._scope():
+            call = self._bind(step)
             for left in self.left:
-                carry = start(len(left[0]))
+                carry = devices.place(start(len(left[0])), self.mesh, ROWS)
                 for right in self.right:
                     carry = call(carry, left, right)
                 results.append(carry)
-            return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.rows[0]], *results)
+            return jax.tree.map(lambda *a: np.concatenate(a)[: self.rows[0]], *to_host(results))
 
-    def sum_upper(self, term: Callable) -> Any:
-        """Sum a symmetric `term(shared, left, right)` over all tile pairs, visiting half."""
-        if not self.traced:
-            return sum(
-                (1 if i == j else 2) * value.astype(float) for i, j, value in self.upper(term)
-            )
-        call, (first, second) = self._bind(term), np.triu_indices(len(self.left[0]))
-        terms = jax.lax.map(
-            lambda pair: call(*(tuple(a[i] for a in self.left) for i in pair)), (first, second)
-        )
-        return jnp.tensordot(2.0 - (first == second), terms, 1, precision="highest")
+    def sum_upper(self, term: Callable) -> Array:
+        return sum((1 if i == j else 2) * value.astype(float) for i, j, value in self.upper(term))
 
     def upper(self, term: Callable) -> Iterator[tuple[int, int, np.ndarray]]:
-        """`(i, j, term(shared, tile i, tile j))` for i ≤ j, on concrete rows."""
-        call = self._bind(term)
-        pairs = list(itertools.combinations_with_replacement(range(len(self.left)), 2))
-        # Batches keep the device busy while bounding the results that wait to be used.
-        for at in range(0, len(pairs), 32):
+        """`(i, j, term(shared, tile i, tile j))` for i ≤ j."""
+        term = term if self.mesh is None else _WithLeadingAxis(term)
+        firsts = range(0, len(self.right), self.strip)
+        pairs = ((i, j) for i in firsts for j in range(i, len(self.right)))
+        # Batches keep the devices busy while bounding the results that wait to be used.
+        while batch := list(itertools.islice(pairs, 32)):
             with self._scope():
-                batch = [(i, j, call(self.left[i], self.left[j])) for i, j in pairs[at : at + 32]]
-            yield from ((i, j, np.asarray(value)) for i, j, value in batch)
+                call = self._bind(term)
+                values = [call(self.left[i // self.strip], self.right[j]) for i, j in batch]
+            for (first, j), value in zip(batch, values, strict=True):
+                parts = [np.asarray(value)] if self.mesh is None else to_host(value)
+                yield from ((i, j, part) for i, part in enumerate(parts, first) if i <= j)
 
     def assemble(self, block: Callable) -> Array:
-        """The whole matrix, from `block(shared, left, right)`."""
-        call = self._bind(block)
-        if self.traced:
-            blocks = jax.lax.map(lambda a: jax.lax.map(partial(call, a), self.right), self.left)
-            matrix = blocks.swapaxes(1, 2).reshape(blocks.shape[0] * blocks.shape[2], -1)
-            return matrix[: self.rows[0], : self.rows[1]]
         if not self.compiled:
-            return call(self.left[0], self.right[0])
+            return self._bind(block)(self.left[0], self.right[0])
         matrix = np.empty(self.rows)
         height, width = len(self.left[0][0]), len(self.right[0][0])
         with self._scope():
+            call = self._bind(block)
             for i, left in enumerate(self.left):
                 for j, right in enumerate(self.right):
                     view = matrix[i * height : (i + 1) * height, j * width : (j + 1) * width]
-                    view[:] = np.asarray(call(left, right))[: len(view), : view.shape[1]]
+                    view[:] = to_host(call(left, right))[: len(view), : view.shape[1]]
         return matrix
 
     def _scope(self) -> AbstractContextManager:
@@ -125,23 +130,96 @@ class Tiling:
     def _bind(self, body: Callable) -> Callable:
         if not self.compiled:
             return partial(body, to_host(self.shared))
-        leaves, structure = jax.tree.flatten(self.shared)
-        static = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
-        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        call = partial(_call, body, structure, static, arrays)
-        return jax.checkpoint(call) if self.traced else call
+        return _compiled(body, self.shared, self.mesh)
 
-    def _join(self, stacked: Any) -> Any:
+
+class TracedTiling(Loops):
+    """A loop inside the caller's trace."""
+
+    def __init__(self, shared: Any, left: Tile, right: Tile, *, tile: int) -> None:
+        self.rows = len(left[0]), len(right[0])
+        lefts = _stacked(left, tile)
+        self.operands = shared, lefts, lefts if right is left else _stacked(right, tile)
+        self.count = len(lefts[0])
+
+    def fold_rows(self, step: Callable, start: Callable[[int], Any]) -> Any:
+        def row(call: Callable, left: Tile, rights: Tile) -> Any:
+            carry = jax.tree.map(jnp.asarray, start(len(left[0])))
+            return jax.lax.scan(lambda c, t: (call(c, left, t), None), carry, rights)[0]
+
+        stacked = self._each_left(step, row)
         return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: self.rows[0]], stacked)
 
-    def _split(self, arrays: Tile, size: int) -> Sequence:
-        """Cut into tiles: a list of tuples if concrete, a tuple of stacks if traced."""
-        if self.traced:
-            padded = _pad(tuple(jnp.asarray(a.copy()) for a in arrays), -len(arrays[0]) % size)
-            return tuple(a.reshape(-1, size, *a.shape[1:]) for a in padded)
-        tiles = [tuple(a[at : at + size] for a in arrays) for at in range(0, len(arrays[0]), size)]
-        tiles[-1] = _pad(tiles[-1], size - len(tiles[-1][0]))
-        return tiles
+    def sum_upper(self, term: Callable) -> Array:
+        first, second = pairs = np.stack(np.triu_indices(self.count))
+
+        def one(operands: Any, k: Array) -> Array:
+            shared, lefts, _ = operands
+            return _rematerialized(term, shared)(*(_at(lefts, jnp.asarray(i)[k]) for i in pairs))
+
+        terms = devices.traced_map(one, self.operands, len(first))
+        return jnp.tensordot(2.0 - (first == second), terms, 1, precision="highest")
+
+    def assemble(self, block: Callable) -> Array:
+        blocks = self._each_left(block, lambda call, a, b: jax.lax.map(partial(call, a), b))
+        matrix = blocks.swapaxes(1, 2).reshape(blocks.shape[0] * blocks.shape[2], -1)
+        return matrix[: self.rows[0], : self.rows[1]]
+
+    def _each_left(self, body: Callable, row: Callable) -> Any:
+        def one(operands: Any, i: Array) -> Any:
+            shared, lefts, rights = operands
+            return row(_rematerialized(body, shared), _at(lefts, i), rights)
+
+        return devices.traced_map(one, self.operands, self.count)
+
+
+def _at(stack: Tile, i: Array) -> Tile:
+    return tuple(a[i] for a in stack)
+
+
+def _rematerialized(body: Callable, shared: Any) -> Callable:
+    return jax.checkpoint(_compiled(body, shared, None))
+
+
+class _WithLeadingAxis(NamedTuple):
+    """A body whose results on several devices stack. Equal bodies share one compilation."""
+
+    body: Callable
+
+    def __call__(self, *args: Any) -> Array:
+        return self.body(*args)[None]
+
+
+def _compiled(body: Callable, shared: Any, mesh: jax.sharding.Mesh | None) -> Callable:
+    leaves, structure = jax.tree.flatten(shared)
+    static = tuple(None if eqx.is_array(leaf) else leaf for leaf in leaves)
+    arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+    return partial(_call, body, structure, static, mesh, devices.place(arrays, mesh, WHOLE))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _call(body: Callable, structure: Any, static: tuple, mesh: Any, *args: Any) -> Any:
+    def run(arrays: list, *tiles: Any) -> Any:
+        leaves = [a if a is not None else fixed for fixed, a in zip(static, arrays, strict=True)]
+        return body(jax.tree.unflatten(structure, leaves), *tiles)
+
+    if mesh is None:
+        return run(*args)
+    specs = WHOLE, *[ROWS] * (len(args) - 2), WHOLE
+    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=ROWS, check_vma=False)(*args)
+
+
+def _cut(arrays: Tile, size: int) -> list[Tile]:
+    tiles = [tuple(a[at : at + size] for a in arrays) for at in range(0, len(arrays[0]), size)]
+    return [*tiles[:-1], _pad(tiles[-1], size - len(tiles[-1][0]))]
+
+
+def _stacked(arrays: Tile, tile: int) -> Tile:
+    """Equal tiles of at most `tile` rows, along a new first axis."""
+    rows = len(arrays[0])
+    size = -(-rows // -(-rows // tile))
+    padded = _pad(tuple(jnp.asarray(a.copy()) for a in arrays), -rows % size)
+    return tuple(a.reshape(-1, size, *a.shape[1:]) for a in padded)
 
 
 def _pad(arrays: Tile, extra: int) -> Tile:
