@@ -37,22 +37,27 @@ def plot_function(
     label: str,
     *,
     signed: bool = False,
+    between_points: bool = True,
 ) -> Any:
     """A curve for one column, a map for two, and the rows ranked by value for more.
 
-    A `signed` function is one whose departures from 0 matter, like a witness.
+    A `signed` function is one whose departures from 0 matter, like a witness. One that is not
+    known `between_points` is drawn at them alone.
     """
     ax, label = axes(ax), plain(label) + " (x - y)" * signed
     points = np.asarray(points, dtype=float)[subset(len(points), _SHOWN_ROWS)]
-    if schema.width == 2 and not schema.categorical.any():
+    if schema.width == 2 and not schema.categorical.any() and between_points:
         _map(ax, function, band, points, schema, label, signed)
         return ax
     if schema.width > 1:
         _ranked(ax, function, band, points, schema)
-    elif schema.levels[0] is None:
+    elif schema.levels[0] is not None:
+        codes = np.arange(len(schema.levels[0])) if between_points else np.unique(points)
+        _categories(ax, function, band, schema.levels[0], codes.astype(float))
+    elif between_points:
         _curve(ax, function, band, points)
     else:
-        _categories(ax, function, band, schema.levels[0])
+        _line(ax, np.unique(points), np.unique(points)[:, None], function, band)
     ranking = "rows, from most like y to most like x" if signed else "rows, ranked by value"
     ax.set_xlabel(plain(schema.labels[0]) if schema.width == 1 else ranking)
     ax.set_ylabel(label)
@@ -105,13 +110,14 @@ def _ranked(
     )
 
 
-def _categories(ax: Any, function: Function, band: Band | None, levels: tuple) -> None:
-    codes = np.arange(len(levels), dtype=float)
+def _categories(
+    ax: Any, function: Function, band: Band | None, levels: tuple, codes: np.ndarray
+) -> None:
     (dots,) = ax.plot(codes, function(codes[:, None]), "o", label="mean")
     if band is not None:
         ax.vlines(codes, *band(codes[:, None]), color=dots.get_color(), label="95% band")
     ax.set_xlim(-0.5, len(levels) - 0.5)
-    ax.set_xticks(codes, [plain(level) for level in levels])
+    ax.set_xticks(range(len(levels)), [plain(level) for level in levels])
 
 
 def _map(

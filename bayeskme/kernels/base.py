@@ -282,7 +282,7 @@ class OnColumns(_Wrapper):
         if self.positions and not schema.named and max(self.positions) < schema.width:
             positions = self.positions  # an array laid out like the frame it was bound to
         else:
-            positions = tuple(_position(column, schema) for column in self.columns)
+            positions = tuple(schema.position(column, "kernel") for column in self.columns)
         if not positions:
             raise ValueError("`on` needs at least one column.")
         return OnColumns(self.kernel.bind(schema.select(positions)), self.columns, positions)
@@ -293,14 +293,6 @@ class OnColumns(_Wrapper):
 
     def __repr__(self) -> str:
         return f"{self.kernel}.on({', '.join(map(repr, self.columns))})"
-
-
-def _position(column: Hashable, schema: Schema) -> int:
-    if isinstance(column, Hashable) and column in schema.names:
-        return schema.names.index(column)
-    if isinstance(column, int | np.integer) and -schema.width <= column < schema.width:
-        return int(column) % schema.width
-    raise ValueError(f"`kernel` reads column {column!r}, but the data has {list(schema.names)}.")
 
 
 class Transformed(_Wrapper):

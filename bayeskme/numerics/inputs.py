@@ -1,14 +1,15 @@
 """The input layer: every kind of table becomes a float matrix and a `Schema`."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from bayeskme.numerics.precision import Array, as_float, is_traced, namespace
+from bayeskme.numerics.precision import Array, as_float, is_traced, namespace, to_host
 
 Levels = tuple[Hashable, ...] | None
 Column = tuple[Array, Levels]  # values with NaN where missing; codes if there are levels
@@ -42,6 +43,14 @@ class Schema:
     @property
     def labels(self) -> list[str]:
         return [name if isinstance(name, str) else f"column {name}" for name in self.names]
+
+    def position(self, column: Any, name: str) -> int:
+        """Where a column is, which the argument `name` gave by its name or position."""
+        if isinstance(column, Hashable) and column in self.names:
+            return self.names.index(column)
+        if isinstance(column, int | np.integer) and -self.width <= column < self.width:
+            return int(column) % self.width
+        raise ValueError(f"`{name}` reads column {column!r}, but the data has {list(self.names)}.")
 
     def select(self, columns: Any) -> "Schema":
         names, levels = ([values[j] for j in columns] for values in (self.names, self.levels))
@@ -210,7 +219,7 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
         raise ValueError(f"`{name}` has shape {array.shape}; reshape it to (n,) or (n, columns).")
     matrix = array if array.ndim == 2 else array.reshape(-1, 1)
     if is_traced(matrix):
-        return as_float(matrix), Schema.numeric(matrix.shape[1]), array.shape
+        return matrix, Schema.numeric(matrix.shape[1]), array.shape
     if matrix.dtype.kind in "biuf":
         dtype = np.float32 if keep_float32 and matrix.dtype == np.float32 else np.float64
         return np.array(matrix, dtype, order="C"), Schema.numeric(matrix.shape[1]), array.shape
@@ -233,13 +242,16 @@ def _read_mapping(data: Mapping, name: str, keep_float32: bool) -> tuple[Array, 
 
 def _as_array(data: Any, name: str) -> Array:
     if is_traced(data):
-        return jnp.asarray(data)
+        return as_float(data)
     if not hasattr(data, "__array__") and not isinstance(data, list | tuple | range | int | float):
-        raise TypeError(f"`{name}` must be an array, list or frame, not {type(data).__name__}.")
+        advice = " For an iterator of batches, use `bk.sketch`." * isinstance(data, Iterator)
+        raise TypeError(
+            f"`{name}` must be an array, list or frame, not {type(data).__name__}.{advice}"
+        )
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.filled(data.astype(float), np.nan)
     try:
-        array = np.asarray(data)
+        array = np.asarray(to_host(data) if isinstance(data, jax.Array) else data)
     except ValueError:
         raise ValueError(f"`{name}` has rows of different lengths; make it a table.") from None
     if array.dtype.kind in "cV":

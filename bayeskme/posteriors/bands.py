@@ -103,6 +103,17 @@ class Spread(NamedTuple):
         upper = low + span * self._upper(mean, variance, critical)
         return xp.minimum(lower, self.mean), xp.maximum(upper, self.mean)
 
+    def bounds_with_unseen(
+        self, critical: Array, limits: tuple[Array, Array] | None, rows: Array
+    ) -> tuple[Array, Array]:
+        """The bounds, widened to allow for mass that none of so many independent rows has hit."""
+        lower, upper = self.bounds(critical, limits)
+        if limits is None:
+            return lower, upper
+        xp, unseen = namespace(self, critical), beta_quantile(0.5, rows, critical)
+        floor, ceiling = (self.mean + unseen * (limit - self.mean) for limit in limits)
+        return xp.minimum(lower, floor), xp.maximum(upper, ceiling)
+
     def _upper(self, mean: Array, variance: Array, critical: Array) -> Array:
         """The upper bound for values in [0, 1]."""
         xp = namespace(mean, variance)

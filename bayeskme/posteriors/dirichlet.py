@@ -14,7 +14,7 @@ from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.rowwise import apply_to_rows
-from bayeskme.posteriors.bands import Spread, beta_quantile
+from bayeskme.posteriors.bands import Spread
 from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
 from bayeskme.posteriors.process import GaussianProcess
 from bayeskme.posteriors.units import Units
@@ -137,15 +137,7 @@ class DirichletPosterior(GaussianProcess):
         return self.bounds_from(self.spread_at(z), critical)
 
     def bounds_from(self, spread: Spread, critical: Array) -> tuple[Array, Array]:
-        """The spread's bounds, widened to allow for mass that no row has hit yet."""
-        limits = self.kernel.bounds
-        lower, upper = spread.bounds(critical, limits)
-        if limits is None:
-            return lower, upper
-        xp, mean = namespace(spread, critical), spread.mean
-        unseen = beta_quantile(0.5, self.effective_rows, critical)
-        floor, ceiling = (mean + unseen * (limit - mean) for limit in limits)
-        return xp.minimum(lower, floor), xp.maximum(upper, ceiling)
+        return spread.bounds_with_unseen(critical, self.kernel.bounds, self.effective_rows)
 
     def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
         if len(self.units) > _SAMPLED_UNITS:  # by now the draws are Gaussian

@@ -1,0 +1,1 @@
+"""Data larger than memory: one pass over batches, into summaries that merge."""

@@ -1,0 +1,87 @@
+"""Reading batches, and keeping a random sample of their rows."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.precision import is_traced
+from bayeskme.numerics.randomness import Key, generator
+
+
+def read_batches(batches: Any, like: Schema | None) -> Iterator[tuple[np.ndarray, Schema]]:
+    """Each batch that has rows, in the columns of `like`. The schema gains new categories."""
+    for number, batch in enumerate([batches] if _is_table(batches) else batches):
+        if not _is_table(batch):
+            raise TypeError(
+                f"Batch {number} is a {type(batch).__name__}, but each batch must be an array, a "
+                "frame or a dict of columns."
+            )
+        if all(map(len, batch.values())) if isinstance(batch, Mapping) else _has_rows(batch):
+            rows, like = read(batch, f"batch {number}", like)
+            if is_traced(rows):
+                raise TypeError("Batches must be concrete. Read them outside `jit`.")
+            yield rows, like
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "__array__") or _frame(value) is not None
+
+
+def _frame(value: Any) -> Any:
+    frame = nw.from_native(value, pass_through=True)
+    return frame if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
+
+
+def _has_rows(batch: Any) -> bool:
+    frame = _frame(batch)
+    return len(frame.head(1).collect() if isinstance(frame, nw.LazyFrame) else batch) > 0
+
+
+class Reservoir(NamedTuple):
+    """A uniform sample of the rows seen, in random order: those with the lowest random ranks."""
+
+    rows: np.ndarray
+    ranks: np.ndarray
+
+    @staticmethod
+    def empty(width: int) -> "Reservoir":
+        return Reservoir(np.empty((0, width)), np.empty(0))
+
+    def offered(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> "Reservoir":
+        """The sample of at most `size` rows, after these were seen too."""
+        low = ranks < (self.ranks[-1] if len(self.ranks) == size else np.inf)
+        ranks = np.concatenate([self.ranks, ranks[low]])
+        kept = np.argsort(ranks)[:size]
+        return Reservoir(np.concatenate([self.rows, rows[low]])[kept], ranks[kept])
+
+
+def pooled_sample(samples: Iterable[np.ndarray], counts: tuple[int, int], size: int) -> np.ndarray:
+    """A uniform sample of two parts' rows, from one of each part, all in random order."""
+    rng, size = generator(0, *counts), min(size, sum(counts))
+    from_first = int((rng.choice(sum(counts), size, replace=False) < counts[0]).sum())
+    first, second = samples
+    return rng.permutation(np.concatenate([first[:from_first], second[: size - from_first]]))
+
+
+def sample_rows(batches: Any, size: int = 256, *, key: Key = 0) -> Any:
+    """Draw `size` rows at random, in one pass over batches in any order.
+
+    Use them as the points of a `sketch`. They come back as a dict of columns if the batches had
+    column names, and as an array if not.
+    """
+    size, rng = checks.count(size, "size"), generator(key)
+    sample, schema = None, Schema.numeric(0)
+    for rows, schema in read_batches(batches, None):
+        sample = (sample or Reservoir.empty(schema.width)).offered(
+            rows, rng.random(len(rows)), size
+        )
+    if sample is None:
+        raise ValueError("`batches` has no rows. An iterator is empty after its first pass.")
+    if not schema.named and not schema.categorical.any():
+        return sample.rows
+    columns = schema.decode(sample.rows)
+    return columns if schema.named else np.column_stack(list(columns.values()))

@@ -1,0 +1,102 @@
+"""Tests on sketches. Their null distributions are the large-sample ones: sums of chi-squares."""
+
+import numpy as np
+
+from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.streaming.summary import Summary
+
+MIN_ROWS = 200
+_RIDGES = 4
+_SUPPORT = 30  # rows that a direction needs before its mean is nearly normal
+_PAIRED_DIRECTIONS = 48
+
+
+def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> TestResult:
+    """The gap between the feature means, against its covariance."""
+    second, features = first.aligned(second), first.feature_map()
+    for summary in (first, second):
+        summary.require_rows(MIN_ROWS, "a test (`two_sample_test` is exact for fewer)")
+    a, b = first.moments, second.moments
+    # Pooled, because the smaller sample may have missed a rare region.
+    pooled = (a.scatter + b.scatter) / (a.size + b.size - 2)
+    variances, directions = _spectrum(pooled, features)
+    gaps = directions.T @ (a.mean - b.mean) / np.sqrt(1 / a.size + 1 / b.size)
+    ridges = _ridges(first, variances, min(a.size, b.size))
+    return _conclude(
+        gaps**2,
+        variances,
+        1 / (variances + ridges[:, None]),
+        "the samples have the same distribution",
+        f"regularised MMD², projected on {len(first.points)} points",
+        repr(first.kernels[0]),
+        num_draws,
+        key,
+    )
+
+
+def independence(summary: Summary, num_draws: int, key: Key) -> TestResult:
+    """The cross-covariance of two kernels' features, against the product of their covariances."""
+    summary.require_rows(MIN_ROWS, "a test (`independence_test` is exact for fewer)")
+    size, count = summary.moments.size, len(summary.points)
+    covariance = (summary.moments.scatter / (size - 1)).reshape(2, count, 2, count)
+    (a, left), (b, right) = (
+        _spectrum(covariance[i, :, i], summary.feature_map(i), _PAIRED_DIRECTIONS) for i in (0, 1)
+    )
+    cross = left.T @ covariance[0, :, 1] @ right
+    # A pair of directions needs the rows that both touch.
+    first, second = (
+        1 / (variances + _ridges(summary, variances, size**0.5 * _SUPPORT**0.5, i)[:, None])
+        for i, variances in enumerate((a, b))
+    )
+    return _conclude(
+        (size - 1) * cross.ravel() ** 2,
+        np.outer(a, b).ravel(),
+        (first[:, :, None] * second[:, None]).reshape(_RIDGES, -1),
+        "x and y are independent",
+        f"regularised HSIC, projected on {count} points",
+        " with ".join(map(repr, summary.kernels)),
+        num_draws,
+        key,
+    )
+
+
+def _spectrum(
+    covariance: np.ndarray, features: np.ndarray, rank: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The features' principal variances, largest first, and the maps to their directions."""
+    values, vectors = np.linalg.eigh(features.T @ covariance @ features)
+    return np.maximum(values[::-1][:rank], 0), features @ vectors[:, ::-1][:, :rank]
+
+
+def _ridges(summary: Summary, variances: np.ndarray, rows: float, index: int = 0) -> np.ndarray:
+    """From one that leaves the plain statistic, down to the least that so many rows can bear."""
+    scale = Gram(summary.kernels[index], summary.points).diagonal().mean()
+    lowest = _SUPPORT * scale / rows + 1e-300
+    return np.geomspace(max(variances.max(initial=0), lowest), lowest, _RIDGES)
+
+
+def _conclude(
+    squares: np.ndarray,
+    variances: np.ndarray,
+    weights: np.ndarray,
+    hypothesis: str,
+    method: str,
+    kernel: str,
+    num_draws: int,
+    key: Key,
+) -> TestResult:
+    """Weighted sums of squares of independent normals, one for each row of `weights`."""
+    shape = len(variances), checks.count(num_draws, "num_draws")
+    null = variances[:, None] * generator(key).standard_normal(shape, dtype=np.float32) ** 2
+    return conclude(
+        weights @ np.column_stack([squares, null]),
+        np.full(len(weights), 1e-9),
+        hypothesis=hypothesis,
+        method=method,
+        resampling="draws from the large-sample null distribution",
+        exhaustive=False,
+        kernels=[kernel] * len(weights),
+    )

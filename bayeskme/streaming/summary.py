@@ -1,0 +1,116 @@
+"""What a pass over batches keeps: the moments of k(z, X) at fixed points z, and a few rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema, align
+from bayeskme.numerics.randomness import generator
+from bayeskme.streaming.batches import Reservoir, pooled_sample, read_batches
+
+_KEPT_ROWS = 2048
+_BLOCK_ENTRIES = 2**21
+
+
+class Moments(NamedTuple):
+    """The count, mean, sum of centred outer products and extremes of some vectors."""
+
+    size: int
+    mean: np.ndarray
+    scatter: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @staticmethod
+    def empty(width: int) -> "Moments":
+        infinite = np.full(width, np.inf)
+        return Moments(0, np.zeros(width), np.zeros((width, width)), infinite, -infinite)
+
+    @staticmethod
+    def of(values: np.ndarray) -> "Moments":
+        """From one vector per row."""
+        mean = values.mean(axis=0)
+        centred = values - mean
+        return Moments(len(values), mean, centred.T @ centred, values.min(0), values.max(0))
+
+    def merged(self, other: "Moments") -> "Moments":
+        """The moments of both sets of vectors, without cancellation (Chan et al., 1979)."""
+        size, gap = self.size + other.size, other.mean - self.mean
+        share = other.size / max(size, 1)
+        return Moments(
+            size,
+            self.mean + share * gap,
+            self.scatter + other.scatter + self.size * share * np.outer(gap, gap),
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+        )
+
+
+class Summary(NamedTuple):
+    """The moments of each kernel's values at the points, side by side, and a random sample."""
+
+    kernels: tuple[Kernel, ...]
+    points: np.ndarray
+    schema: Schema
+    moments: Moments
+    sample: np.ndarray
+
+    @staticmethod
+    def of(
+        batches: Any, kernels: Sequence[Kernel], points: np.ndarray, schema: Schema, fixed: Any
+    ) -> "Summary":
+        """One pass. The columns where `fixed` is true must keep the value of the first point."""
+        moments = Moments.empty(len(kernels) * len(points))
+        sample, rng = Reservoir.empty(schema.width), generator(0)
+        step, seen = max(256, _BLOCK_ENTRIES // len(moments.mean)), schema
+        for rows, seen in read_batches(batches, schema):
+            _require_constant(rows[:, fixed] != points[0, fixed], seen.select(fixed.nonzero()[0]))
+            sample = sample.offered(rows, rng.random(len(rows)), _KEPT_ROWS)
+            for at in range(0, len(rows), step):
+                values = [Gram(kernel, rows[at : at + step], points).dense() for kernel in kernels]
+                moments = moments.merged(Moments.of(np.hstack(values) if values[1:] else values[0]))
+        return Summary(tuple(kernels), points, seen, moments, sample.rows)
+
+    def aligned(self, other: "Summary") -> "Summary":
+        """`other` in these columns and categories. Refuses other points or kernels."""
+        points, schema = align(other.points, other.schema, self.schema, "other")
+        if not np.array_equal(points, self.points):
+            raise ValueError("`other` was sketched at different points. Give both the same `at`.")
+        for mine, theirs in zip(self.kernels, other.kernels, strict=True):
+            if not theirs.bind(schema).equals(mine.bind(schema)):
+                raise ValueError(
+                    f"`other` has a different kernel: {theirs} against {mine}. Give both the same."
+                )
+        sample, schema = align(other.sample, other.schema, schema, "other")
+        return Summary(self.kernels, points, schema, other.moments, sample)
+
+    def merged(self, other: "Summary") -> "Summary":
+        other = self.aligned(other)
+        counts = self.moments.size, other.moments.size
+        sample = pooled_sample((self.sample, other.sample), counts, _KEPT_ROWS)
+        return other._replace(moments=self.moments.merged(other.moments), sample=sample)
+
+    def feature_map(self, index: int = 0) -> np.ndarray:
+        """The matrix from a kernel's values at the points to coordinates in their span."""
+        values, vectors = np.linalg.eigh(Gram(self.kernels[index], self.points).dense())
+        kept = values > 1e-9 * values[-1]
+        return vectors[:, kept] / np.sqrt(values[kept])
+
+    def require_rows(self, minimum: int, purpose: str) -> None:
+        if self.moments.size < minimum:
+            raise ValueError(
+                f"The sketch has {self.moments.size} row(s), but needs at least {minimum} for "
+                f"{purpose}. Note that an iterator is empty after its first pass."
+            )
+
+
+def _require_constant(changed: np.ndarray, schema: Schema) -> None:
+    if changed.any():
+        names = [schema.names[j] for j in changed.any(axis=0).nonzero()[0]]
+        raise ValueError(
+            f"Columns {names} vary in the batches but not in `at`, so the default kernel has no "
+            "scale for them. Pass a `kernel`, such as `default_kernel(sample_rows(batches))`."
+        )
