@@ -46,7 +46,7 @@ TOPICS = {
     "Counterfactuals": ["causal.counterfactual"],
     "Learning on distributions": ["learning"],
     "Kernels": ["kernels"],
-    "Large data": ["numerics"],
+    "Large data": ["streaming", "numerics"],
 }
 # The layers call these on each other, with matrices that are already read and checked.
 INTERNAL = re.compile(
@@ -55,6 +55,7 @@ INTERNAL = re.compile(
     r"|retuned|schema|shape_smoother|signed|sites|slope|(Conditional.*|BayesRule)\.predict"
     r"|(?!Radial).*\.profile|.*Posterior\.fit"
 )
+WRAPPER = textwrap.TextWrapper(96, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def is_ours(item: object) -> bool:
@@ -76,15 +77,15 @@ def members(cls: type, listed: dict) -> dict:
                 continue
             if INTERNAL.fullmatch(name) or INTERNAL.fullmatch(f"{cls.__name__}.{name}"):
                 continue
-            is_inherited = any(hasattr(base, name) for base in bases)
-            if not is_inherited or (owner is cls and function.__doc__):
+            is_implied = name == "__call__" or any(hasattr(base, name) for base in bases)
+            if not is_implied or (owner is cls and function.__doc__):
                 found.setdefault(name, member)
     return found
 
 
 def classes_in(annotation: object) -> list[type]:
     if inspect.isclass(annotation) and is_ours(annotation):
-        return [annotation]
+        return [] if ".numerics." in annotation.__module__ else [annotation]
     return [cls for part in typing.get_args(annotation) for cls in classes_in(part)]
 
 
@@ -114,6 +115,8 @@ def public_names() -> dict:
 def topic(item: object) -> str:
     module = item.__module__.removeprefix("bayeskme.")
     matches = [(p, title) for title, ps in TOPICS.items() for p in ps if module.startswith(p)]
+    if not matches:
+        sys.exit(f"Give `{module}` a topic in {__file__}.")
     return max(matches)[1]
 
 
@@ -149,29 +152,29 @@ def entry(item: object, titles: dict, returned: set) -> list[str]:
     blocks = [f"### {titles[item]}"]
     is_warning = inspect.isclass(item) and issubclass(item, Warning)
     if not (is_warning or inspect.isabstract(item) or item in returned):
-        lines = textwrap.wrap(call(titles[item], item), 96, subsequent_indent="    ")
-        blocks.append("\n".join(["```py", *lines, "```"]))
+        lines = WRAPPER.fill(call(titles[item], item))
+        blocks.append(f"```py\n{lines}\n```")  # CI runs the blocks that are marked `python`
     blocks.append(describe(item, titles))
     if inspect.isclass(item):
         bases = [link(base, titles) for base in item.__mro__[1:] if base in titles]
-        blocks += [f"Has all that {base} has." for base in bases[:1]]
+        blocks += [f"Extends {base}." for base in bases[:1]]
         bullets = []
         for name, member in members(item, titles).items():
             function = function_of(member)
-            label = "result" if name == "__call__" and item in returned else name
-            head = call(label, function) if function is member else name
+            head = call(name, function) if function is member else name
             text = describe(function, titles).replace("\n\nResult: ", " Result: ")
             bullets.append(f"- **`{head}`** {textwrap.indent(text, '  ').lstrip()}".rstrip())
-        blocks.append("\n".join(bullets))
+        blocks += ["Methods and properties:", "\n".join(bullets)] if bullets else []
     return blocks
 
 
 def page() -> str:
     titles = public_names()
-    returned = {cls for item in titles for cls in results(item)} | {DirichletPosterior}
+    # Users receive these classes and do not build them, so no constructor is shown.
+    returned = {cls for item in titles for cls in results(item)} | {DirichletPosterior, bk.Study}
     returned -= {*(cls for cls in returned if "kernels." in titles[cls]), bk.Runs, bk.Solution}
     ordered = sorted(
-        titles, key=lambda item: (item in returned, inspect.isclass(item), titles[item])
+        titles, key=lambda item: (item in returned, inspect.isclass(item), item.__name__)
     )
     index, body = ["| Topic | Names |", "|---|---|"], []
     for title in TOPICS:
