@@ -1,5 +1,7 @@
 """Level, power and coverage of counterfactual estimates, and the job-training data."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 
@@ -14,21 +16,42 @@ def holds(interval, value):
     return bool(np.all((interval[0] <= value) & (value <= interval[1])))
 
 
+_CHECKS = "level", "mean", "median", "MMD²", "band", "naive bias", "bias", "width", "flag"
+
+
+def _under_no_effect(study, **options):
+    y, treated, x, *_ = study
+    fit = bk.counterfactual(y, treated, x, num_permutations=199, **options)
+    whole = fit.distribution_effect
+    intervals = [fit.interval(), fit.quantile_effects(0.5).interval(), whole.interval()]
+    intervals.append(whole.band(np.linspace(y.min(), y.max(), 20)))
+    naive = y[treated].mean() - y[~treated].mean()
+    sizes = naive, fit.mean_effect, np.ptp(fit.interval()), not fit.overlap.adequate
+    return [fit.p_value <= 0.05, *(holds(i, 0) for i in intervals), *sizes]
+
+
 def level(repeats=150, n=200, designs=None, seed=1, method="doubly_robust"):
     """With no effect: rejections at 0.05, and how often 95% intervals hold 0."""
-    row("design", "level", "mean", "median", "MMD²", "band", "naive bias", "bias", "width", "flag")
+    row("design", *_CHECKS)
     for design in designs.split(",") if designs else treatments.CONFOUNDING:
-        rng, runs = np.random.default_rng([seed, *design.encode()]), []
-        for _ in range(repeats):
-            y, treated, x, *_ = treatments.confounded(rng, n, design)
-            fit = bk.counterfactual(y, treated, x, method=method, num_permutations=199)
-            whole = fit.distribution_effect
-            intervals = [fit.interval(), fit.quantile_effects(0.5).interval(), whole.interval()]
-            intervals.append(whole.band(np.linspace(y.min(), y.max(), 20)))
-            naive = y[treated].mean() - y[~treated].mean()
-            sizes = naive, fit.mean_effect, np.ptp(fit.interval()), not fit.overlap.adequate
-            runs.append([fit.p_value <= 0.05, *(holds(i, 0) for i in intervals), *sizes])
-        row(design, *np.mean(runs, axis=0))
+        rng = np.random.default_rng([seed, *design.encode()])
+        studies = (treatments.confounded(rng, n, design) for _ in range(repeats))
+        row(design, *np.mean([_under_no_effect(s, method=method) for s in studies], axis=0))
+
+
+def clusters(repeats=150, n=400, designs="linear,curved", sizes="12,40", seed=1):
+    """The same with `groups`, whose rows are treated partly or wholly together."""
+    row("design", "groups", "together", *_CHECKS, "power against a shift of 2")
+    cells = designs.split(","), map(int, str(sizes).split(",")), (0.5, 0.95, 1.0)
+    for design, size, together in itertools.product(*cells):
+        rng, runs = np.random.default_rng([seed, size, *design.encode()]), []
+        while len(runs) < repeats:
+            study, groups = treatments.clustered(rng, n, design, size, together)
+            if min(len(set(groups[arm])) for arm in (study.treated, ~study.treated)) > 2:
+                y, treated, x, *_ = study
+                shifted = bk.counterfactual(y + 2 * treated, treated, x, groups=groups)
+                runs.append([*_under_no_effect(study, groups=groups), shifted.p_value <= 0.05])
+        row(design, size, together, *np.mean(runs, axis=0))
 
 
 def power(repeats=100):
@@ -81,4 +104,4 @@ def scaling():
 
 
 if __name__ == "__main__":
-    main(level, power, policies, job_training, scaling)
+    main(level, clusters, power, policies, job_training, scaling)

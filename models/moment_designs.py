@@ -57,6 +57,19 @@ def instrumented(rng, n, strength=1.0, quadratic=0.0) -> Design:
     return _linear([1, 2], treatment, error + quadratic * treatment**2, z)
 
 
+def controlled(rng, n, bend=0.0) -> Design:
+    """A yes-or-no instrument and six controls, of which the first moves the treatment in a curve.
+
+    With a `bend` it moves the outcome in a curve too, which the model lacks. That leaves the
+    treatment's effect, the second parameter, as it is.
+    """
+    z, w = rng.random(n) < 0.5, rng.normal(size=(n, 6))
+    (confounder, own), curve = rng.normal(size=(2, n)), np.cos(1.5 * w[:, 0]) - np.exp(-1.125)
+    treatment = z + curve + 0.5 * w[:, 1] + confounder
+    error = 0.8 * confounder + 0.6 * own + bend * curve
+    return _linear([1, 2, *np.ones(6)], np.c_[treatment, w], error, np.c_[z, w])
+
+
 def clustered(rng, n, size=10) -> Design:
     """Half the variance of the regressor, and of the error, is shared within unequal groups."""
     groups = rng.integers(n // size, size=n)

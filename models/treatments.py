@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 
 class Study(NamedTuple):
@@ -33,6 +33,24 @@ def confounded(rng: np.random.Generator, n: int, design: str, effect: float = 0.
     logits, mean, scale = CONFOUNDING[design](*x.T)
     treated, untreated = rng.random(n) < expit(logits), mean + scale * rng.standard_normal(n)
     return Study(untreated + effect * treated, treated, x, expit(logits), untreated)
+
+
+def clustered(
+    rng: np.random.Generator, n: int, design: str, num_groups: int, together: float
+) -> tuple[Study, np.ndarray]:
+    """No effect, in groups of unequal sizes, and each row's group.
+
+    A group shares half the variance of its noise. It shares the part `together` of the first two
+    covariates and of the luck that, with those, decides treatment: at 1 it is treated as a whole.
+    """
+    groups = rng.choice(num_groups, n, p=rng.dirichlet(np.full(num_groups, 4.0)))
+    shared, own = rng.standard_normal((num_groups, 7))[groups], rng.standard_normal((n, 7))
+    share = np.array([together, together, 0, 0, 0, together, 0.5])
+    *x, luck, noise = (share**0.5 * shared + (1 - share) ** 0.5 * own).T
+    logits = CONFOUNDING[design](*x[:2], 0, 0, 0)[0]
+    _, mean, scale = CONFOUNDING[design](*x)
+    treated, untreated = ndtr(luck) < expit(logits), mean + scale * noise
+    return Study(untreated, treated, np.column_stack(x), expit(logits), untreated), groups
 
 
 def published(rng: np.random.Generator, n: int, scenario: str, setting: str = "paper") -> Study:

@@ -1,12 +1,12 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
-from bayeskme.learning.bags import split_bags
 from bayeskme.learning.bayesian import BayesianDistributionRegressor
 from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
 from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.domains import DomainClassifier, DomainRegressor, distributional_variance
 from bayeskme.learning.features import BagFeatures
+from bayeskme.learning.frames import split_bags
 from bayeskme.learning.machines import (
     DistributionRegressor,
     OneClassSupportMeasure,

@@ -35,16 +35,13 @@ class BagPrior:
         seen = means @ rotation / root
         trust = 1 / (noise + noise.min() + 1e-12)
         centre = np.average(seen, axis=0, weights=trust)
-        between = (seen - centre).T * (trust / trust.sum()) @ (seen - centre)
-        for _ in range(_EM_STEPS):
-            variances, turn = np.linalg.eigh(between)
-            variances = np.maximum(variances, 0)
-            gain = safe_divide(variances, variances + noise[:, None])
-            shrunk = gain * ((seen - centre) @ turn)
-            shift = shrunk.mean(axis=0)
-            spread = (shrunk - shift).T @ (shrunk - shift) + np.diag(noise @ gain)
-            centre, between = centre + turn @ shift, turn @ spread @ turn.T / len(seen)
+        # R stays within the span of the bags, which is the smaller space if they are few.
+        basis = np.linalg.qr((seen - centre).T, mode="complete")[0]
+        span, rest = np.hsplit(basis, [len(seen)])
+        shift, between = _spread((seen - centre) @ span, noise, trust / trust.sum())
         variances, turn = np.linalg.eigh(between)
+        centre, turn = centre + span @ shift, np.hstack([span @ turn, rest])
+        variances = np.append(variances, np.zeros(rest.shape[1]))
         return BagPrior(
             centre * root @ rotation.T,
             rotation / root @ turn,
@@ -57,3 +54,19 @@ class BagPrior:
         noise = noise[:, None]
         gain = 1 - safe_divide(noise, self.variances + noise)
         return gain * ((means - self.centre) @ self.to_axes) @ self.axes, gain * noise
+
+
+def _spread(
+    seen: np.ndarray, noise: np.ndarray, shares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and covariance of true rows, each seen with `noise` times the identity."""
+    centre, between = np.zeros(seen.shape[1]), seen.T * shares @ seen
+    for _ in range(_EM_STEPS):
+        variances, turn = np.linalg.eigh(between)
+        variances = np.maximum(variances, 1e-300)
+        gain = variances / (variances + noise[:, None])
+        shrunk = gain * ((seen - centre) @ turn)
+        shift = shrunk.mean(axis=0)
+        spread = (shrunk - shift).T @ (shrunk - shift) + np.diag(noise @ gain)
+        centre, between = centre + turn @ shift, turn @ spread @ turn.T / len(seen)
+    return centre, between

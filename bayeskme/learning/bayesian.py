@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.bag_posterior import BagPrior, sampling_noise
-from bayeskme.learning.bags import Bags, read_bags, read_targets
+from bayeskme.learning.bags import Bags, ScoredById, read_bags, read_targets
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.tuning import SCALES, point_kernels
 from bayeskme.numerics import checks
@@ -98,12 +98,13 @@ def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) ->
     return line
 
 
-class BayesianDistributionRegressor(RegressorMixin, BaseEstimator):
+class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
     """Predict a number from a bag, with an interval that widens as the bag gets smaller.
 
     The evidence chooses the lengthscale, the noise and the prior. It also keeps the bags' plain
     means where those explain the labels better, as when a label is computed from the very points
-    that were seen. `uncertain_bags=False` always uses the plain means.
+    that were seen. `uncertain_bags=False` always uses the plain means. `kernel` compares points,
+    and is approximated by at most `num_features` landmarks, which `key` seeds.
     """
 
     def __init__(

@@ -56,6 +56,8 @@ def _is_gudhi_pair(item: Any) -> bool:
 
 
 def _finite_bars(table: Any, name: str) -> np.ndarray:
+    if hasattr(table, "columns") and hasattr(table, "isna"):  # pd.NA cannot become a float
+        table = table.to_numpy(na_value=np.nan, dtype=object)
     try:
         bars = np.array(table, dtype=float) if len(table) else np.empty((0, 2))
     except (TypeError, ValueError):

@@ -12,12 +12,12 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.learning.domain_data import (
     Domains,
-    FeatureMap,
     read_domains,
     read_training_domains,
     ridge_errors,
     second_moments,
 )
+from bayeskme.learning.features import Landmarks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
 from bayeskme.numerics.randomness import Key
@@ -39,6 +39,8 @@ class DICA(TransformerMixin, BaseEstimator):
     The paper has `invariance=1`, and S K² on the left, which is not symmetric and can have complex
     eigenvalues. K has rank at most `num_landmarks`, so the cost is linear in n.
 
+    K is the Gram matrix of `kernel`. `invariance` weighs the differences between domains; None
+    scales it to their size and, if supervised, tunes it on held-out domains.
     `num_components=None` keeps 95% of the eigenvalues' sum. `keep_domain` appends the domain's
     number as a last column, for a `DomainRegressor(domain=-1)` further down a pipeline.
     """
@@ -68,10 +70,10 @@ class DICA(TransformerMixin, BaseEstimator):
             raise ValueError("The input columns of `X` are constant, so they have no components.")
         outcomes = self._outcome_features(y, len(data.points)) if self.supervised else None
         self.kernel_ = choose_kernel(self.kernel, [data.points], data.point_schema)
-        self.feature_map_ = FeatureMap.fit(self.kernel_, data.points, rank, self.key)
-        features = self.feature_map_(data.points)
+        self.landmarks_ = Landmarks.among(self.kernel_, data.points, rank, self.key)
+        features = self.landmarks_(data.points)
         self.invariance_ = self._choose_invariance(data, features, outcomes)
-        self.eigenvalues_, self.axes_ = self._solve(data, features, outcomes, self.invariance_)
+        self.eigenvalues_, self.axes_ = self._solve(data, features, outcomes, [self.invariance_])[0]
         self.centre_ = features.mean(axis=0)
         self.schema_, self.n_features_in_ = data.schema, data.schema.width
         return self
@@ -80,7 +82,7 @@ class DICA(TransformerMixin, BaseEstimator):
         """The components of each row, which do not depend on its domain label."""
         check_is_fitted(self)
         data = read_domains(X, self.domain, self.schema_)
-        components = (self.feature_map_(data.points) - self.centre_) @ self.axes_
+        components = (self.landmarks_(data.points) - self.centre_) @ self.axes_
         return np.column_stack([components, data.codes]) if self.keep_domain else components
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -97,7 +99,7 @@ class DICA(TransformerMixin, BaseEstimator):
         if not np.ptp(values, axis=0).any():
             raise ValueError("`y` is constant. Give varied outcomes, or set `supervised=False`.")
         kernel = choose_kernel(None, [values], schema)
-        return FeatureMap.fit(kernel, values, self.num_landmarks, self.key)(values)
+        return Landmarks.among(kernel, values, self.num_landmarks, self.key)(values)
 
     def _choose_invariance(
         self, data: Domains, features: np.ndarray, outcomes: np.ndarray | None
@@ -113,16 +115,17 @@ class DICA(TransformerMixin, BaseEstimator):
         for fold in range(folds.max() + 1):
             seen = folds != fold
             part = data._replace(codes=np.unique(data.codes[seen], return_inverse=True)[1])
-            for i, candidate in enumerate(candidates):
-                if np.ptp(outcomes[seen], axis=0).any() and np.ptp(features[seen], axis=0).any():
-                    axes = self._solve(part, features[seen], outcomes[seen], candidate)[1]
-                    errors[i] += _transfer_error(features @ axes, outcomes, data.shares, seen)
+            if np.ptp(outcomes[seen], axis=0).any() and np.ptp(features[seen], axis=0).any():
+                errors += [
+                    _transfer_error(features @ axes, outcomes, data.shares, seen)
+                    for _, axes in self._solve(part, features[seen], outcomes[seen], candidates)
+                ]
         return float(candidates[errors.argmin()])
 
     def _solve(
-        self, data: Domains, features: np.ndarray, outcomes: np.ndarray | None, invariance: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The eigenproblem in K's principal coordinates Z, where K B = Z W."""
+        self, data: Domains, features: np.ndarray, outcomes: np.ndarray | None, invariances: Any
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The eigenproblem in K's principal coordinates Z, where K B = Z W, for each weight."""
         rows, centred = len(features), features - features.mean(axis=0)
         spectrum, axes = np.linalg.eigh(centred.T @ centred)
         resolved = spectrum > 1e-10 * spectrum[-1]
@@ -135,11 +138,15 @@ class DICA(TransformerMixin, BaseEstimator):
             wanted = cross.T @ Ridge.cholesky(outcomes.T @ outcomes, penalty).solve(cross)
         means = data.means(centred) @ axes
         means -= means.mean(axis=0)
-        cost = invariance * means.T @ means / len(means) + np.diag(1 + _NORM_PENALTY / spectrum)
-        values, vectors = scipy.linalg.eigh(wanted / rows, cost)
-        size = self._size(values[::-1])
-        axes = axes @ vectors[:, ::-1][:, :size]
-        return values[::-1][:size], axes * np.where(((centred @ axes) ** 3).sum(axis=0) < 0, -1, 1)
+        between, norms = means.T @ means / len(means), np.diag(1 + _NORM_PENALTY / spectrum)
+        solutions = []
+        for invariance in invariances:
+            values, vectors = scipy.linalg.eigh(wanted / rows, invariance * between + norms)
+            size = self._size(values[::-1])
+            found = axes @ vectors[:, ::-1][:, :size]
+            signs = np.where(((centred @ found) ** 3).sum(axis=0) < 0, -1, 1)
+            solutions.append((values[::-1][:size], found * signs))
+        return solutions
 
     def _size(self, values: np.ndarray) -> int:
         if self.num_components is None:

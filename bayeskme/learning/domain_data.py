@@ -4,13 +4,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
-from bayeskme.kernels.base import Kernel
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.ridge import Ridge
 
 MAX_DOMAINS = 2000
 _FOLDS = 5
@@ -41,7 +38,8 @@ class Domains(NamedTuple):
 
     def means(self, values: np.ndarray) -> np.ndarray:
         """The mean of each column of `values` in each domain."""
-        return np.stack([np.bincount(self.codes, v) for v in values.T], 1) / self.sizes[:, None]
+        rows = np.arange(len(self.codes) + 1)
+        return scipy.sparse.csc_array((1 / self.sizes[self.codes], self.codes, rows)) @ values
 
     def folds(self, key: Key) -> np.ndarray:
         """Each row's fold. A domain is never split, and its label plays no part."""
@@ -82,22 +80,6 @@ def read_training_domains(table: Any, domain: Hashable) -> Domains:
     return data
 
 
-class FeatureMap(NamedTuple):
-    """Nyström features, whose inner products approximate a kernel."""
-
-    kernel: Kernel
-    landmarks: np.ndarray
-    whitener: np.ndarray
-
-    @classmethod
-    def fit(cls, kernel: Kernel, points: np.ndarray, rank: int, key: Key) -> "FeatureMap":
-        low_rank = pivoted_cholesky(Gram(kernel, points), tolerance=1e-8, max_rank=rank, key=key)
-        return cls(kernel, points[low_rank.pivots], np.linalg.inv(low_rank.root).T)
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        return Gram(self.kernel, points, self.landmarks).map_row_blocks(lambda k: k @ self.whitener)
-
-
 def row_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
     """The row numbers, few enough at a time to keep memory small."""
     return (rows[at : at + _BLOCK_ROWS] for at in range(0, len(rows), _BLOCK_ROWS))
@@ -113,8 +95,9 @@ def ridge_path(moments: np.ndarray, width: int, penalties: np.ndarray) -> np.nda
     """For each penalty, a free intercept and then the slopes on the `width` features."""
     mean = moments[0, 1:] / moments[0, 0]
     covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
-    ridge = Ridge.spectral(covariance[:width, :width], penalties[0])
-    slopes = np.stack([ridge.with_penalty(p).solve(covariance[:width, width:]) for p in penalties])
+    values, vectors = np.linalg.eigh(covariance[:width, :width])
+    spectra = np.maximum(values, 0)[:, None] + penalties[:, None, None]
+    slopes = vectors @ (vectors.T @ covariance[:width, width:] / spectra)
     return np.concatenate([(mean[width:] - mean[:width] @ slopes)[:, None], slopes], axis=1)
 
 

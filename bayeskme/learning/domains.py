@@ -6,15 +6,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import scipy
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.learning.bags import read_bags
+from bayeskme.learning.bags import Bags
+from bayeskme.learning.classes import class_indicators, read_classes
 from bayeskme.learning.domain_data import (
     Domains,
-    FeatureMap,
     read_domains,
     read_training_domains,
     ridge_errors,
@@ -22,12 +21,12 @@ from bayeskme.learning.domain_data import (
     row_blocks,
     second_moments,
 )
-from bayeskme.learning.gram import inner_products
+from bayeskme.learning.features import Landmarks
+from bayeskme.learning.gram import inner_products, with_self_pairs
 from bayeskme.numerics import checks
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_groups, read_vector, same_length
-from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.randomness import Key, generator
 
 _SCALES = 4.0, 2.0, 1.0, 0.5  # of the median lengthscale
@@ -43,8 +42,8 @@ class _Embedded(NamedTuple):
     noise: np.ndarray
 
     @classmethod
-    def of(cls, data: Domains, feature_map: FeatureMap) -> "_Embedded":
-        features = feature_map(data.points)
+    def of(cls, data: Domains, landmarks: Landmarks) -> "_Embedded":
+        features = landmarks(data.points)
         means = data.means(features)
         squares = data.means(np.einsum("ij,ij->i", features, features)[:, None])[:, 0]
         return cls(means, (squares - (means**2).sum(axis=1)) / np.maximum(data.sizes - 1, 1))
@@ -127,8 +126,8 @@ class _DomainModel(BaseEstimator):
         if self.kernel is None:
             schema = data.point_schema
             kernels = [choose_kernel(None, [data.points], schema, scale=s) for s in _SCALES]
-        self.feature_map_ = FeatureMap.fit(base, data.points, _EMBEDDING_RANK, self.key)
-        known = _Embedded.of(data, self.feature_map_)
+        self.landmarks_ = Landmarks.among(base, data.points, _EMBEDDING_RANK, self.key)
+        known = _Embedded.of(data, self.landmarks_)
         centre, fits = data.shares @ targets, []
         for width in widths:
             domain_kernel = _DomainKernel.fit(known, width)
@@ -174,7 +173,7 @@ class _DomainModel(BaseEstimator):
                 f"{alone} domain(s) of `X` have a single row, which shows no distribution. Pass "
                 "all of a domain's rows at once, or fit with `domain_width=np.inf`."
             )
-        features = model.product.domain_kernel.features(_Embedded.of(data, self.feature_map_))
+        features = model.product.domain_kernel.features(_Embedded.of(data, self.landmarks_))
         scores = [
             model.product.sections(data.points[at], features[data.codes[at]]) @ model.coefficients
             for at in row_blocks(np.arange(len(data.points)))
@@ -188,7 +187,9 @@ class DomainRegressor(RegressorMixin, _DomainModel):
     `domain` is the name or position of the column of `X` that labels the domains. A row's
     prediction uses the other rows of its domain in the same call. `domain_width` is τ over the
     median MMD between training domains; `np.inf` gives the pooled model. Settings left at None
-    are chosen by holding out whole domains, each of which counts equally.
+    are chosen by holding out whole domains, each of which counts equally. `kernel` is k, and also
+    embeds the domains; `regularization` is the ridge penalty; the fit is spanned by
+    `num_landmarks` rows, which `key` draws.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -205,13 +206,8 @@ class DomainClassifier(ClassifierMixin, _DomainModel):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows of several domains, with two or more classes."""
-        read(y, "y")  # refuses missing labels
-        labels = column_or_1d(y)
-        check_classification_targets(labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError("`y` holds one class. Give examples of at least two.")
-        return self._fit(X, np.eye(len(self.classes_))[codes])
+        self.classes_, indicators = class_indicators(read_classes(y))
+        return self._fit(X, indicators)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A score per class; for two classes one score, positive for `classes_[1]`."""
@@ -241,9 +237,8 @@ def distributional_variance(
             "Give at least two domains of at least two rows."
         )
     kernel = choose_kernel(kernel, [points], schema)
-    bags = read_bags([points[rows] for rows in cell_members(index)])
+    bags = Bags.of_points(points[np.argsort(index, kind="stable")], sizes, schema)
     products = inner_products(kernel, bags)
     if not unbiased:
-        self_pairs = bags.sums(Gram(kernel, bags.points).diagonal())
-        products += np.diag((self_pairs - products.diagonal()) / sizes)
+        np.fill_diagonal(products, with_self_pairs(products.diagonal(), kernel, bags))
     return float(products.diagonal().mean() - products.mean())

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import scipy
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -30,48 +29,59 @@ class Landmarks:
     whitener: np.ndarray
 
     @staticmethod
-    def spanning(kernel: Kernel, bags: Bags, size: int, key: Key = 0) -> "Landmarks":
-        """At most `size` landmarks; fewer if they already reproduce the kernel."""
-        size = checks.count(size, "num_features")
-        points = bags.balanced_points()
+    def among(
+        kernel: Kernel, points: np.ndarray, size: int, key: Key, tolerance: float = 1e-8
+    ) -> "Landmarks":
+        """At most `size` of the points; fewer if they already reproduce the kernel."""
+        factor = pivoted_cholesky(Gram(kernel, points), tolerance=tolerance, max_rank=size, key=key)
+        return Landmarks(kernel, points[factor.pivots], np.linalg.inv(factor.root).T)
+
+    @staticmethod
+    def spanning(kernel: Kernel, bags: Bags, size: int, key: Key) -> "Landmarks":
+        """Drawn from every bag alike."""
+        size, points = checks.count(size, "num_features"), bags.balanced_points
         points = points[subset(len(points), max(_CANDIDATES, 2 * size))]
-        factor = pivoted_cholesky(Gram(kernel, points), max_rank=size, key=key)
-        inverse = scipy.linalg.solve_triangular(factor.root, np.eye(factor.rank), lower=True)
-        return Landmarks(kernel, points[factor.pivots], inverse.T)
+        return Landmarks.among(kernel, points, size, key, 1e-6)
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        gram = Gram(self.kernel, points, self.points)
+        return gram.map_row_blocks(lambda block: block @ self.whitener, _BLOCK)
 
     def means(self, bags: Bags) -> np.ndarray:
         """One row of features for each bag."""
         sums = np.zeros((len(bags), len(self.points)))
-        for rows, sections in self._sections(bags):
-            bags.add_sums(sums, rows, sections)
-        for i, embedding in closed_forms(self.kernel, bags).items():
-            sums[i] = embedding.at(self.points)
-        return sums @ self.whitener
+        for rows, slots, weights in self._runs(bags):
+            sums[slots] += weights @ Gram(self.kernel, bags.points[rows], self.points).dense()
+        return self._with_closed_forms(sums @ self.whitener, bags)
 
-    def squared_norms(self, bags: Bags, means: np.ndarray) -> np.ndarray:
-        """The squared norms of `means`, without each point's product with itself."""
-        diagonals = np.zeros(len(bags))
-        for rows, sections in self._sections(bags):
-            features = sections @ self.whitener
-            bags.add_sums(diagonals, rows, np.einsum("ij,ij->i", features, features))
-        return without_self_pairs((means**2).sum(axis=1), diagonals, bags)
+    def means_and_norms(self, bags: Bags) -> tuple[np.ndarray, np.ndarray]:
+        """`means`, and their squared norms without each point's product with itself."""
+        means, diagonals = np.zeros((len(bags), len(self.points))), np.zeros(len(bags))
+        for rows, slots, weights in self._runs(bags):
+            features = self(bags.points[rows])
+            means[slots] += weights @ features
+            diagonals[slots] += weights @ np.einsum("ij,ij->i", features, features)
+        means = self._with_closed_forms(means, bags)
+        return means, without_self_pairs((means**2).sum(axis=1), diagonals, bags)
 
     def within_covariance(self, bags: Bags, means: np.ndarray) -> np.ndarray:
         """The covariance of one point's features about its bag's, averaged over sampled bags."""
         informative = bags.sampled & (bags.sizes > 1)
         shares = informative / np.maximum(bags.sizes - 1, 1) / max(informative.sum(), 1)
         total = np.zeros((len(self.points),) * 2)
-        for rows, sections in self._sections(bags):
+        for rows, _, _ in self._runs(bags):
             slots = bags.slots[rows]
-            deviations = (sections @ self.whitener - means[slots]) * shares[slots, None] ** 0.5
+            deviations = (self(bags.points[rows]) - means[slots]) * shares[slots, None] ** 0.5
             total += deviations.T @ deviations
         return total
 
-    def _sections(self, bags: Bags) -> Iterator[tuple[slice, np.ndarray]]:
-        step = max(1, _BLOCK // len(self.points))
-        for at in range(0, len(bags.points), step):
-            rows = slice(at, at + step)
-            yield rows, Gram(self.kernel, bags.points[rows], self.points).dense()
+    def _runs(self, bags: Bags) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        return bags.runs(int(np.clip(_BLOCK // len(self.points), 1, 1024)))
+
+    def _with_closed_forms(self, means: np.ndarray, bags: Bags) -> np.ndarray:
+        for i, embedding in closed_forms(self.kernel, bags).items():
+            means[i] = embedding.at(self.points) @ self.whitener
+        return means
 
 
 class BagFeatures(TransformerMixin, BaseEstimator):

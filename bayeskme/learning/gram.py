@@ -16,6 +16,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
 
+_MAX_PAIRS = 1e12
 _SHARED_ROWS = 128
 _COMPILED_PAIRS = 5e7  # below this, NumPy finishes before the tiles would have compiled
 
@@ -28,9 +29,19 @@ def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np
     right = bags if others is None else others
     checks.dense_size(max(len(bags), len(right)), "A matrix between bags", "Use `BagFeatures`.")
     exact = [closed_forms(kernel, side) for side in (bags, right)]
+    if (pairs := len(bags.points) * len(right.points)) > _MAX_PAIRS:
+        raise ValueError(
+            f"Exact products between these bags need {pairs:.1e} pairs of points, over the limit "
+            f"of {_MAX_PAIRS:.0e}. Use `num_features` or `BagFeatures`, or fewer points."
+        )
+    if others is None and not exact[0] and pairs <= _COMPILED_PAIRS:
+        products = _cross_sums(kernel, bags, bags)
+        norms = without_self_pairs(products.diagonal(), self_pairs(kernel, bags), bags)
+        np.fill_diagonal(products, norms)
+        return products
     if len(exact[0]) == len(bags) or len(exact[1]) == len(right):
         products = np.empty((len(bags), len(right)))
-    elif others is None and len(bags.points) ** 2 > _COMPILED_PAIRS:
+    elif others is None and pairs > _COMPILED_PAIRS:
         rows = np.arange(len(bags.points))
         products = pooled_gram(Listed((kernel,)), bags.points, bags.weights, bags.slots, rows)[0]
     else:
@@ -62,7 +73,17 @@ def squared_norms(kernel: Kernel, bags: Bags) -> np.ndarray:
         np.add.at(norms, slots, block @ weights * weights)
     for i, embedding in closed_forms(kernel, bags).items():
         norms[i] = embedding.squared_norm()
-    return without_self_pairs(norms, bags.sums(Gram(kernel, bags.points).diagonal()), bags)
+    return without_self_pairs(norms, self_pairs(kernel, bags), bags)
+
+
+def self_pairs(kernel: Kernel, bags: Bags) -> np.ndarray:
+    """Each bag's mean of k(x, x)."""
+    return bags.sums(Gram(kernel, bags.points).diagonal())
+
+
+def with_self_pairs(norms: np.ndarray, kernel: Kernel, bags: Bags) -> np.ndarray:
+    """The squared norms of the bags' own empirical embeddings, from unbiased ones."""
+    return norms + bags.sampled * (self_pairs(kernel, bags) - norms) / bags.sizes
 
 
 def without_self_pairs(norms: np.ndarray, diagonals: np.ndarray, bags: Bags) -> np.ndarray:
@@ -72,25 +93,15 @@ def without_self_pairs(norms: np.ndarray, diagonals: np.ndarray, bags: Bags) -> 
 
 
 def _cross_sums(kernel: Kernel, left: Bags, right: Bags) -> np.ndarray:
-    small = len(left.points) * len(right.points) <= 4 * _COMPILED_PAIRS
-    height, width = (256, 512) if small else (1024, 4096)
-    total, columns = np.zeros((len(left), len(right))), _tiles(right, width)
-    for x, rows, a, row_cuts in _tiles(left, height):
-        for y, slots, b, cuts in columns:
-            block = np.add.reduceat(Gram(kernel, x, y).dense() * b, cuts, axis=1)
-            total[rows, slots] += np.add.reduceat(a[:, None] * block, row_cuts)
-    return total
-
-
-def _tiles(bags: Bags, size: int) -> list[tuple[np.ndarray, slice, np.ndarray, np.ndarray]]:
-    """For each run of rows: its points, the bags that it touches, its weights, their starts."""
-    tiles, slots = [], bags.slots
-    for at in range(0, len(slots), size):
-        rows = slice(at, at + size)
-        touched, cuts = np.unique(slots[rows], return_index=True)
-        span = slice(touched[0], touched[-1] + 1)
-        tiles.append((bags.points[rows], span, bags.weights[rows], cuts))
-    return tiles
+    """The plain inner products, self-pairs included. A symmetric matrix costs half."""
+    size = 256 if len(left.points) * len(right.points) <= 4 * _COMPILED_PAIRS else 1024
+    total, symmetric = np.zeros((len(left), len(right))), left is right
+    for rows, slots, a in left.runs(size):
+        for columns, others, b in right.runs(size):
+            if not symmetric or columns.start <= rows.start:
+                block = a @ Gram(kernel, left.points[rows], right.points[columns]).dense() @ b.T
+                total[slots, others] += block / 2 if symmetric and rows == columns else block
+    return total + total.T if symmetric else total
 
 
 def closed_forms(kernel: Kernel, bags: Bags) -> dict[int, Embedding]:

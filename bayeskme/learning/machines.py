@@ -4,18 +4,23 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
-from sklearn.model_selection import StratifiedKFold
+from sklearn.linear_model import RidgeCV
 from sklearn.svm import SVC, OneClassSVM
-from sklearn.utils.class_weight import compute_sample_weight
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
-from bayeskme.learning.bags import one_per_bag, read_bags, read_targets
+from bayeskme.learning.bags import ScoredById, one_per_bag, read_bags, read_targets
+from bayeskme.learning.classes import (
+    class_indicators,
+    held_out_errors,
+    read_classes,
+    stratified_folds,
+)
+from bayeskme.learning.frames import in_order
 from bayeskme.learning.similarity import Outer, positive_part
-from bayeskme.learning.tuning import SCALES, best_chart, point_kernels, references
+from bayeskme.learning.tuning import REGULARIZATIONS, SCALES, Blend, point_kernels, references
 from bayeskme.numerics import checks
-from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.randomness import Key
 
 _COSTS = (10.0, 1.0, 100.0, 1000.0)  # a tie goes to the earlier one
 _ANOMALY_SCALES = (0.25, 0.5, 1.0)
@@ -23,12 +28,21 @@ _ANOMALY_SCALES = (0.25, 0.5, 1.0)
 _NEIGHBOURS = 0.2
 
 
-class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
+class SupportMeasureClassifier(ScoredById, ClassifierMixin, BaseEstimator):
     """A support vector machine whose examples are bags.
 
-    By default the lengthscale and the `outer` kernel (see `bag_gram`) are chosen by leave-one-out
-    error, and `C` by cross-validation, all within the bags given to `fit`. `num_features` is None
-    for exact inner products; "auto" is exact up to 5,000 points in all, and 256 beyond.
+    `bags` is a list or dict of arrays or frames, or a group-by; see `bag_gram` for other kinds.
+    Everything left at its default is tuned within the bags given to `fit`. Up to six kernels are
+    blended, by their leave-one-out errors; `kernel_` and `outer_` are the best of them.
+
+    Args:
+        kernel: The kernel on points. None tries the default at four lengthscales.
+        outer: The kernel on embeddings, as in `bag_gram`. "auto" tries linear and Gaussian.
+        degree: That of the polynomial.
+        C: The cost of a margin error. None chooses it by cross-validation.
+        class_weight: As in scikit-learn's `SVC`: "balanced", or a weight for each class.
+        num_features: None is exact. "auto" is exact up to 5,000 points in all, and 256 beyond.
+        key: Seeds the landmarks and the folds.
     """
 
     def __init__(
@@ -47,23 +61,19 @@ class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any) -> Self:
         """Learn from a list of bags and one class label for each."""
-        bags, y = read_bags(bags), column_or_1d(y)
+        bags = read_bags(bags)
+        y = read_classes(in_order(y, bags.ids))
         one_per_bag(len(y), len(bags))
-        check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError(f"`y` holds the one class {y[0]!r}. Give bags of at least two.")
+        self.classes_, indicators = class_indicators(y)
         kernels = point_kernels(self.kernel, bags, SCALES)
         candidates = references(kernels, bags, self.num_features, self.key)
-        indicators = np.eye(len(self.classes_))[codes]
-        self.chart_, self.coordinates_, _ = best_chart(
-            candidates, indicators, self.outer, self.degree
-        )
-        gram = self.coordinates_ @ self.coordinates_.T
+        self.blend_ = Blend.suiting(candidates, indicators, self.outer, self.degree)
+        coordinates = self.blend_.coordinates
+        gram = coordinates @ coordinates.T
         self.C_ = self._best_cost(gram, y) if self.C is None else checks.positive(self.C, "C")[()]
         self.svm_ = self._machine(self.C_).fit(gram, y)
-        self.kernel_, self.outer_ = self.chart_.reference.kernel, self.chart_.outer
-        self.schema_ = bags.schema
+        best, self.schema_ = self.blend_.charts[0], bags.schema
+        self.kernel_, self.outer_ = best.reference.kernel, best.outer
         return self
 
     def decision_function(self, bags: Any) -> np.ndarray:
@@ -78,35 +88,22 @@ class SupportMeasureClassifier(ClassifierMixin, BaseEstimator):
 
     def _gram(self, bags: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.chart_(read_bags(bags, like=self.schema_)) @ self.coordinates_.T
+        return self.blend_(read_bags(bags, like=self.schema_)) @ self.blend_.coordinates.T
 
     def _machine(self, cost: float) -> SVC:
         return SVC(kernel="precomputed", C=cost, class_weight=self.class_weight)
 
     def _best_cost(self, gram: np.ndarray, y: np.ndarray) -> float:
-        count = min(5, np.unique(y, return_counts=True)[1].min())
-        if count < 2:
-            return _COSTS[0]
-        seed = int(generator(self.key).integers(2**31))
-        folds = list(StratifiedKFold(count, shuffle=True, random_state=seed).split(gram, y))
-        weights = compute_sample_weight(self.class_weight, y)
-
-        def hits(cost: float) -> float:
-            total = 0.0
-            for train, test in folds:
-                machine = self._machine(cost).fit(gram[np.ix_(train, train)], y[train])
-                total += weights[test] @ (machine.predict(gram[np.ix_(test, train)]) == y[test])
-            return total
-
-        return max(_COSTS, key=hits)
+        folds = stratified_folds(y, self.key)
+        return min(_COSTS, key=lambda cost: held_out_errors(self._machine(cost), gram, y, folds))
 
 
-class DistributionRegressor(RegressorMixin, BaseEstimator):
+class DistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
     """Kernel ridge regression from a bag to one or more numbers.
 
-    By default the lengthscale, the `outer` kernel and `regularization` are chosen by leave-one-out
-    error. The kernel between bags is scaled to variance 1, and the intercept is not penalised.
-    The other arguments are those of `SupportMeasureClassifier`.
+    `regularization` is the ridge penalty; None chooses it by leave-one-out error. The kernel
+    between bags is scaled to variance 1, and the intercept is not penalised. The other arguments,
+    and the blend of kernels, are those of `SupportMeasureClassifier`.
     """
 
     def __init__(
@@ -125,25 +122,26 @@ class DistributionRegressor(RegressorMixin, BaseEstimator):
     def fit(self, bags: Any, y: Any) -> Self:
         """Learn from a list of bags and one number, or row of numbers, for each."""
         bags = read_bags(bags)
+        y = in_order(y, bags.ids)
         targets = read_targets(y, bags)
         self.centre_, spread = targets.mean(axis=0), targets.std(axis=0)
         self.spread_, self.shape_ = np.where(spread > 0, spread, 1), np.shape(y)[1:]
+        targets, grid = (targets - self.centre_) / self.spread_, REGULARIZATIONS
+        if self.regularization is not None:
+            grid = checks.positive(self.regularization, "regularization").reshape(1)
         kernels = point_kernels(self.kernel, bags, SCALES)
-        self.chart_, _, self.ridge_ = best_chart(
-            references(kernels, bags, self.num_features, self.key),
-            (targets - self.centre_) / self.spread_,
-            self.outer,
-            self.degree,
-            self.regularization,
-        )
-        self.kernel_, self.outer_ = self.chart_.reference.kernel, self.chart_.outer
-        self.regularization_, self.schema_ = self.ridge_.alpha_ / len(bags), bags.schema
+        candidates = references(kernels, bags, self.num_features, self.key)
+        self.blend_ = Blend.suiting(candidates, targets, self.outer, self.degree, grid)
+        self.ridge_ = RidgeCV(len(bags) * grid).fit(self.blend_.coordinates, targets)
+        best, self.schema_ = self.blend_.charts[0], bags.schema
+        self.kernel_, self.outer_ = best.reference.kernel, best.outer
+        self.regularization_ = self.ridge_.alpha_ / len(bags)
         return self
 
     def predict(self, bags: Any) -> np.ndarray:
         """The prediction for each bag."""
         check_is_fitted(self)
-        coordinates = self.chart_(read_bags(bags, like=self.schema_))
+        coordinates = self.blend_(read_bags(bags, like=self.schema_))
         standard = self.ridge_.predict(coordinates).reshape(len(coordinates), -1)
         return (self.centre_ + self.spread_ * standard).reshape(-1, *self.shape_)
 

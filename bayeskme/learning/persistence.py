@@ -8,21 +8,20 @@ from typing import Any, Self
 import numpy as np
 import scipy
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
-from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.learning.bags import Bags, one_per_bag, read_bags
+from bayeskme.learning.bags import Bags, one_per_bag
+from bayeskme.learning.classes import held_out_errors, read_classes, stratified_folds
 from bayeskme.learning.diagrams import read_diagrams
 from bayeskme.learning.similarity import Outer, Products, Reference
 from bayeskme.numerics import checks
-from bayeskme.numerics.randomness import Key, generator, subset
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.robust import positive_median
 
 _MEDIAN_BARS = 1000  # of a diagram, to take a median distance from
-_FOLDS = 5
 # What the classifier tries, as multiples of the paper's defaults. Ties go to the earlier.
 _LENGTHSCALES, _THRESHOLDS, _WIDER = (1, 4, 16), (1, 3), 4
 _PENALTIES = (1.0, 10.0, 100.0)
@@ -31,7 +30,8 @@ _PENALTIES = (1.0, 10.0, 100.0)
 class PersistenceKernel(TransformerMixin, BaseEstimator):
     """Turns diagrams into their kernel values against the training ones, for a precomputed SVM.
 
-    A diagram's embedding is Σ arctan((persistence / threshold)^power) k(bar, ·) over its finite
+    A diagram is ripser's or GUDHI's output, or a table of births and deaths, in that order.
+    Its embedding is Σ arctan((persistence / threshold)^power) k(bar, ·) over its finite
     bars in homology `dimension`, with k Gaussian of `lengthscale`. `second_level` is "linear"
     for the embeddings' inner product, or "gaussian" for exp(-distance² / (2 bandwidth²)).
     A scale left as None gets the paper's median rule. `power=0` weights all bars alike.
@@ -80,14 +80,15 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
         power = _scale(self.power, "power", or_zero=True)
         if power is None:
             raise TypeError("`power` must be a number, such as 5, not None.")
-        with np.errstate(over="ignore"):  # arctan(inf) is the right limit
-            weights = [np.arctan((_persistence(d) / self.threshold_) ** power) for d in diagrams]
         # An empty diagram embeds as 0: one bar of no weight.
         stand_in = next((bars[:1] for bars in diagrams if len(bars)), np.zeros((1, 2)))
-        return read_bags(
-            [bars if len(bars) else stand_in for bars in diagrams],
-            weights=[w if len(w) else np.zeros(1) for w in weights],
-        )
+        counts = np.array([len(bars) for bars in diagrams])
+        sizes = np.maximum(counts, 1)
+        points = np.concatenate([bars if len(bars) else stand_in for bars in diagrams])
+        with np.errstate(over="ignore"):  # arctan(inf) is the right limit
+            weights = np.arctan((_persistence(points) / self.threshold_) ** power)
+        weights *= np.repeat(counts > 0, sizes)
+        return Bags(points, weights, sizes, np.zeros(len(sizes), bool), Schema.numeric(2), {})
 
     def _second_level(self, products: Products) -> np.ndarray:
         return Outer(self.second_level, self.bandwidth_**2)(products)
@@ -123,17 +124,16 @@ class PersistenceClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, diagrams: Any, y: Any) -> Self:
         """Tune, then train on all the diagrams."""
-        bars, labels = _training_bars(diagrams, self.dimension), column_or_1d(y)
+        bars, labels = _training_bars(diagrams, self.dimension), read_classes(y)
         one_per_bag(len(labels), len(bars))
-        check_classification_targets(labels)
-        folds, best = _folds(labels, self.key), np.inf
+        folds, best = stratified_folds(labels, self.key), np.inf
         penalty = _scale(self.C, "C")
         for kernel, matrix in self._candidates(bars):
             # Dividing by the spread gives C the same meaning for every linear kernel.
             spread = matrix.diagonal().mean() - matrix.mean()
             unit = 1 / spread if self.second_level == "linear" and spread > 1e-12 else 1.0
             for c in [penalty] if penalty else [unit * c for c in _PENALTIES]:
-                loss = _held_out_errors(matrix, labels, c, folds)
+                loss = held_out_errors(SVC(kernel="precomputed", C=c), matrix, labels, folds)
                 if loss < best:
                     best, choice = loss, (kernel, matrix, c)
         self.kernel_, matrix, c = choice
@@ -214,23 +214,3 @@ def _median_distance(diagrams: list[np.ndarray]) -> float:
         or within(np.unique(np.concatenate(diagrams), axis=0))
         or _median_persistence(diagrams)
     )
-
-
-def _folds(labels: np.ndarray, key: Key) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Stratified folds; none if a class has a single diagram, which leaves the defaults."""
-    counts = np.unique(labels, return_counts=True)[1]
-    if len(counts) < 2:
-        raise ValueError("`y` has only one class. Give diagrams of at least two.")
-    if counts.min() < 2:
-        return []
-    seed = int(generator(key).integers(2**31))
-    splitter = StratifiedKFold(min(_FOLDS, counts.min()), shuffle=True, random_state=seed)
-    return list(splitter.split(labels, labels))
-
-
-def _held_out_errors(matrix: np.ndarray, labels: np.ndarray, penalty: float, folds: list) -> int:
-    errors = 0
-    for train, test in folds:
-        svm = SVC(kernel="precomputed", C=penalty).fit(matrix[np.ix_(train, train)], labels[train])
-        errors += int((svm.predict(matrix[np.ix_(test, train)]) != labels[test]).sum())
-    return errors

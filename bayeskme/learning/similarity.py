@@ -8,9 +8,8 @@ import numpy as np
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.bags import Bags, read_bags
 from bayeskme.learning.features import Landmarks
-from bayeskme.learning.gram import inner_products, squared_norms
+from bayeskme.learning.gram import inner_products, squared_norms, with_self_pairs
 from bayeskme.numerics import checks
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.randomness import Key
 
 OUTER_KERNELS = ("linear", "cosine", "polynomial", "gaussian")
@@ -45,25 +44,24 @@ class Reference:
             return Reference(kernel, Products(values, norms, norms), bags, None)
         checks.dense_size(len(bags), "A matrix between bags", "Use `BagFeatures`.")
         landmarks = Landmarks.spanning(kernel, bags, num_features, key)
-        means = landmarks.means(bags)
-        values, norms = means @ means.T, landmarks.squared_norms(bags, means)
+        means, norms = landmarks.means_and_norms(bags)
+        values = means @ means.T
         np.fill_diagonal(values, norms)
         return Reference(kernel, Products(values, norms, norms), means, landmarks)
 
+    @property
     def plain_norms(self) -> np.ndarray:
         """The squared norms of the bags' own empirical embeddings, self-pairs included."""
         if not isinstance(self.bags, Bags):
             return (self.bags**2).sum(axis=1)
-        diagonals = self.bags.sums(Gram(self.kernel, self.bags.points).diagonal())
-        return self.own.left + self.bags.sampled * (diagonals - self.own.left) / self.bags.sizes
+        return with_self_pairs(self.own.left, self.kernel, self.bags)
 
     def products(self, new: Bags) -> Products:
         """One row for each new bag."""
         if self.landmarks is None:
             values = inner_products(self.kernel, new, read_bags(self.bags))
             return Products(values, squared_norms(self.kernel, new), self.own.right)
-        means = self.landmarks.means(new)
-        norms = self.landmarks.squared_norms(new, means)
+        means, norms = self.landmarks.means_and_norms(new)
         return Products(means @ np.asarray(self.bags).T, norms, self.own.right)
 
 
@@ -124,6 +122,8 @@ def bag_gram(
 ) -> np.ndarray:
     """The matrix of similarities between bags, in which no point is paired with itself.
 
+    A bag is an array, a frame, a NumPyro distribution or an `Embedding`. There is a row for each
+    of `bags`, and a column for each of `others`, or else of `bags`. `kernel` compares points.
     `outer` is "linear" for ⟨μ, ν⟩, "cosine" for the same between unit embeddings, "polynomial"
     for (⟨μ, ν⟩ / median ‖μ‖² + 1)^degree, or "gaussian" for a Gaussian kernel of ‖μ - ν‖ whose
     lengthscale is `width` times the median distance. It is exact unless `num_features` is given.

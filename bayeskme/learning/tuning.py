@@ -1,11 +1,11 @@
-"""Candidate kernels between bags, and the choice among them by leave-one-out error."""
+"""Candidate kernels between bags, and their blend by leave-one-out error."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.linear_model import RidgeCV
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.bags import Bags
@@ -14,30 +14,102 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
 
 SCALES = (1.0, 0.5, 2.0, 0.25)  # of the default lengthscale; a tie goes to the earlier one
+REGULARIZATIONS = np.logspace(-8, 1, 19)
+
 _WIDTHS = (1.0, 0.5, 2.0)
-_REGULARIZATIONS = np.logspace(-8, 1, 19)
 _EXACT_POINTS = 5000
 _MAX_BAGS = 5000  # each candidate costs an eigendecomposition
+_MOST_BLENDED = 6
 
 
-@dataclass(frozen=True)
-class Chart:
-    """Coordinates for bags whose dot products are a kernel's positive semi-definite part."""
+class Chart(NamedTuple):
+    """A kernel's positive semi-definite part, scaled to variance 1 over the reference bags.
+
+    Their coordinates are `vectors * roots`, and a new bag's are its kernel row times `projection`.
+    """
 
     reference: Reference
     outer: Outer
+    vectors: np.ndarray
+    roots: np.ndarray
     projection: np.ndarray
 
+    @staticmethod
+    def of(reference: Reference, outer: Outer) -> "Chart":
+        matrix = outer(reference.own).copy()
+        if outer.kind == "linear":
+            # This diagonal makes the matrix semi-definite and leaves every other entry as it is.
+            # No prediction reads it, so a new bag's size still cannot shift its expected score.
+            np.fill_diagonal(matrix, reference.plain_norms)
+        values, vectors = positive_part(matrix)
+        if not len(values):
+            nothing = np.zeros((len(vectors), 1))
+            return Chart(reference, outer, nothing, np.zeros(1), nothing)
+        spread = max(vectors.var(axis=0) @ values, 1e-12 * values.mean()) ** 0.5
+        roots = np.sqrt(values)
+        return Chart(reference, outer, vectors, roots / spread, vectors / (roots * spread))
+
+    def held_out_error(self, targets: np.ndarray, penalties: np.ndarray) -> float:
+        """The least leave-one-out error of ridge regression with a free intercept."""
+        shrinkage = self.roots**2 / (self.roots**2 + penalties[:, None])
+        columns = np.column_stack([np.ones(len(targets)), targets - targets.mean(axis=0)])
+        rest = columns - self.vectors @ (shrinkage[..., None] * (self.vectors.T @ columns))
+        level = rest[..., :1] / rest[..., :1].sum(axis=1, keepdims=True)
+        residuals = rest[..., 1:] - level * rest[..., 1:].sum(axis=1, keepdims=True)
+        unexplained = 1 - shrinkage @ self.vectors.T**2 - (level * rest[..., :1])[..., 0]
+        errors = (residuals / np.maximum(unexplained, 1e-13)[..., None]) ** 2
+        return float(errors.mean(axis=(1, 2)).min())
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Coordinates for bags, whose dot products are a weighted sum of kernels: the best first."""
+
+    charts: list[Chart]
+    weights: np.ndarray
+
+    @staticmethod
+    def suiting(
+        candidates: Iterator[Reference],
+        targets: np.ndarray,
+        outer: str,
+        degree: int,
+        regularizations: np.ndarray = REGULARIZATIONS,
+    ) -> "Blend":
+        """Weigh kernels by how well ridge regression predicts each held-out bag's targets.
+
+        Among few bags, the single best kernel is largely the luckiest. The weights are the
+        likelihood of the held-out errors, at half strength.
+        """
+        checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
+        checks.enough_rows(count := len(targets), "y", 2, "fitting")
+        charts = (
+            Chart.of(reference, Outer.suiting(reference.own, kind, width, degree))
+            for reference in candidates
+            for kind in (("linear", "gaussian") if outer == "auto" else (outer,))
+            for width in (_WIDTHS if kind == "gaussian" else (1.0,))
+        )
+        scored = ((round(c.held_out_error(targets, count * regularizations), 9), c) for c in charts)
+        best = heapq.nsmallest(_MOST_BLENDED, scored, key=lambda pair: pair[0])
+        errors = np.array([error for error, _ in best]) + 1e-9
+        weights = (errors[0] / errors) ** (count / 4)
+        weights = weights[weights > 0.02]
+        return Blend([chart for _, chart in best[: len(weights)]], weights / weights.sum())
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """Those of the training bags."""
+        return self._joined([chart.vectors * chart.roots for chart in self.charts])
+
     def __call__(self, bags: Bags) -> np.ndarray:
-        return self.outer(self.reference.products(bags)) @ self.projection
+        distinct = {id(chart.reference): chart.reference for chart in self.charts}
+        products = {key: reference.products(bags) for key, reference in distinct.items()}
+        return self._joined(
+            [c.outer(products[id(c.reference)]) @ c.projection for c in self.charts]
+        )
 
-
-class Choice(NamedTuple):
-    """A chart, the training bags' coordinates in it, and the ridge regression on those."""
-
-    chart: Chart
-    coordinates: np.ndarray
-    ridge: RidgeCV
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.hstack([part * w**0.5 for part, w in zip(parts, self.weights, strict=True)])
 
 
 def point_kernels(kernel: Kernel | None, bags: Bags, scales: Sequence[float]) -> list[Kernel]:
@@ -58,45 +130,3 @@ def references(
         checks.one_of(num_features, "num_features", ["auto"])
         num_features = None if len(bags.points) <= _EXACT_POINTS else 256
     return (Reference.of(kernel, bags, num_features, key) for kernel in kernels)
-
-
-def chart(reference: Reference, outer: Outer) -> tuple[Chart, np.ndarray]:
-    """The chart, and the reference bags' coordinates in it, scaled to a total variance of 1."""
-    matrix = outer(reference.own).copy()
-    if outer.kind == "linear":
-        # This diagonal makes the matrix semi-definite and leaves every other entry as it is.
-        # No prediction reads it, so a new bag's size still cannot shift its expected score.
-        np.fill_diagonal(matrix, reference.plain_norms())
-    values, vectors = positive_part(matrix)
-    if not len(values):
-        return Chart(reference, outer, np.zeros((len(vectors), 1))), np.zeros((len(vectors), 1))
-    coordinates = vectors * values**0.5
-    spread = max(coordinates.var(axis=0).sum(), 1e-12 * values.mean()) ** 0.5
-    return Chart(reference, outer, vectors / values**0.5 / spread), coordinates / spread
-
-
-def best_chart(
-    candidates: Iterator[Reference],
-    targets: np.ndarray,
-    outer: str,
-    degree: int,
-    regularization: float | None = None,
-) -> Choice:
-    """The kernel under which ridge regression predicts each held-out bag's targets best."""
-    checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
-    checks.enough_rows(len(targets), "y", 2, "fitting")
-    grid = _REGULARIZATIONS
-    if regularization is not None:
-        grid = checks.positive(regularization, "regularization").reshape(1)
-
-    def choices() -> Iterator[Choice]:
-        for reference in candidates:
-            for kind in ("linear", "gaussian") if outer == "auto" else (outer,):
-                for width in _WIDTHS if kind == "gaussian" else (1.0,):
-                    found, coordinates = chart(
-                        reference, Outer.suiting(reference.own, kind, width, degree)
-                    )
-                    ridge = RidgeCV(len(targets) * grid).fit(coordinates, targets)
-                    yield Choice(found, coordinates, ridge)
-
-    return max(choices(), key=lambda choice: round(choice.ridge.best_score_, 9))

@@ -23,13 +23,13 @@ def fit(study):
 def test_weights_equal_the_cross_fitted_doubly_robust_formula(rng):
     x, y = np.column_stack([np.ones(60), rng.normal(size=(60, 3))]), rng.normal(size=60)
     rows, ratio = np.arange(60), rng.random(40) / 20
-    regression = Regression.fit(x, np.array([0, 1, 1, 1]), rows[:40], rows % 5, y[:40])
+    regression = Regression.fit(x, np.array([0, 1, 1, 1]), rows[:40], rows % 5, rows, y[:40])
     fitted = np.empty(60)
     for i in rows:
         used = (rows < 40) & (rows % 5 != i % 5)
         system = x[used].T @ x[used] + np.diag(regression.penalties)
         fitted[i] = x[i] @ np.linalg.solve(system, x[used].T @ y[used])
-    weights = Adjustment.doubly_robust(regression, (rows >= 40) / 20, ratio, rows).weights
+    weights = Adjustment.doubly_robust(regression, (rows >= 40) / 20, ratio).weights
     assert weights @ y[:40] == pytest.approx(fitted[40:].mean() + ratio @ (y - fitted)[:40], 1e-4)
 
 

@@ -135,7 +135,7 @@ def test_an_instrument_that_is_a_control_identifies_nothing():
         ({"instrument": ["a"] * 300}, "`instrument` is constant"),
         ({"instrument": np.arange(299)}, "`instrument` has 299 rows"),
         ({"controls": np.full(300, np.nan)}, "`controls` has missing"),
-        ({"groups": np.zeros(300)}, "single cluster"),
+        ({"groups": np.zeros(300)}, "single unit"),
         ({"regularization": 0.1}, "kernel_treatment"),
     ],
 )

@@ -9,7 +9,6 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import bayeskme as bk
 from bayeskme.learning import bag_gram, gram, split_bags
-from bayeskme.learning.bags import read_bags
 from models.bags import shifted_bags
 
 KERNEL = bk.kernels.Gaussian(1.5)
@@ -85,8 +84,8 @@ def test_weights_are_not_normalised():
     bags, weights = draw([3, 4]), [np.array([1.0, 2, 3]), np.full(4, 0.5)]
     pairs = list(zip(bags, weights, strict=True))
     expected = [[v @ rbf(a, b) @ w for b, w in pairs] for a, v in pairs]
-    for form in read_bags(bags, weights=weights), [bk.embed(b, weights=w) for b, w in pairs]:
-        np.testing.assert_allclose(bag_gram(form, kernel=KERNEL), expected)
+    embeddings = [bk.embed(b, weights=w) for b, w in pairs]
+    np.testing.assert_allclose(bag_gram(embeddings, kernel=KERNEL), expected)
 
 
 @settings(max_examples=5, deadline=None)
@@ -106,7 +105,7 @@ def test_long_frames_split_in_order_of_appearance(frame):
     assert list(split_bags(table, "id")[1]) == ["b", "a"]
     swapped = [bags[0], bags[1][["kind", "x"]]]
     np.testing.assert_allclose(bag_gram(swapped), bag_gram(bags))
-    with pytest.raises(ValueError, match=r"varies within bag \('b',\)"):
+    with pytest.raises(ValueError, match=r"varies within bag \('a',\)"):
         split_bags(table, "id", label="x")
     with pytest.raises(TypeError, match="split_bags"):
         bag_gram(table)

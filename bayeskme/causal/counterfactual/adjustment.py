@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.causal.counterfactual.nuisance import Regression
+from bayeskme.causal.units import summing
 
 
 class Adjustment(NamedTuple):
@@ -13,16 +14,19 @@ class Adjustment(NamedTuple):
     regression: Regression
     target: np.ndarray
     weights: np.ndarray
-    units: np.ndarray
 
     @staticmethod
     def doubly_robust(
-        regression: Regression, target: np.ndarray, ratio: np.ndarray, units: np.ndarray
+        regression: Regression, target: np.ndarray, ratio: np.ndarray
     ) -> "Adjustment":
         """The mean prediction under `target`, plus the residuals weighted by `ratio`."""
         left = target.copy()
         left[regression.seen] -= ratio
-        return Adjustment(regression, target, ratio + regression.pull_back(left), units)
+        return Adjustment(regression, target, ratio + regression.pull_back(left))
+
+    @property
+    def units(self) -> np.ndarray:
+        return self.regression.units
 
     @property
     def contrast(self) -> np.ndarray:
@@ -53,7 +57,7 @@ class Adjustment(NamedTuple):
         size = len(np.unique(self.units[self.target > 0]))
         terms = self.target[:, None] * (gaps - self.target @ gaps) * (size / (size - 1)) ** 0.5
         terms[seen] += self.weights[:, None] * (values - fitted[seen])
-        return np.column_stack([np.bincount(self.units, column) for column in terms.T])
+        return summing(self.units) @ terms
 
 
 def capped(ratio: np.ndarray, targets: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import Table, Trend, directions
+from bayeskme.causal.bases import Table, Trend, directions
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.discrepancy.residuals import softened
 from bayeskme.kernels.base import Kernel

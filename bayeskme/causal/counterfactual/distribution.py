@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayeskme.causal.bases import KernelBasis
 from bayeskme.causal.counterfactual.adjustment import Adjustment
-from bayeskme.causal.iv.bases import KernelBasis
 from bayeskme.discrepancy.effect import Effect, value_range
 from bayeskme.embeddings import signed
 from bayeskme.embeddings.embedding import Embedding

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from bayeskme.causal.units import decorrelated
 from bayeskme.numerics.randomness import Key, generator
 
 _FOLDS = 5
+_SHARED = (0.0, 0.1, 0.4, 1.5, 6.0)  # the values of `Regression.shared` that are tried
 _FLAT = 1e-6  # the penalty on the constant
 _MAX_PENALTY = 10.0  # no block is ruled out, so its imbalance always costs something
 _LEAST_NOISE = 0.005  # of the variance; with less, the weights are too wild for a distribution
@@ -25,92 +27,116 @@ class Regression(NamedTuple):
     """Ridge regressions on the rows `seen`, one without each fold.
 
     `prior` is each coefficient's prior variance, in the units of the outcome that tuned it.
+    `shared` is the variance of a unit's common noise over that of a row's own, and `weighted`
+    holds the seen rows' features times the inverse of that covariance.
     """
 
     features: np.ndarray
-    seen: np.ndarray
     folds: np.ndarray
+    units: np.ndarray
+    shared: float
     penalties: np.ndarray
     prior: np.ndarray
-    inverses: np.ndarray
+    seen: np.ndarray = np.empty(0)
+    weighted: np.ndarray = np.empty(0)
+    inverses: np.ndarray = np.empty(0)
 
     @staticmethod
     def fit(
-        features: np.ndarray, block: np.ndarray, seen: np.ndarray, folds: np.ndarray, y: np.ndarray
+        features: np.ndarray,
+        block: np.ndarray,
+        seen: np.ndarray,
+        folds: np.ndarray,
+        units: np.ndarray,
+        y: np.ndarray,
     ) -> "Regression":
         """`y` has one value for each of the rows `seen`."""
-        penalties, noise = _ridge_penalties(features[seen], block, y)
+        options = _SHARED if np.bincount(units[seen]).max() > 1 else _SHARED[:1]
+        fits = (_tuned(features[seen], block, units[seen], shared, y) for shared in options)
+        _, shared, penalties, noise = max(fits, key=lambda fit: fit[0])
         prior = noise / penalties * (block > 0)
-        blank = Regression(features, seen, folds, penalties / _UNDERSMOOTHING, prior, np.empty(0))
-        return blank.on(seen)
+        return Regression(features, folds, units, shared, penalties / _UNDERSMOOTHING, prior).on(
+            seen
+        )
 
     def on(self, seen: np.ndarray) -> "Regression":
         """The same penalties, for other rows."""
-        parts = (self.features[seen[self.folds[seen] == k]] for k in range(_FOLDS))
-        moments = np.array([part.T @ part for part in parts])
+        known = self.features[seen]
+        weighted = decorrelated(known, self.units[seen], self.shared, 1)
+        members = self.folds[seen] == np.arange(_FOLDS)[:, None]
+        moments = np.array([known[rows].T @ weighted[rows] for rows in members])
         inverses = np.linalg.inv(moments.sum(axis=0) - moments + np.diag(self.penalties))
-        return self._replace(seen=seen, inverses=inverses)
+        return self._replace(seen=seen, weighted=weighted, inverses=inverses)
 
-    @property
-    def mean_leverage(self) -> float:
-        """The fits' degrees of freedom, per row."""
-        used = 1 - self.penalties * self.inverses.mean(axis=0).diagonal()
-        return float(used.sum() / len(self.seen))
+    def leverage(self, independent: float) -> float:
+        """Degrees of freedom per row. Those that tell units apart are per `independent` row."""
+        inverse, units = self.inverses.mean(axis=0), self.units[self.seen]
+        total, within = (1 - self.penalties * inverse.diagonal()).sum(), 0.0
+        if np.bincount(units).max() > 1:
+            centred = decorrelated(self.weighted, units, np.inf, 1)
+            within = (inverse * (centred.T @ centred)).sum() * (1 - 1 / _FOLDS)
+        return float((total - within) / independent + within / len(units))
 
     def predict(self, targets: np.ndarray) -> np.ndarray:
         """Every row's prediction from the other folds, for `(len(seen), k)` targets."""
         centre = targets.mean(axis=0)
-        fitted, known = np.empty((len(self.folds), targets.shape[1])), self.features[self.seen]
+        fitted = np.empty((len(self.folds), targets.shape[1]))
         for k, inverse in enumerate(self.inverses):
             used, held = self.folds[self.seen] != k, self.folds == k
             fitted[held] = self.features[held] @ (
-                inverse @ (known.T @ ((targets - centre) * used[:, None]))
+                inverse @ (self.weighted.T @ ((targets - centre) * used[:, None]))
             )
         return centre + fitted
 
     def pull_back(self, weights: np.ndarray) -> np.ndarray:
         """The weights on the targets that give `weights @ predict(targets)`."""
-        pulled, known = np.zeros(len(self.seen)), self.features[self.seen]
+        pulled = np.zeros(len(self.seen))
         for k, inverse in enumerate(self.inverses):
             mean = (weights * (self.folds == k)) @ self.features
-            pulled += (self.folds[self.seen] != k) * (known @ (inverse @ mean))
+            pulled += (self.folds[self.seen] != k) * (self.weighted @ (inverse @ mean))
         return pulled + (weights.sum() - pulled.sum()) / len(pulled)
 
 
-def _ridge_penalties(x: np.ndarray, block: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-    """Each feature's penalty and the noise variance, by MacKay's fixed-point updates."""
+def _tuned(
+    x: np.ndarray, block: np.ndarray, units: np.ndarray, shared: float, y: np.ndarray
+) -> tuple[float, float, np.ndarray, float]:
+    """The log evidence, `shared`, each feature's penalty and the noise, by MacKay's updates."""
     scale = y.std() or 1.0
-    y = (y - y.mean()) / scale
+    x, y = (decorrelated(values, units, shared, 0.5) for values in (x, (y - y.mean()) / scale))
     moments, projected, penalties, noise = x.T @ x, x.T @ y, np.where(block, 1.0, _FLAT), 1.0
     for _ in range(12):
         inverse = np.linalg.inv(moments + np.diag(penalties))
         slopes, used = inverse @ projected, 1 - penalties * inverse.diagonal()
         noise = max(((y - x @ slopes) ** 2).sum() / max(len(y) - used.sum(), 1), _LEAST_NOISE)
         ratios = noise * np.bincount(block, used) / (np.bincount(block, slopes**2) + 1e-30)
-        penalties = np.where(block, ratios.clip(1e-4, _MAX_PENALTY)[block], _FLAT)
-    return penalties, noise * scale**2
+        last, penalties = penalties, np.where(block, ratios.clip(1e-4, _MAX_PENALTY)[block], _FLAT)
+    volume = -np.linalg.slogdet(inverse * last)[1]
+    volume += np.log1p(np.bincount(units) * shared).sum() + len(y) * np.log(noise)
+    return -(volume + (y @ y - projected @ slopes) / noise) / 2, shared, penalties, noise * scale**2
 
 
 def cross_fitted_logits(
-    x: np.ndarray, block: np.ndarray, labels: np.ndarray, folds: np.ndarray
+    x: np.ndarray, block: np.ndarray, labels: np.ndarray, shares: np.ndarray, folds: np.ndarray
 ) -> np.ndarray:
-    """Each row's log odds of a true label, from the other folds."""
+    """Each row's log odds of a true label, from the other folds. Rows count by their `shares`."""
     penalties, slopes = np.where(block, 0.3, 1e-2), np.zeros(len(block))
     for _ in range(6):
-        slopes, inverse = logistic(x, labels, penalties, slopes, steps=2)
+        slopes, inverse = logistic(x, labels, shares, penalties, slopes, steps=2)
         used = np.bincount(block, 1 - penalties * inverse.diagonal())
         ratios = (used + 0.1) / (np.bincount(block, slopes**2) + 0.01)
         penalties = np.where(block, ratios.clip(1e-3, _MAX_PENALTY)[block], 1e-2)
     logits = np.empty(len(x))
     for k in np.unique(folds):
-        held = folds == k
-        logits[held] = x[held] @ logistic(x[~held], labels[~held], penalties, slopes, steps=3)[0]
+        rest = folds != k
+        fit = logistic(x[rest], labels[rest], shares[rest], penalties, slopes, steps=3)[0]
+        logits[~rest] = x[~rest] @ fit
     return logits
 
 
 def logistic(
     x: np.ndarray,
     labels: np.ndarray,
+    shares: np.ndarray,
     penalties: np.ndarray,
     slopes: np.ndarray,
     *,
@@ -121,13 +147,13 @@ def logistic(
 
     def loss(slopes: np.ndarray) -> float:
         logits = offset + x @ slopes
-        return (np.logaddexp(0, logits) - labels * logits).sum() + penalties @ slopes**2 / 2
+        return shares @ (np.logaddexp(0, logits) - labels * logits) + penalties @ slopes**2 / 2
 
     for _ in range(steps):
         chance = scipy.special.expit(offset + x @ slopes)
-        scaled = x * np.sqrt(chance * (1 - chance))[:, None]
+        scaled = x * np.sqrt(shares * chance * (1 - chance))[:, None]
         inverse = np.linalg.inv(scaled.T @ scaled + np.diag(penalties))
-        gradient = x.T @ (labels - chance) - penalties * slopes
+        gradient = x.T @ (shares * (labels - chance)) - penalties * slopes
         step, before = inverse @ gradient, loss(slopes)
         if gradient @ step < 1e-4:
             break

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from bayeskme.causal.iv.bases import Table, Trend
+from bayeskme.causal.bases import Table, Trend
 from bayeskme.interop.plots import axes
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.randomness import subset
@@ -32,8 +32,14 @@ class Overlap(NamedTuple):
     scores: tuple[np.ndarray, np.ndarray]
 
     @staticmethod
-    def of(table: Table, target: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> "Overlap":
-        """`target` marks the target rows of `table`."""
+    def of(
+        table: Table,
+        target: np.ndarray,
+        logits: np.ndarray,
+        weights: np.ndarray,
+        shares: np.ndarray,
+    ) -> "Overlap":
+        """`target` marks the target rows of `table`; `shares` is how much each mark counts."""
         # One stray observed row does not cover a region.
         ordered = np.sort(np.append(logits[~target], -np.inf))
         edge = ordered[-1 - min(len(ordered) // 500, 2)]
@@ -42,8 +48,8 @@ class Overlap(NamedTuple):
         far = _far_share(points[~target], points[beyond])
         share = float(beyond.sum() / max(target.sum(), 1))
         # In a small sample, a few rows come out on top by chance.
-        ranks = np.arange(beyond.sum())
-        by_chance = np.log((target.sum() - ranks) / (len(target) - ranks)).sum() > np.log(1e-3)
+        ranks = np.arange(round(shares @ beyond))
+        by_chance = np.log((shares @ target - ranks) / (shares.sum() - ranks)).sum() > np.log(1e-3)
         chance = bool(by_chance and (~target).any())
         scores = logits[~target], logits[target]
         return Overlap(float(1 / (weights @ weights)), share, far * share, chance, scores)

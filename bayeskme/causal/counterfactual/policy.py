@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import scipy
 
+from bayeskme.causal.bases import Table
 from bayeskme.causal.counterfactual.adjustment import Adjustment, capped
 from bayeskme.causal.counterfactual.dictionary import Dictionary
 from bayeskme.causal.counterfactual.nuisance import Regression, cross_fitted_logits, deal_folds
 from bayeskme.causal.counterfactual.overlap import Overlap
 from bayeskme.causal.counterfactual.treatment import read_propensity
 from bayeskme.causal.estimate import Estimate
-from bayeskme.causal.iv.bases import Table
-from bayeskme.discrepancy.design import read_units
+from bayeskme.causal.units import independent_shares, read_several_units
 from bayeskme.embeddings.density_ratio import require_concrete
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes
@@ -96,9 +96,7 @@ def policy_value(
     for name, rows in zip(("contexts", "actions", "target_actions"), (x, *chosen), strict=True):
         same_length(name, len(rows), n)
     checks.enough_rows(n, "rewards", _LEAST_ROWS, "a policy's value")
-    units = read_units(groups, n)
-    if not units.any():
-        raise ValueError("`groups` names a single unit, but an interval needs at least 2.")
+    units = read_several_units(groups, n)
     both, action_schema = _with_choices(np.concatenate(chosen), action_schema)
     discrete, matched = action_schema.categorical.all(), (both[:n] == both[n:]).all(axis=1)
     if propensity is not None and not discrete:
@@ -109,9 +107,10 @@ def policy_value(
     logged, wanted = np.arange(n), np.arange(2 * n) >= n
     folds = np.tile(deal_folds(units, matched, key), 2)
     features, block, *_ = Dictionary.of(table, logged, y, crossed=action_schema.width)
-    regression = Regression.fit(features, block, logged, folds, y)
+    regression = Regression.fit(features, block, logged, folds, np.tile(units, 2), y)
     if discrete:
-        logits = cross_fitted_logits(features[n:], block, ~matched, folds[n:])
+        shares = independent_shares(matched, units)
+        logits = cross_fitted_logits(features[n:], block, ~matched, shares, folds[n:])
         chances = scipy.special.expit(-logits.clip(-30, 30))
         if propensity is not None:
             chances = read_propensity(propensity, n, certain=True)
@@ -121,10 +120,11 @@ def policy_value(
         # No density ratio exists for a deterministic policy; these weights balance the features.
         relaxed = regression._replace(penalties=regression.penalties / _RELAXATION).on(logged)
         ratio = relaxed.pull_back(wanted / n)
-        logits = cross_fitted_logits(features, block, wanted, folds)
+        shares = np.ones(2 * n)
+        logits = cross_fitted_logits(features, block, wanted, shares, folds)
         compared, uncovered = table, wanted
-    adjustment = Adjustment.doubly_robust(regression, wanted / n, ratio, np.tile(units, 2))
-    overlap = Overlap.of(compared, uncovered, logits, adjustment.weights)
+    adjustment = Adjustment.doubly_robust(regression, wanted / n, ratio)
+    overlap = Overlap.of(compared, uncovered, logits, adjustment.weights, shares)
     variance = (adjustment.influence(y[:, None]) ** 2).sum() + adjustment.bias_variance
     value = float(y.mean() + adjustment.weights @ (y - y.mean()))
     return PolicyValue(

@@ -5,6 +5,7 @@ import scipy
 
 from bayeskme.causal.counterfactual.dictionary import bumps
 from bayeskme.causal.counterfactual.nuisance import Regression, logistic
+from bayeskme.causal.units import independent_shares
 from bayeskme.discrepancy.features import Features, flipped_norms, rounding_error
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.discrepancy.result import TestResult, conclude
@@ -19,7 +20,6 @@ def effect_test(
     treated: np.ndarray,
     logits: np.ndarray,
     regression: Regression,
-    units: np.ndarray,
     count: int,
     key: Key,
     known: bool,
@@ -30,26 +30,31 @@ def effect_test(
     level survives poor overlap, and the bias is still a product of the two fits' errors. That
     bias is absent if the propensity is `known`.
     """
-    pooled = regression.on(np.arange(len(treated)))
+    pooled, units = regression.on(np.arange(len(treated))), regression.units
+    shares = independent_shares(treated, units)
     predicted = pooled.predict(outcome.rows)[:, 0]
     # An outcome's features vary quickly with the covariates, but slowly with its prediction.
-    design = _smooth_in(predicted, logits)
+    design = _smooth_in(predicted, logits, shares.sum())
     penalties = np.full(design.shape[1], _RIDGE)
-    slopes, inverse = logistic(design, treated, penalties, 0 * penalties, steps=25, offset=logits)
+    slopes, inverse = logistic(
+        design, treated, shares, penalties, 0 * penalties, steps=25, offset=logits
+    )
     chance = scipy.special.expit(logits + design @ slopes)
     variance = chance * (1 - chance)
     features = _outcome_features(outcome)
-    residuals = features.values - design @ (inverse @ ((design.T * variance) @ features.values))
-    surprise = Features((treated - chance)[:, None], np.ones((1, 1)), ["treatment"])
+    residuals = features.values - design @ (
+        inverse @ ((design.T * shares * variance) @ features.values)
+    )
+    surprise = Features((shares * (treated - chance))[:, None], np.ones((1, 1)), ["treatment"])
     features = features._replace(values=residuals)
     statistics, flips = flipped_norms(surprise, features, units, count, key)
     # The fit shrinks each term by its leverage, which flips would take for a smaller variance.
     leverage = variance * np.einsum("ij,ij->i", design @ inverse, design)
-    spread = features.members @ (residuals.T**2 * variance) + 1e-300
+    spread = features.members @ (residuals.T**2 * shares * variance) + 1e-300
     statistics[:, 1:] *= (spread.sum(axis=1) / (spread @ (1 - leverage)))[:, None]
     if not known:
         # Two fits to the same rows make the terms covary, and err alike. Each costs a leverage.
-        statistics[:, 1:] *= (1 + pooled.mean_leverage) ** 2
+        statistics[:, 1:] *= (1 + pooled.leverage(shares.sum())) ** 2
     return conclude(
         statistics,
         rounding_error(statistics, features),
@@ -61,8 +66,8 @@ def effect_test(
     )
 
 
-def _smooth_in(predicted: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    count = int(np.clip(len(logits) ** 0.4, 3, 30))
+def _smooth_in(predicted: np.ndarray, logits: np.ndarray, rows: float) -> np.ndarray:
+    count = int(np.clip(rows**0.4, 3, 30))
     trend = (predicted - predicted.mean()) / (predicted.std() or 1)
     columns = [np.ones(len(logits)), trend, logits - logits.mean()]
     return np.column_stack([*columns, bumps(trend, count), bumps(logits, count // 2)])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from bayeskme.causal.bases import Table
 from bayeskme.causal.counterfactual.adjustment import Adjustment, capped
 from bayeskme.causal.counterfactual.dictionary import Dictionary
 from bayeskme.causal.counterfactual.distribution import Shift
@@ -13,7 +14,7 @@ from bayeskme.causal.counterfactual.nuisance import Regression, cross_fitted_log
 from bayeskme.causal.counterfactual.overlap import Overlap
 from bayeskme.causal.counterfactual.result import Counterfactual
 from bayeskme.causal.counterfactual.significance import effect_test
-from bayeskme.causal.iv.bases import Table
+from bayeskme.causal.units import independent_shares
 from bayeskme.discrepancy.design import read_units
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.embeddings.density_ratio import require_concrete
@@ -73,29 +74,28 @@ def counterfactual(
     controls, target, folds = np.flatnonzero(~arm), arm / arm.sum(), deal_folds(units, arm, key)
     dictionary = Dictionary.of(table, controls, y)
     features, block = dictionary.values, dictionary.block
-    regression = Regression.fit(features, block, controls, folds, y[controls])
+    regression = Regression.fit(features, block, controls, folds, units, y[controls])
+    shares = independent_shares(arm, units)
     logits = (
-        cross_fitted_logits(features, block, arm, folds)
+        cross_fitted_logits(features, block, arm, shares, folds)
         if known is None
         else scipy.special.logit(known)
     ).clip(-30, 30)
     odds = np.exp(logits[controls])
     if method == "doubly_robust":
         ratio = capped(odds / arm.sum(), arm.sum())
-        adjustment = Adjustment.doubly_robust(regression, target, ratio, units)
+        adjustment = Adjustment.doubly_robust(regression, target, ratio)
     else:
         weights = odds / odds.sum() if method == "weighted" else _plain_weights(dictionary, arm)
-        adjustment = Adjustment(regression, target, weights, units)
-    overlap = Overlap.of(table, arm, logits, adjustment.weights)
+        adjustment = Adjustment(regression, target, weights)
+    overlap = Overlap.of(table, arm, logits, adjustment.weights, shares)
     variable = Variable(y[:, None], schema, kernel)
     return Counterfactual(
         Embedding(outcome_kernel, y[controls, None], adjustment.weights, schema),
         overlap,
         method,
         Shift(y, adjustment, overlap.unsupported),
-        partial(
-            effect_test, variable, arm, logits, regression, units, count, key, known is not None
-        ),
+        partial(effect_test, variable, arm, logits, regression, count, key, known is not None),
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import Table
+from bayeskme.causal.bases import Table
 from bayeskme.causal.iv.curve import Component
 from bayeskme.causal.iv.first_stage import Moments, Shocks, summed_covariance
 from bayeskme.causal.iv.priors import Belief, candidate_priors
@@ -61,11 +61,11 @@ def average_priors(
     vectors = errors.shocks.removed_from(errors.moments.directions)
     priors, observed = candidate_priors(kernel, treatment, y, vectors), vectors.T @ y
     working = np.diag(1 / errors.moments.weights)
-    for _ in range(3):
+    for step in (3, 3, 1):  # the first rounds only find the noise, and a few priors do for that
         if penalty is not None:  # the first moment has weight 1, so its variance is the noise's
             priors = [(priors[0][0], working[0, 0] / penalty, 0.0)]
         whitener = np.linalg.inv(np.linalg.cholesky(working))
-        beliefs = [Belief.of(*prior, observed, whitener) for prior in priors]
+        beliefs = [Belief.of(*prior, observed, whitener) for prior in priors[::step]]
         best = max(beliefs, key=lambda belief: belief.log_weight)
         working, robust = errors.covariances(y - best.space(treatment.rows) @ best.mean)
     if reweigh:
@@ -95,9 +95,7 @@ def _components(beliefs: list[Belief], moment_covariance: np.ndarray) -> list[Co
         )
         mean = np.average([b.mean for b in group], 0, shares)
         spreads = [
-            _BLOW_UP * b.bias @ b.bias.T
-            + b.gain @ moment_covariance @ b.gain.T
-            + np.outer(*[b.mean - mean] * 2)
+            b.covariance(moment_covariance, _BLOW_UP) + np.outer(*[b.mean - mean] * 2)
             for b in group
         ]
         amplitude = _BLOW_UP * float(np.average([b.amplitude for b in group], 0, shares))

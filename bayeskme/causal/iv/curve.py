@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
+from bayeskme.causal.bases import Table
 from bayeskme.causal.estimate import Estimate
-from bayeskme.causal.iv.bases import Table
 from bayeskme.causal.iv.priors import Space
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import Array, is_traced
@@ -56,6 +56,7 @@ class StructuralCurve(GaussianProcess):
 
     @property
     def weak(self) -> bool:
+        """Whether `strength` is under 10."""
         return self.strength < _WEAK
 
     @property
@@ -71,7 +72,10 @@ class StructuralCurve(GaussianProcess):
         return self._difference("contrast", first, second, 1.0)
 
     def average_derivative(self, column: Hashable | None = None) -> Estimate:
-        """The curve's slope along one column of the treatment, averaged over the data."""
+        """The curve's slope along one column of the treatment, averaged over the data.
+
+        `column` is its name or position, and is needed only if there are several.
+        """
         names = self.schema.names
         if column not in names and (column is not None or len(names) > 1):
             raise ValueError(f"`column` must name one of the treatment's columns, {list(names)}.")
@@ -146,7 +150,12 @@ class StructuralCurve(GaussianProcess):
     ) -> Estimate:
         rows = np.concatenate([first, second])
         weights = np.repeat([1 / len(first), -1 / len(second)], [len(first), len(second)]) / divisor
-        variance = max(weights @ self.covariance_at(rows) @ weights, 0)
-        return Estimate(
-            name, float(weights @ self.mean_at(rows)), float(np.sqrt(variance)), self.degrees
-        )
+        parts, mean = self._parts(rows)
+        variance = 0.0
+        for c, f in parts:
+            summed = weights @ f
+            unseen = c.amplitude * c.space.unseen_variance(rows, weights)
+            between = (summed @ c.mean - weights @ mean) ** 2
+            variance += c.weight * (summed @ c.covariance @ summed + unseen + between)
+        error = self.scale * max(variance, 0) ** 0.5
+        return Estimate(name, float(self.scale * weights @ mean), float(error), self.degrees)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import Table, Trend, directions, features
+from bayeskme.causal.bases import Table, Trend, directions, features
+from bayeskme.causal.units import summing
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
@@ -102,7 +103,7 @@ def summed_covariance(terms: np.ndarray, units: np.ndarray | None) -> np.ndarray
     """The covariance of the rows' sum, robust to unequal variances and to clusters."""
     if units is None:
         return terms.T @ terms
-    sums = np.column_stack([np.bincount(units, column) for column in terms.T])
+    sums = summing(units) @ terms
     return sums.T @ sums * len(sums) / (len(sums) - 1)
 
 

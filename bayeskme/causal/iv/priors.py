@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import KernelBasis, Table, Trend
+from bayeskme.causal.bases import KernelBasis, Table, Trend
+from bayeskme.causal.iv.breaks import Breaks, weigh_breaks
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.dot import Linear
@@ -32,6 +33,8 @@ class Space(NamedTuple):
     basis: KernelBasis | None
     design: np.ndarray  # the moments of each function
     fixed: np.ndarray  # the leading functions' prior sds; the others share an amplitude
+    breaks: Breaks | None = None  # their functions come last
+    break_design: np.ndarray | None = None
 
     @staticmethod
     def of(
@@ -54,7 +57,7 @@ class Space(NamedTuple):
         return Space(trend, basis, np.hstack([design, curved]), fixed)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        parts = [part(rows) for part in (self.trend, self.basis) if part is not None]
+        parts = [part(rows) for part in (self.trend, self.basis, self.breaks) if part is not None]
         return np.hstack([np.ones((len(rows), 1)), *parts])
 
     def unseen(self, rows: np.ndarray, joint: bool) -> np.ndarray | float:
@@ -65,6 +68,13 @@ class Space(NamedTuple):
         return (
             gram.dense() - values @ values.T if joint else gram.diagonal() - (values**2).sum(axis=1)
         )
+
+    def unseen_variance(self, rows: np.ndarray, weights: np.ndarray) -> float:
+        """The same for a weighted sum over the rows, in linear memory."""
+        if self.basis is None or not self.basis.kernel.stationary:
+            return 0.0
+        seen = self.basis.moments(rows, weights[:, None])
+        return float(Gram(self.basis.kernel, rows).quadratic(weights) - (seen**2).sum())
 
     def scales(self, amplitude: float) -> np.ndarray:
         return np.append(
@@ -81,6 +91,8 @@ class Belief(NamedTuple):
     mean: np.ndarray
     gain: np.ndarray
     bias: np.ndarray  # a root of the covariance that the prior leaves, however clean the moments
+    break_means: np.ndarray = np.empty(0)
+    break_squares: np.ndarray = np.empty(0)
 
     @staticmethod
     def of(
@@ -102,7 +114,28 @@ class Belief(NamedTuple):
         remaining = [1 / (1 + np.pad(values, (0, size - rank)) ** 2) for size in space.design.shape]
         evidence = (np.log(remaining[0]).sum() - remaining[0] @ rotated**2) / 2
         bias = scales[:, None] * right.T * remaining[1]
-        return Belief(space, amplitude, log_prior + evidence, gain @ observed, gain, bias)
+        belief = Belief(space, amplitude, log_prior + evidence, gain @ observed, gain, bias)
+        if space.break_design is None:
+            return belief
+        root = np.sqrt(remaining[0])
+        design = root[:, None] * left.T @ whitener @ space.break_design
+        gained, means, squares = weigh_breaks(design, root * rotated)
+        return belief._replace(
+            log_weight=belief.log_weight + gained,
+            mean=np.append(gain @ (observed - space.break_design @ means), means),
+            break_means=means,
+            break_squares=squares,
+        )
+
+    def covariance(self, moment_covariance: np.ndarray, blow_up: float) -> np.ndarray:
+        """Of the coefficients: the sandwich, the widened bias, and any doubt about a break."""
+        smooth = blow_up * self.bias @ self.bias.T + self.gain @ moment_covariance @ self.gain.T
+        if self.space.break_design is None:
+            return smooth
+        lift = np.vstack([-self.gain @ self.space.break_design, np.eye(len(self.break_means))])
+        total = lift * self.break_squares @ lift.T - np.outer(*[lift @ self.break_means] * 2)
+        total[: len(smooth), : len(smooth)] += smooth
+        return total
 
 
 def candidate_priors(
@@ -118,11 +151,17 @@ def candidate_priors(
         # A confounded fit may suggest how the columns compare; only the moments can endorse it.
         problem = Problem.of(*treatment, outcome[:, None]).thinned(300)
         shapes.append(maximize_evidence(problem, Gaussian())[0])
+    breaks = Breaks.of(treatment)
+    break_design = None if breaks is None else vectors.T @ breaks(treatment.rows)
+
+    def space_of(kernel: Kernel | None) -> Space:
+        space = Space.of(kernel, treatment, vectors, with_trend=True)
+        return space._replace(breaks=breaks, break_design=break_design)
+
     curved: list[tuple[Space, float, float]] = []
     for shape in shapes:
         for family, scale, size in _FAMILIES:
-            candidate = kernel_with(scale * shape, treatment.schema, family)
-            space = Space.of(candidate, treatment, vectors, with_trend=True)
+            space = space_of(kernel_with(scale * shape, treatment.schema, family))
             shares = 0.8 * _PLAUSIBILITY / (len(shapes) * len(_FAMILIES) * _PLAUSIBILITY.sum())
             curved += zip([space] * len(shares), size * _AMPLITUDES, np.log(shares), strict=True)
-    return [(Space.of(None, treatment, vectors, with_trend=True), 0.0, np.log(0.2)), *curved]
+    return [(space_of(None), 0.0, np.log(0.2)), *curved]

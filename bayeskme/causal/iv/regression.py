@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from bayeskme.causal.bases import Table, control_span
 from bayeskme.causal.iv import first_stage
 from bayeskme.causal.iv.averaging import MomentErrors, average_priors
-from bayeskme.causal.iv.bases import Table, control_span
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.first_stage import Shocks
 from bayeskme.causal.iv.two_stage import two_stage
-from bayeskme.discrepancy.design import read_units
+from bayeskme.causal.units import read_several_units
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
@@ -66,10 +66,8 @@ def iv_regression(
             raise ValueError(
                 "`regularization` is relative to a kernel: pass `kernel_treatment` too."
             )
-    units = None if groups is None else read_units(groups, n)
+    units = None if groups is None else read_several_units(groups, n)
     degrees = n - 1 if units is None else int(units.max())
-    if degrees < 1:
-        raise ValueError("`groups` names a single cluster, but errors need at least 2.")
     if method == "two_stage" and kernel_x is not None:
         kernel_x.bind(x.schema)  # this method has no indicator columns for the treatment
     span = control_span(w, n, flexible=not isinstance(kernel_x, Linear))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bayeskme.causal.iv.bases import KernelBasis, Table, features
+from bayeskme.causal.bases import KernelBasis, Table, features
 from bayeskme.causal.iv.curve import Component
 from bayeskme.causal.iv.priors import Space
 from bayeskme.kernels.base import Kernel

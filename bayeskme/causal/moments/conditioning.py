@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
-from bayeskme.causal.iv.bases import Table, Trend, directions
-from bayeskme.discrepancy.design import read_units
+from bayeskme.causal.bases import Table, Trend, directions
+from bayeskme.causal.units import read_several_units, summing
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
@@ -33,10 +32,7 @@ class Conditioning(NamedTuple):
         checks.enough_rows(len(table.rows), "x", 3, "an error bar")
         if not np.ptp(table.rows, axis=0).any():
             raise ValueError("`x` is constant. Give instruments or regressors that vary.")
-        units = read_units(groups, len(table.rows))
-        if units.max() == 0:
-            raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
-        return Conditioning(table, kernel, units)
+        return Conditioning(table, kernel, read_several_units(groups, len(table.rows)))
 
     @property
     def num_units(self) -> int:
@@ -70,12 +66,6 @@ class Conditioning(NamedTuple):
     def slots(self, most: int) -> np.ndarray:
         """Each row's unit or, if there are more than `most`, a random batch of units."""
         return generator(0).permutation(self.num_units)[self.units] % most
-
-
-def summing(labels: np.ndarray, weights: np.ndarray | None = None) -> Any:
-    """The sparse matrix that takes a weighted sum over the rows with each label."""
-    entries = np.ones(len(labels)) if weights is None else weights
-    return scipy.sparse.csr_array((entries, (labels, np.arange(len(labels)))))
 
 
 def moments(features: np.ndarray, values: np.ndarray) -> np.ndarray:

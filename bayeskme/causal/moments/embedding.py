@@ -5,7 +5,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from bayeskme.causal.moments.conditioning import Conditioning, summing
+from bayeskme.causal.moments.conditioning import Conditioning
+from bayeskme.causal.units import summing
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel

@@ -1,9 +1,11 @@
 """The front door to estimation from a conditional moment restriction."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from bayeskme.causal.moments.conditioning import Conditioning
+from bayeskme.causal.moments.controls import find_controls, instrument_features
 from bayeskme.causal.moments.model import Model
 from bayeskme.causal.moments.result import MomentFit
 from bayeskme.causal.moments.search import minimize
@@ -32,7 +34,9 @@ def fit_moments(
         initial: Where to start: a number, an array, or any pytree of them.
         data: A frame, which arrives as a dict of columns; or an array, or a dict or tuple of them.
         x: The conditioning variables: the instruments and every exogenous regressor.
-        kernel: The kernel on x. None chooses one that is free of units.
+        kernel: The kernel on x. None chooses one that is free of units. Columns of x that have a
+            coefficient of their own in the residual are then controls, and curves in them count
+            as instruments only for parameters that the other columns leave open.
         errors: "robust" allows each row its own variance; "plain" assumes one for all.
         groups: A label per row for the independent units, or the length of consecutive blocks.
             The errors are then clustered.
@@ -51,5 +55,9 @@ def fit_moments(
         )
     chosen = given.kernel()
     flat, local = minimize(model, given.features(chosen, size))
+    controls = find_controls(local, given.table)
+    if kernel is None and controls.any():
+        features = instrument_features(local.features, given, controls)
+        flat, local = minimize(replace(model, template=model.unflatten(flat)), features)
     kind = errors if groups is None else "clustered"
     return MomentFit(chosen, kind, flat, model, given, local, Strength.of(local, given))

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.moments.conditioning import moments, summing
+from bayeskme.causal.moments.conditioning import moments
 from bayeskme.causal.moments.model import Model
+from bayeskme.causal.units import summing
 
 _RESOLVED = 1e-11  # singular values, relative to the largest
 

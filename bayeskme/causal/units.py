@@ -1,0 +1,44 @@
+"""Rows that come in independent units, numbered from 0: clusters, or the rows themselves."""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from bayeskme.discrepancy.design import read_units
+
+
+def read_several_units(groups: Any, rows: int) -> np.ndarray:
+    """Each row's unit. An error bar needs at least two."""
+    units = read_units(groups, rows)
+    if groups is not None and not units.any():
+        raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
+    return units
+
+
+def summing(labels: np.ndarray, weights: np.ndarray | None = None) -> Any:
+    """The sparse matrix that takes a weighted sum over the rows with each label."""
+    entries = np.ones(len(labels)) if weights is None else weights
+    return scipy.sparse.csc_array((entries, labels, np.arange(len(labels) + 1)))
+
+
+def decorrelated(values: np.ndarray, units: np.ndarray, shared: float, power: float) -> np.ndarray:
+    """Σ^(-power) values, where Σ is the identity plus `shared` for each pair of rows in a unit."""
+    if not shared:
+        return values
+    sizes = np.bincount(units)[units]
+    removed = (1 - (1 + sizes * shared) ** -power) / sizes
+    return values - (summing(units, removed) @ values)[units]
+
+
+def independent_shares(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """How much each row's yes-or-no label counts: 1, down to 1 / size if its unit shares it."""
+    sizes, centred = np.bincount(units), labels - labels.mean()
+    if sizes.max() == 1 or not centred.any():
+        return np.ones(len(units))
+    products = np.bincount(units, centred) ** 2 - np.bincount(units, centred**2)
+    possible = (sizes - 1) @ np.bincount(units, centred**2)
+    correlation = np.clip(products.sum() / possible, 0, 1)
+    # Kish's design effect has no power. But wherever labels differ within units, each row still
+    # tells how its own covariates act, and discounting it would leave those unadjusted.
+    return 1 / (1 + (sizes[units] - 1) * correlation**4)
