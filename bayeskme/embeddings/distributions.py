@@ -19,7 +19,8 @@ def embed_distribution(
     """Embed a NumPyro distribution, whose batch and event axes become the columns.
 
     Gaussians and their mixtures are exact under Gaussian, linear and polynomial (degree up to 3)
-    kernels, and scalars with a finite support under any kernel. The rest use `num_points` points.
+    kernels, and scalars with a finite support under any kernel. The rest use `num_points` points,
+    drawn with `key`. `kernel=None` chooses one that is free of the columns' units.
     """
     if not is_distribution(distribution):
         raise TypeError(f"`distribution` must be a NumPyro distribution, not {distribution!r}.")

@@ -23,8 +23,9 @@ from bayeskme.numerics.rowwise import apply_to_rows
 class Embedding(eqx.Module):
     """The function z ↦ Σ_i weights[..., i] k(points[i], z). Make one with `embed`.
 
-    Weights are signed and never normalised; their leading axes are draws or queries. If there are
-    `covariances`, the first `len(covariances)` points are the means of Gaussians, embedded exactly.
+    Embeddings under one `kernel` add, subtract and scale with `+`, `-`, `*` and `/`. The `weights`
+    are signed and never normalised; their leading axes are draws or queries. If there are
+    `covariances`, the first `len(covariances)` `points` are means of Gaussians, embedded exactly.
     """
 
     kernel: Kernel
@@ -196,7 +197,10 @@ class Embedding(eqx.Module):
 
 
 def embed(x: Any, *, kernel: Kernel | None = None, weights: Any = None) -> Embedding:
-    """Embed a sample: the mean of k(x_i, ·), or its sum under signed (..., n) `weights`."""
+    """Embed a sample: the mean of k(x_i, ·), or its sum under signed (..., n) `weights`.
+
+    `kernel=None` chooses one that is free of the columns' units.
+    """
     points, schema = read(x, "x")
     kernel = choose_kernel(kernel, [points], schema)
     return Embedding(kernel, points, read_weights(weights, len(points)), schema)
@@ -208,9 +212,10 @@ def error_bound(x: Any, *, kernel: Kernel | None = None, prob: float = 0.95) -> 
     It is (2 + √(2 log(1 / (1 - prob)))) √(sup k / n), for independent rows and a kernel that was
     not chosen from them.
     """
-    embedding = embed(x, kernel=kernel)
-    bounds = embedding.kernel.bounds
+    points, schema = read(x, "x")
+    # Every default kernel has values in [0, 1].
+    bounds = (0, 1) if kernel is None else choose_kernel(kernel, [points], schema).bounds
     if bounds is None:
         raise ValueError(f"`kernel` must have a known maximum for this bound; {kernel} has none.")
     deviation = 2 + math.sqrt(-2 * math.log(1 - checks.probability(prob)))
-    return deviation * (bounds[1] / len(embedding.points)) ** 0.5
+    return deviation * (bounds[1] / len(points)) ** 0.5

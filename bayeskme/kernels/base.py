@@ -17,7 +17,8 @@ from bayeskme.numerics.precision import Array, is_traced, namespace
 class Kernel(eqx.Module):
     """A positive-definite kernel. Its hyperparameters are array leaves, so JAX can trace them.
 
-    A subclass defines `evaluate` for one pair of rows, in `jax.numpy`.
+    Kernels combine as `a + b`, `a * b` and `2.0 * a`. A subclass defines `evaluate` for one pair
+    of rows, in `jax.numpy`.
     """
 
     __array_ufunc__: ClassVar[None] = None  # so that `np.float64(2) * kernel` reaches __rmul__
@@ -163,7 +164,7 @@ class _Pair(Kernel):
 
 
 class Sum(_Pair):
-    """`left + right`."""
+    """The sum of two kernels: `left + right`."""
 
     def pairwise(self, x: Array, y: Array) -> Array:
         return self.left.pairwise(x, y) + self.right.pairwise(x, y)
@@ -187,7 +188,7 @@ class Sum(_Pair):
 
 
 class Product(_Pair):
-    """`left * right`."""
+    """The product of two kernels: `left * right`."""
 
     def pairwise(self, x: Array, y: Array) -> Array:
         return self.left.pairwise(x, y) * self.right.pairwise(x, y)
@@ -232,7 +233,7 @@ class _Wrapper(Kernel):
 
 
 class Scaled(_Wrapper):
-    """`amplitude * kernel`."""
+    """A kernel times a positive number: `amplitude * kernel`."""
 
     amplitude: Array
 
@@ -264,7 +265,7 @@ class Scaled(_Wrapper):
 
 
 class OnColumns(_Wrapper):
-    """`kernel.on(*columns)`."""
+    """A kernel that reads some columns only: `kernel.on(*columns)`."""
 
     columns: tuple[Hashable, ...] = eqx.field(static=True)
     positions: tuple[int, ...] = eqx.field(static=True, default=())

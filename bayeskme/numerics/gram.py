@@ -13,7 +13,7 @@ from bayeskme.numerics.precision import (
     namespace,
     to_host,
 )
-from bayeskme.numerics.tiles import Loops, Tile, Tiling, TracedTiling, bucket, tile_rows
+from bayeskme.numerics.tiles import TILE, Loops, Tile, Tiling, TracedTiling, bucket
 
 MAX_ENTRIES = 400_000_000  # of a dense matrix: 3.2 GB
 
@@ -91,7 +91,7 @@ class Gram:
 
     def moments(self, weights: Array, origin: Array) -> tuple[Array, Array]:
         """The sums of K[i, :] - origin[i] and of its square, under non-negative weights."""
-        tiling = self._tiling((self.x, origin), (self.y, weights**0.5), tile_rows() // 2)
+        tiling = self._tiling((self.x, origin), (self.y, weights**0.5), TILE // 2)
         return tiling.fold_rows(_add_moments, lambda rows: (np.zeros(rows), np.zeros(rows)))
 
     def map_row_blocks(self, reduce: Callable[[Array], Array], entries: int = 2**23) -> Array:
@@ -103,10 +103,10 @@ class Gram:
         ]
         return namespace(parts).concatenate(parts)
 
-    def _tiling(self, left: Tile, right: Tile, tile: int | None = None) -> Loops:
-        tile = tile or tile_rows()
+    def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Loops:
         if not is_traced(self.kernel, left, right):
-            return Tiling(self.kernel, left, right, numpy_safe=self.kernel.numpy_safe, tile=tile)
+            safe = self.kernel.numpy_safe
+            return Tiling(self.kernel, left, right, numpy_safe=safe, tile=tile, grow=True)
         if self.kernel.stationary and not is_traced(self.x):
             # Centre concrete points before the caller's float32 can round them.
             left, right = ((side[0] - self.x[0], *side[1:]) for side in (left, right))

@@ -161,7 +161,7 @@ def read_weights(weights: Any, rows: int, name: str = "weights") -> Array:
     """Read signed weights of shape `(..., rows)`; None is 1/n each."""
     if weights is None:
         return np.full(rows, 1 / rows)
-    array = as_float(weights)
+    array = read_vector(weights, name) if np.ndim(weights) == 1 else as_float(weights)
     if array.shape[-1:] != (rows,):
         raise ValueError(
             f"`{name}` has shape {array.shape}; its last axis must be the {rows} rows."
@@ -209,6 +209,10 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
     if isinstance(table, nw.Series):
         label = 0 if table.name in (None, "") else table.name
         return *_stack({label: _read_series(table, name)}, False, keep_float32), (len(table),)
+    if isinstance(table, nw.DataFrame) and _only_numbers(table):
+        names = tuple(table.columns)
+        schema = Schema(names, (None,) * len(names), named=True)
+        return _float_copy(table.to_numpy(), keep_float32), schema, table.shape
     if isinstance(table, nw.DataFrame):
         columns = {series.name: _read_series(series, name) for series in table.iter_columns()}
         return *_stack(columns, True, keep_float32), table.shape
@@ -221,10 +225,21 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
     if is_traced(matrix):
         return matrix, Schema.numeric(matrix.shape[1]), array.shape
     if matrix.dtype.kind in "biuf":
-        dtype = np.float32 if keep_float32 and matrix.dtype == np.float32 else np.float64
-        return np.array(matrix, dtype, order="C"), Schema.numeric(matrix.shape[1]), array.shape
+        return _float_copy(matrix, keep_float32), Schema.numeric(matrix.shape[1]), array.shape
     by_position = {j: _read_column(column, name) for j, column in enumerate(matrix.T)}
     return *_stack(by_position, False, keep_float32), array.shape
+
+
+def _only_numbers(frame: nw.DataFrame) -> bool:
+    """Whether the frame converts in one piece, which is far quicker than column by column."""
+    if not frame.implementation.is_pandas():
+        return all(t.is_float() or t.is_integer() for t in frame.schema.values())
+    return all(isinstance(t, np.dtype) and t.kind in "iuf" for t in set(frame.to_native().dtypes))
+
+
+def _float_copy(matrix: np.ndarray, keep_float32: bool) -> np.ndarray:
+    single = keep_float32 and matrix.dtype == np.float32
+    return np.array(matrix, np.float32 if single else np.float64, order="C")
 
 
 def _read_mapping(data: Mapping, name: str, keep_float32: bool) -> tuple[Array, Schema, tuple]:

@@ -4,17 +4,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.numerics.precision import Array, constant, namespace, safe_divide
+from bayeskme.numerics.precision import Array, constant, is_traced, namespace, safe_divide
+
+_SORTED = 1024  # longer rows are partitioned instead
+_CACHED = 2**17  # entries in a block of columns, so that its temporaries stay in the cache
 
 
 def positive_median(values: Array, floor: Array = 0.0) -> Array:
     """The median along the last axis of the values above `floor`; 0 if there are none."""
-    xp = namespace(values, floor)
-    size = values.shape[-1]
-    skipped = (values <= floor).sum(axis=-1, keepdims=True)
-    middle = xp.concatenate([skipped + size - 1, skipped + size], axis=-1) // 2
-    pair = xp.take_along_axis(xp.sort(values, axis=-1), xp.minimum(middle, size - 1), axis=-1)
-    return xp.where(skipped[..., 0] < size, pair.mean(axis=-1), 0)
+    skipped = (values <= floor).sum(axis=-1)
+    median = _median_above(values, skipped)
+    return namespace(median).where(skipped < values.shape[-1], median, 0)
+
+
+def _median_above(values: Array, skipped: Array) -> Array:
+    """The median along the last axis, without the `skipped` smallest values."""
+    xp, size = namespace(values, skipped), values.shape[-1]
+    middle = xp.minimum((skipped[..., None] + np.array([size - 1, size])) // 2, size - 1)
+    if xp is not np or size <= _SORTED:
+        return xp.take_along_axis(xp.sort(values, axis=-1), middle, axis=-1).mean(axis=-1)
+    medians = []
+    for row, (low, high) in zip(values.reshape(-1, size), middle.reshape(-1, 2), strict=True):
+        row = np.partition(row, high)
+        medians.append((row[: low + 1].max() + row[high]) / 2)
+    return np.reshape(medians, values.shape[:-1])
+
+
+def _column_blocks(columns: Array) -> list[Array]:
+    """Views of a `(columns, n)` array."""
+    step = len(columns) if is_traced(columns) else _CACHED // columns.shape[1]
+    return [columns[at : at + max(step, 1)] for at in range(0, max(len(columns), 1), max(step, 1))]
 
 
 class Standardized(NamedTuple):
@@ -27,7 +46,8 @@ class Standardized(NamedTuple):
     def column_order(self) -> Array:
         """An order of the columns that only their contents decide; constant ones come last."""
         xp = namespace(self.values)
-        fingerprint = xp.abs(xp.clip(self.values, -3.1, 2.9) + 0.37).mean(axis=0)
+        blocks = _column_blocks(self.values.T)
+        fingerprint = xp.concatenate([abs(b.clip(-3.1, 2.9) + 0.37).mean(axis=1) for b in blocks])
         key = xp.where(self.scale > 0, xp.round(fingerprint, 9), xp.inf)
         return xp.argsort(constant(key), stable=True)
 
@@ -47,11 +67,18 @@ class Standardized(NamedTuple):
 def standardize(points: Array) -> Standardized:
     """Centre each column on its median and scale it by its median non-zero deviation."""
     xp = namespace(points)
-    columns = xp.asarray(points.T, dtype=float, **({"order": "C"} if xp is np else {}))
-    ordered = xp.sort(columns, axis=1)
-    centre = (ordered[:, (len(points) - 1) // 2] + ordered[:, len(points) // 2]) / 2
-    deviations = columns - centre[:, None]
-    rounding = 2 * xp.finfo(columns.dtype).eps * xp.abs(centre)[:, None]
-    scale = positive_median(xp.abs(deviations), rounding)
-    deviations *= safe_divide(1.0, scale)[:, None]
-    return Standardized(deviations.T, centre, scale)
+    columns = np.array(points.T, float, order="C") if xp is np else points.T.astype(float)
+    parts = [_standardize_in_place(block) for block in _column_blocks(columns)]
+    values, centres, scales = zip(*parts, strict=True)
+    # JAX's operators make new arrays, where NumPy's have changed `columns`.
+    columns = columns if xp is np else values[0]
+    return Standardized(columns.T, xp.concatenate(centres), xp.concatenate(scales))
+
+
+def _standardize_in_place(columns: Array) -> tuple[Array, Array, Array]:
+    centre = _median_above(columns, np.zeros(len(columns), int))
+    columns -= centre[:, None]
+    rounding = 2 * np.finfo(columns.dtype).eps * abs(centre)[:, None]
+    scale = positive_median(abs(columns), rounding)
+    columns *= safe_divide(1.0, scale)[:, None]
+    return columns, centre, scale

@@ -23,7 +23,7 @@ from bayeskme.numerics.devices import ROWS, WHOLE
 from bayeskme.numerics.precision import Array, float64_scope, namespace, to_host
 
 TILE = 1024  # rows, so that a block stays in a CPU's cache
-_ACCELERATOR_TILE = 8192  # so that a block outlasts the call that launches it
+_ACCELERATOR_GROWTH = 8  # longer tiles there, so that a block outlasts the call that launches it
 _NUMPY_PAIRS = 2**17  # up to here, NumPy finishes before a compiled tile would
 
 Tile = tuple[Array, ...]  # points, then anything else with one entry per row
@@ -36,9 +36,8 @@ def bucket(size: int, limit: int, smallest: int = 16, growth: int = 4) -> int:
     return min(smallest, limit)
 
 
-def tile_rows() -> int:
-    """The rows of a tile that suit the default device."""
-    return TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+def _suited(tile: int) -> int:
+    return tile if jax.default_backend() == "cpu" else tile * _ACCELERATOR_GROWTH
 
 
 class Loops(abc.ABC):
@@ -58,10 +57,20 @@ class Loops(abc.ABC):
 
 
 class Tiling(Loops):
-    """A loop on the host. Each call takes a strip: one left tile for every device."""
+    """A loop on the host. Each call takes a strip: one left tile for every device.
+
+    Tiles have at most `tile` rows, unless they may `grow` to suit an accelerator.
+    """
 
     def __init__(
-        self, shared: Any, left: Tile, right: Tile, *, numpy_safe: bool, tile: int = TILE
+        self,
+        shared: Any,
+        left: Tile,
+        right: Tile,
+        *,
+        numpy_safe: bool,
+        tile: int = TILE,
+        grow: bool = False,
     ) -> None:
         self.shared, self.rows = shared, (len(left[0]), len(right[0]))
         pairs = self.rows[0] * self.rows[1]
@@ -70,6 +79,7 @@ class Tiling(Loops):
         self.strip = 1 if self.mesh is None else self.mesh.size
         sizes = list(self.rows)
         if self.compiled:
+            tile = _suited(tile) if grow else tile
             if right is not left:
                 sizes[0] = -(-sizes[0] // self.strip)
             # A short side leaves room for a longer tile on the other.
@@ -138,6 +148,8 @@ class TracedTiling(Loops):
 
     def __init__(self, shared: Any, left: Tile, right: Tile, *, tile: int) -> None:
         self.rows = len(left[0]), len(right[0])
+        # A short loop would spend longer on allocating large blocks than on filling them.
+        tile = _suited(tile if max(self.rows) > 3 * TILE else TILE // 2)
         lefts = _stacked(left, tile)
         self.operands = shared, lefts, lefts if right is left else _stacked(right, tile)
         self.count = len(lefts[0])

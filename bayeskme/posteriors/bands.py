@@ -16,6 +16,7 @@ from bayeskme.numerics.precision import (
     scientific,
 )
 from bayeskme.numerics.randomness import generator
+from bayeskme.numerics.tiles import bucket
 
 _DRAWS = 4096
 _MAX_POINTS = 768
@@ -32,15 +33,17 @@ def simultaneous_critical(covariance: Callable[[Array], Array], z: Array, prob: 
     if (1 - prob) * _DRAWS < 20 or len(z) == 1:
         return highest  # Bonferroni, where simulation cannot resolve the tail
     matrix = constant(covariance(z[generator(0).permutation(len(z))[:_MAX_POINTS]]))
-    xp, special = namespace(matrix), scientific(matrix).special
+    xp = namespace(matrix)
     scale = safe_divide(1.0, safe_sqrt(xp.where(matrix.diagonal() > 1e-290, matrix.diagonal(), 0)))
     values, vectors = xp.linalg.eigh(xp.clip(matrix * scale * scale[:, None], -1, 1))
     # The symmetric root is continuous in the matrix, so a change of units cannot move the band.
     root = (vectors * safe_sqrt(values - 1e-9)) @ vectors.T
-    scores = xp.abs(root @ _normals()[: len(root)])
-    critical = xp.quantile(scores.max(axis=0), prob)
+    normals = _normals(bucket(len(root), _MAX_POINTS, 256))[: len(root)]
+    scores = xp.abs(root.astype(np.float32) @ normals)
+    critical = xp.quantile(scores.max(axis=0).astype(matrix.dtype), prob)
     if len(z) > _MAX_POINTS:
         # Each further doubling of the points is charged what the last one cost.
+        special = scientific(matrix).special
         tail = special.ndtr(-critical)
         growth = tail / special.ndtr(-xp.quantile(scores[: len(root) // 2].max(axis=0), prob))
         critical = -special.ndtri(tail * growth ** np.log2(len(z) / _MAX_POINTS))
@@ -48,8 +51,8 @@ def simultaneous_critical(covariance: Callable[[Array], Array], z: Array, prob: 
 
 
 @cache
-def _normals() -> np.ndarray:
-    return generator(0).standard_normal((_MAX_POINTS, _DRAWS), dtype=np.float32)
+def _normals(rows: int) -> np.ndarray:
+    return generator(0).standard_normal((rows, _DRAWS), dtype=np.float32)
 
 
 def student_critical(critical: Array, degrees: float) -> Array:

@@ -54,6 +54,7 @@ class DirichletPosterior(GaussianProcess):
 
     @property
     def kernel(self) -> Kernel:
+        """The kernel that was given or chosen."""
         return self.embedding.kernel
 
     @property
@@ -67,6 +68,7 @@ class DirichletPosterior(GaussianProcess):
 
     @property
     def concentration(self) -> float:
+        """The number of units plus the prior's strength."""
         return self.observed + self.strength
 
     def expect(self, f: Callable[[Array], Array]) -> Expectation:
@@ -102,8 +104,9 @@ class DirichletPosterior(GaussianProcess):
 
     def rough_covariance_at(self, z: Array) -> Array:
         sample = self.units.thinned(_SAMPLED_UNITS)
-        root = self.root_at(z, sample.embedding.at(z) / sample.shares.sum(), sample)
-        return root @ root.T * (len(self.units) / len(sample))
+        values, shares = sample.values(z), sample.shares / sample.shares.sum()
+        root = (values - (values @ shares)[:, None]) * shares**0.5
+        return root @ root.T / (self.concentration + 1)
 
     def root_at(self, z: Array, mean: Array, units: Units) -> Array:
         """These units' columns of a root of the covariance."""
@@ -173,7 +176,8 @@ def _effective_rows(data: Units) -> Array:
     if data.sizes is None:
         return np.float64(len(data))
     xp, points = namespace(data), data.embedding.points
-    probes = points[standardize(points).representatives(32)]
+    rows = points[subset(len(points), 4096)]
+    probes = rows[standardize(rows).representatives(32)]
     block = data.gram(probes).dense()
     ratio = safe_divide(block.var(axis=1).sum(), data.average(block).var(axis=1).sum())
     return xp.clip((len(data) - 1) * ratio, len(data), len(points))

@@ -36,10 +36,12 @@ class Expectation(eqx.Module):
 
     @property
     def mean(self) -> Array:
+        """The posterior mean of each output of f."""
         return self._shaped(self.values.mean(axis=1))
 
     @property
     def variance(self) -> Array:
+        """The posterior variance of each output of f."""
         return self._shaped(self.values.var(axis=1) / (self.values.shape[1] + 1))
 
     def interval(self, prob: float = 0.95) -> tuple[Array, Array]:

@@ -53,10 +53,12 @@ class Reservoir(NamedTuple):
 
     def offered(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> "Reservoir":
         """The sample of at most `size` rows, after these were seen too."""
-        low = ranks < (self.ranks[-1] if len(self.ranks) == size else np.inf)
-        ranks = np.concatenate([self.ranks, ranks[low]])
-        kept = np.argsort(ranks)[:size]
-        return Reservoir(np.concatenate([self.rows, rows[low]])[kept], ranks[kept])
+        ranks, old = np.concatenate([self.ranks, ranks]), len(self.rows)
+        kept = np.argpartition(ranks, min(size, len(ranks)) - 1)[:size]
+        kept = kept[np.argsort(ranks[kept])]
+        sample = rows[np.maximum(kept - old, 0)]
+        sample[kept < old] = self.rows[kept[kept < old]]
+        return Reservoir(sample, ranks[kept])
 
 
 def pooled_sample(samples: Iterable[np.ndarray], counts: tuple[int, int], size: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.interop.distributions import covariance_root
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.randomness import Key, generator
@@ -12,6 +13,7 @@ MIN_ROWS = 200
 _RIDGES = 4
 _SUPPORT = 30  # rows that a direction needs before its mean is nearly normal
 _PAIRED_DIRECTIONS = 48
+_SMALL_TERM = 0.03
 
 
 def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> TestResult:
@@ -89,10 +91,15 @@ def _conclude(
     key: Key,
 ) -> TestResult:
     """Weighted sums of squares of independent normals, one for each row of `weights`."""
-    shape = len(variances), checks.count(num_draws, "num_draws")
-    null = variances[:, None] * generator(key).standard_normal(shape, dtype=np.float32) ** 2
+    terms = weights * variances
+    # Many small terms add up to a normal, so only those that are large somewhere are drawn.
+    large = (terms > _SMALL_TERM * np.linalg.norm(terms, axis=1, keepdims=True)).any(axis=0)
+    rng, count = generator(key), checks.count(num_draws, "num_draws")
+    small = terms[:, ~large]
+    rest = covariance_root(2 * small @ small.T) @ rng.standard_normal((len(terms), count))
+    null = terms[:, large] @ rng.standard_normal((large.sum(), count)) ** 2
     return conclude(
-        weights @ np.column_stack([squares, null]),
+        np.column_stack([weights @ squares, null + rest + small.sum(axis=1, keepdims=True)]),
         np.full(len(weights), 1e-9),
         hypothesis=hypothesis,
         method=method,

@@ -109,8 +109,9 @@ class Sketch(GaussianProcess):
         return self.summary.moments
 
     def _positions(self, z: Array) -> np.ndarray:
-        known = {tuple(row): i for i, row in enumerate(self.sites.tolist())}
-        positions = np.array([known.get(tuple(row), -1) for row in z.tolist()])
+        # Adding 0 turns -0 into 0, whose bytes differ.
+        known = {row.tobytes(): i for i, row in enumerate(self.sites + 0.0)}
+        positions = np.array([known.get(row.tobytes(), -1) for row in z + 0.0])
         if (positions < 0).any():
             raise ValueError(
                 f"{(positions < 0).sum()} row(s) of `z` are not among the sketch's points. Put "

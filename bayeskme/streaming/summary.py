@@ -12,7 +12,7 @@ from bayeskme.numerics.randomness import generator
 from bayeskme.streaming.batches import Reservoir, pooled_sample, read_batches
 
 _KEPT_ROWS = 2048
-_BLOCK_ENTRIES = 2**21
+_BLOCK_ROWS = 4096
 
 
 class Moments(NamedTuple):
@@ -31,10 +31,10 @@ class Moments(NamedTuple):
 
     @staticmethod
     def of(values: np.ndarray) -> "Moments":
-        """From one vector per row."""
-        mean = values.mean(axis=0)
-        centred = values - mean
-        return Moments(len(values), mean, centred.T @ centred, values.min(0), values.max(0))
+        """From one vector per column, which it overwrites."""
+        mean, low, high = values.mean(axis=1), values.min(axis=1), values.max(axis=1)
+        values -= mean[:, None]
+        return Moments(values.shape[1], mean, values @ values.T, low, high)
 
     def merged(self, other: "Moments") -> "Moments":
         """The moments of both sets of vectors, without cancellation (Chan et al., 1979)."""
@@ -65,13 +65,13 @@ class Summary(NamedTuple):
         """One pass. The columns where `fixed` is true must keep the value of the first point."""
         moments = Moments.empty(len(kernels) * len(points))
         sample, rng = Reservoir.empty(schema.width), generator(0)
-        step, seen = max(256, _BLOCK_ENTRIES // len(moments.mean)), schema
+        seen = schema
         for rows, seen in read_batches(batches, schema):
             _require_constant(rows[:, fixed] != points[0, fixed], seen.select(fixed.nonzero()[0]))
             sample = sample.offered(rows, rng.random(len(rows)), _KEPT_ROWS)
-            for at in range(0, len(rows), step):
-                values = [Gram(kernel, rows[at : at + step], points).dense() for kernel in kernels]
-                moments = moments.merged(Moments.of(np.hstack(values) if values[1:] else values[0]))
+            for at in range(0, len(rows), _BLOCK_ROWS):
+                parts = [Gram(k, points, rows[at : at + _BLOCK_ROWS]).dense() for k in kernels]
+                moments = moments.merged(Moments.of(np.vstack(parts) if parts[1:] else parts[0]))
         return Summary(tuple(kernels), points, seen, moments, sample.rows)
 
     def aligned(self, other: "Summary") -> "Summary":
