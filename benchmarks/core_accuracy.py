@@ -6,7 +6,9 @@ import numpy as np
 
 import bayeskme as bk
 from benchmarks.common import main, row
-from models.mixtures import SHAPES, shrinkage_design
+from models.mixtures import SHAPES, Mixture, shrinkage_design
+
+_PUBLISHED = "b-kmse", "r-kmse", "s-kmse"
 
 
 def _queries(mixture, rng):
@@ -32,11 +34,12 @@ def _coverage(mixture, n, repeats, scale=1.0, model="dirichlet"):
     return np.mean(points), min(points), band, width
 
 
-def intervals(repeats=200, narrow=1):
+def intervals(repeats=200, narrow=1, n=None, shape=None, d=None):
     """95% intervals and bands of the default posterior; lengthscale = median / narrow"""
     row("n", "shape", "d", "pointwise", "worst point", "band", "width / oracle")
-    for n, (name, shape), d in itertools.product((10, 50, 200, 2000), SHAPES.items(), (1, 5, 20)):
-        row(n, name, d, *_coverage(shape(d), n, repeats, 1 / narrow))
+    choices = (n, (10, 50, 200, 2000)), (shape, SHAPES), (d, (1, 5, 20))
+    for size, name, width in itertools.product(*([one] if one else each for one, each in choices)):
+        row(size, name, width, *_coverage(SHAPES[name](width), size, repeats, 1 / narrow))
 
 
 def named_models(repeats=30):
@@ -89,13 +92,46 @@ def _relative_risks(mixtures, n, scale, methods):
 
 def shrinkage_gain(repeats=20):
     """Risk relative to the plain mean's; n = 50, a quarter of the median lengthscale"""
-    methods = ("auto", "b-kmse", "r-kmse", "s-kmse")
+    methods = ("auto", *_PUBLISHED)
     row("shape", "d", *methods, "auto / best published")
     rng = np.random.default_rng(0)
     shapes = {"paper's mixture": lambda d: shrinkage_design(d, rng)} | SHAPES
     for (name, shape), d in itertools.product(shapes.items(), (5, 10, 20)):
         risks = _relative_risks([shape(d) for _ in range(repeats)], 50, 0.25, methods)
         row(name, d, *risks, risks[0] / risks[1:].min())
+
+
+def shrinkage_bound(repeats=50):
+    """The paper's mixture, fitted by maximum likelihood with every row's true component known.
+
+    Each fit is also scaled by the best factor in hindsight. Risks are over the best published one.
+    """
+    row("d", "weights unknown", "and means", "and covariances")
+    rng = np.random.default_rng(0)
+    for d in (5, 10, 20):
+        mixtures, terms = [shrinkage_design(d, rng) for _ in range(repeats)], []
+        for true in mixtures:
+            counts = rng.multinomial(50, true.weights)
+            parts = [rng.multivariate_normal(*p) for p in zip(*true[1:], counts, strict=True)]
+            seen, x = counts > 0, np.concatenate(parts)
+            means = np.array([p.mean(axis=0) for p in parts if len(p)])
+            covariances = np.array([np.cov(p.T, bias=True) for p in parts if len(p)])
+            fits = [true._replace(weights=counts / 50)]
+            fits += [
+                Mixture(counts[seen] / 50, means, c) for c in (true.covariances[seen], covariances)
+            ]
+            kernel = bk.kernels.default_kernel(x, scale=0.25)
+            length, norm = kernel.lengthscale, true.inner(true, kernel.lengthscale)
+            published = [bk.shrink(x, kernel=kernel, method=m) for m in _PUBLISHED]
+            terms.append(
+                [(f.inner(f, length), f.inner(true, length), norm) for f in fits]
+                + [
+                    (e.squared_norm(), e.weights @ true.embedding(x, length), norm)
+                    for e in published
+                ]
+            )
+        own, cross, norm = np.mean(terms, axis=0).T
+        row(d, *(norm - cross**2 / own)[:3] / (own - 2 * cross + norm)[3:].min())
 
 
 def shrinkage_safety(repeats=100):
@@ -107,4 +143,4 @@ def shrinkage_safety(repeats=100):
 
 
 if __name__ == "__main__":
-    main(intervals, named_models, mmd_interval, shrinkage_gain, shrinkage_safety)
+    main(intervals, named_models, mmd_interval, shrinkage_gain, shrinkage_bound, shrinkage_safety)

@@ -1,19 +1,23 @@
 """The default shrinkage: towards distributions fitted to the data, by cross-validated amounts."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
-from bayeskme.embeddings import smoothers
+from bayeskme.embeddings import shrinkage_targets as targets
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.precision import Array, namespace, safe_divide, scientific
-from bayeskme.numerics.randomness import generator, quasi_uniform, subset
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import standardize
 
-_POINTS = 2048  # per fitted distribution
-_FOLDS = 10
+_TARGETS = targets.gaussian, targets.copula, targets.elliptical, targets.local
+_POINTS = 2048  # about so many stand for each fitted distribution
+FIT_LIMIT = _POINTS // 2  # rows; past it, a cloud of points is no less noisy than they are
+_STEIN_ROWS = 256
+_PAIRS = 128  # about so many opposite pairs make one cloud; several clouds make a distribution
+_FOLDS = 5
 _MIN_ROWS = 6  # below this, cross-validation is noise
 _CAUTION = 1.0  # standard errors taken off each estimated gain
 
@@ -25,81 +29,113 @@ def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
     inner products of the differences. g_t is the plain mean's optimism less that of target t:
     by how much each is higher at the rows that it was fitted to than at fresh ones.
     """
-    xp, n = namespace(plain), len(plain.points)
+    n = len(plain.points)
     if n < _MIN_ROWS:
         return plain, np.float64(0)
     fitter = _Fitter(plain)
-    # With about as many rows as points, a fitted distribution is no less noisy than the data.
-    kinds = (smoothers.gaussian, smoothers.elliptical, smoothers.local) if 2 * n <= _POINTS else ()
-    targets = [fitter.fit(kind, np.arange(n)) for kind in kinds]
-
-    own = plain.at(fitter.rows)
-    seen = xp.stack([0 * own, *(target.at(fitter.rows) for target in targets)])
-    fresh = xp.stack([0 * own, *(fitter.held_out(kind) for kind in kinds)])
-    gains = (Gram(plain.kernel, fitter.rows).diagonal() - own) / (n - 1) - (seen - fresh)
-    gain = gains.mean(axis=1) - _CAUTION * gains.std(axis=1) / n**0.5
-
-    size = len(targets)
-    upper = [
-        a.inner(b) if i <= j else 0.0 for i, a in enumerate(targets) for j, b in enumerate(targets)
-    ]
-    among = xp.pad(xp.asarray(upper).reshape(size, size), (1, 0))
-    with_plain = seen.mean(axis=1)
-    curvature = among + xp.triu(among, 1).T - with_plain[:, None] - with_plain + own.mean()
-
-    amounts = _minimize_on_simplex(curvature, gain)
-    amounts = amounts * _stein_factor(Gram(plain.kernel, fitter.rows[subset(n, 256)]).dense())
-    result = (1 - amounts.sum()) * plain
-    for amount, target in zip(amounts[1:], targets, strict=True):
-        if xp is not np or amount > 0:
-            result = result + amount * target
-    return result, amounts.sum()
+    clouds = fitter.clouds(np.arange(n)[None], max(2, round(_POINTS / n / _copies(n))))
+    # Between two independent clouds of each target, the clouds' own noise cancels.
+    first, second = (_beside(fitter.rows, cloud) for cloud in clouds[:2])
+    contrasts = _contrasts(n)
+    curvature = contrasts.T @ (Gram(plain.kernel, first, second) @ contrasts)
+    amounts = _minimize_on_simplex((curvature + curvature.T) / 2, _gains(fitter))
+    amounts *= stein_factor(plain.kernel, fitter.rows)
+    return _mixed(plain, clouds, amounts), amounts.sum()
 
 
-def _stein_factor(matrix: Array) -> Array:
-    """1 - (2/p)², or 0: no shrinkage is safe if the noise has p ≤ 2 effective dimensions."""
-    centred = matrix - matrix.mean(axis=0) - matrix.mean(axis=1)[:, None] + matrix.mean()
-    inverse_dimension = safe_divide((centred**2).sum(), centred.trace() ** 2)
-    return namespace(matrix).maximum(1 - (2 * inverse_dimension) ** 2, 0)
+def _mixed(plain: Embedding, clouds: Array, amounts: Array) -> Embedding:
+    """The mixture. A target with a small amount needs few of its clouds."""
+    xp, (count, _, size, _) = namespace(clouds, amounts), clouds.shape
+    used = np.arange(count)[:, None] < 2 * count * amounts[1:]
+    shares = used * safe_divide(amounts[1:], size * used.sum(axis=0))
+    if xp is np:
+        clouds, shares = clouds[used], shares[used]
+    weights = xp.concatenate([(1 - amounts.sum()) * plain.weights, xp.repeat(shares, size)])
+    return Embedding(plain.kernel, _beside(plain.points, clouds), weights, plain.schema)
 
 
 class _Fitter:
-    """Runs smoothers on the rows, in an order and in units that only their contents decide."""
+    """Fits the targets to the rows, in an order and in units that only their contents decide."""
 
     def __init__(self, plain: Embedding) -> None:
-        xp, table = namespace(plain), standardize(plain.points)
+        xp, table = namespace(plain.points), standardize(plain.points)
         self.plain, self.table, self.columns = plain, table, table.column_order()
-        self.rows = xp.asarray(plain.points)[table.row_order()]
-        numeric = table.values * ~plain.schema.categorical
-        self.standardized = xp.asarray(numeric)[table.row_order()][:, self.columns]
+        order, numeric = table.row_order(), table.values * ~plain.schema.categorical
+        self.rows = xp.asarray(plain.points)[order]
+        self.standardized = xp.asarray(numeric)[order][:, self.columns]
 
-    def fit(self, smoother: Callable, kept: np.ndarray) -> Embedding:
-        xp, schema, rows = namespace(self.plain), self.plain.schema, self.rows[kept]
-        parents = np.tile(np.arange(_POINTS // 2) * len(kept) // (_POINTS // 2), 2)
-        cloud = smoother(self.standardized[kept], parents, _noise(schema.width))
-        points = self.table.centre + self.table.scale * cloud[:, xp.argsort(self.columns)]
-        weights = 1 / (len(kept) * np.bincount(parents)[parents])
+    def clouds(self, kept: np.ndarray, count: int) -> Array:
+        """Points of shape `(count, targets, size, d)`, fitted to the rows in each line of `kept`.
+
+        A single line serves for all `count` clouds.
+        """
+        xp, schema, values = namespace(self.rows), self.plain.schema, self.standardized[kept]
+        noise = _noise(count, kept.shape[1], schema.width)
+        cloud = xp.stack([target(values, noise) for target in _TARGETS], axis=1)
+        # Columns first, so that the arithmetic runs along the long axis.
+        cloud = cloud.reshape(count, len(_TARGETS), -1, schema.width).swapaxes(2, 3)
+        cloud = xp.take(cloud, xp.argsort(self.columns), axis=2)
+        points = self.table.centre[:, None] + self.table.scale[:, None] * cloud
+        rows = self.rows[kept].swapaxes(1, 2)[:, None]
+        mean, low, high = (f(rows, axis=3, keepdims=True) for f in (xp.mean, xp.min, xp.max))
         # Keep the rows' mean, which is all that a wide kernel sees, and each column's range.
         for _ in range(4):
-            points = points + rows.mean(axis=0) - weights @ points
-            points = xp.clip(points, rows.min(axis=0), rows.max(axis=0))
-        points = xp.where(schema.categorical, rows[parents], points)
-        return Embedding(self.plain.kernel, points, weights, schema)
+            points = xp.clip(points + (mean - points.mean(axis=3, keepdims=True)), low, high)
+        if schema.categorical.any():
+            parents = xp.repeat(rows, noise.shape[2], axis=3)
+            points = xp.where(schema.categorical[:, None], parents, points)
+        return points.swapaxes(2, 3)
 
-    def held_out(self, smoother: Callable) -> Array:
-        """At each row, the value of the distribution fitted without that row's fold."""
-        fold = generator(0).permutation(len(self.rows)) % _FOLDS
-        values = [
-            self.fit(smoother, (fold != k).nonzero()[0]).at(self.rows[fold == k])
-            for k in np.unique(fold)
-        ]
-        return namespace(values).concatenate(values)[np.argsort(np.argsort(fold, kind="stable"))]
+
+def _gains(fitter: _Fitter) -> Array:
+    """g: exact for the target 0, and from held-out folds for the fitted ones."""
+    kernel, rows, n = fitter.plain.kernel, fitter.rows, len(fitter.rows)
+    xp, held = namespace(kernel, rows), n // _FOLDS
+    place = generator(0).permutation(n) // held
+    kept = np.array([np.flatnonzero(place != fold) for fold in range(_FOLDS)])
+    contrasts, terms = _contrasts(n - held)[:, 1:], 0.0
+    for fold, cloud in enumerate(fitter.clouds(kept, _FOLDS)):
+        excess = Gram(kernel, rows, _beside(rows[kept[fold]], cloud)) @ contrasts
+        # Optimism falls as one over the number of rows, so it is scaled to all n.
+        sides = np.where(place == fold, (n - held) / held, -1) / _FOLDS
+        terms = terms + sides[:, None] * (excess - excess.mean(axis=0))
+    own = (Gram(kernel, rows).diagonal() - fitter.plain.at(rows)) / (n - 1)
+    terms = xp.column_stack([own, terms])
+    mean = terms.mean(axis=0)
+    return mean - _CAUTION * safe_sqrt(((terms - mean) ** 2).mean(axis=0) / n)
+
+
+def _beside(rows: Array, clouds: Array) -> Array:
+    return namespace(rows, clouds).concatenate([rows, clouds.reshape(-1, rows.shape[1])])
+
+
+def _contrasts(n: int) -> np.ndarray:
+    """Weights on n rows beside their clouds: a column for each target, 0 first, less the rows."""
+    size, count = n * _copies(n), len(_TARGETS)
+    clouds = np.repeat(np.eye(count + 1)[1:] / size, size, axis=0)
+    return np.concatenate([np.full((n, count + 1), -1 / n), clouds])
+
+
+def _copies(n: int) -> int:
+    """How many points of a cloud stem from each of n rows."""
+    return 2 * max(1, round(_PAIRS / n))
 
 
 @lru_cache(maxsize=4)
-def _noise(width: int) -> np.ndarray:
-    half = scientific().special.ndtri(quasi_uniform(_POINTS // 2, smoothers.MAX_NEIGHBOURS + width))
-    return np.concatenate([half, -half])
+def _noise(count: int, n: int, width: int) -> np.ndarray:
+    """Normals in opposite pairs. More columns leave the first ones unchanged."""
+    half = generator(0).standard_normal((targets.MAX_NEIGHBOURS + width, count, n, _copies(n) // 2))
+    return np.moveaxis(np.concatenate([half, -half], axis=3), 0, 3).copy()
+
+
+def stein_factor(kernel: Kernel, rows: Array) -> Array:
+    """1 - (2/p)², or 0: no shrinkage is safe if the noise has p ≤ 2 effective dimensions."""
+    if len(rows) > _STEIN_ROWS:
+        rows = namespace(rows).asarray(rows)[standardize(rows).representatives(_STEIN_ROWS)]
+    matrix = Gram(kernel, rows).dense()
+    centred = matrix - matrix.mean(axis=0) - matrix.mean(axis=1)[:, None] + matrix.mean()
+    inverse_dimension = safe_divide((centred**2).sum(), centred.trace() ** 2)
+    return namespace(matrix).maximum(1 - (2 * inverse_dimension) ** 2, 0)
 
 
 def _minimize_on_simplex(curvature: Array, gain: Array) -> Array:

@@ -6,7 +6,7 @@ import equinox as eqx
 
 from bayeskme.embeddings.distributions import embed_like
 from bayeskme.embeddings.embedding import Embedding, embed
-from bayeskme.embeddings.fitted_shrinkage import shrink_to_fit
+from bayeskme.embeddings.fitted_shrinkage import FIT_LIMIT, shrink_to_fit, stein_factor
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
@@ -51,6 +51,9 @@ def shrink(
             damps each eigendirection of the Gram matrix, by leave-one-out.
         target: An embedding or NumPyro distribution to shrink towards instead.
         regularization: A fixed λ, for "r-kmse" and "s-kmse".
+
+    Returns:
+        An `Embedding` that also has `.amount`, the weight taken from the plain mean.
     """
     checks.one_of(method, "method", ("auto", "b-kmse", "r-kmse", "s-kmse"))
     plain = embed(x, kernel=kernel)
@@ -65,11 +68,14 @@ def shrink(
         result, amount = plain.with_weights(weights), 1 - weights.sum()
         regularization = ridge.penalty / len(weights)
     else:
-        if method == "auto" and target is None:
+        fitted = method == "auto" and target is None
+        if fitted and len(plain.points) <= FIT_LIMIT:
             result, amount = shrink_to_fit(plain)
         else:
             goal = None if target is None else embed_like(plain, target, "target")
-            amount = scalar_amount(plain, goal, regularization, leave_one_out=method == "r-kmse")
+            leave_one_out = fitted or method == "r-kmse"
+            amount = scalar_amount(plain, goal, regularization, leave_one_out=leave_one_out)
+            amount = amount * stein_factor(plain.kernel, plain.points) if fitted else amount
             result = (1 - amount) * plain if goal is None else (1 - amount) * plain + amount * goal
         xp = namespace(amount)
         regularization = xp.where(amount < 1, safe_divide(amount, 1 - amount), xp.inf)[()]

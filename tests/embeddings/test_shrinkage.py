@@ -57,6 +57,23 @@ def test_the_default_lowers_the_risk(rng):
     assert shrunk < plain / 2
 
 
+def test_the_default_beats_the_spectral_estimator_on_skewed_columns(rng):
+    truth, kernel = rng.exponential(size=(1500, 5)), Gaussian(0.6)
+    reference, samples = bk.embed(truth, kernel=kernel), rng.exponential(size=(3, 40, 5))
+    default, spectral = (
+        sum((bk.shrink(x, kernel=kernel, method=m) - reference).squared_norm() for x in samples)
+        for m in ("auto", "s-kmse")
+    )
+    assert default < 0.7 * spectral
+
+
+def test_on_many_rows_the_default_only_scales_the_mean(rng):
+    x = rng.normal(size=(1100, 20))
+    default, scalar = (bk.shrink(x, kernel=K, method=m) for m in ("auto", "r-kmse"))
+    assert len(default.points) == 1100
+    close(default.amount, scalar.amount, 1e-3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
