@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from scipy import stats
 from scipy.spatial.distance import cdist, pdist
 
 import bayeskme as bk
@@ -54,6 +55,40 @@ def gaussian(repeats=10, seed=0):
         row(d, *average, average[0] / average[2], np.median(ratios), f"{flagged}/{repeats}")
 
 
+# A prior, and the distribution of what is seen given the hidden value.
+TAIL_PROBLEMS = {
+    "normal": (stats.norm(1, 0.7), lambda h: stats.norm(h, 1)),
+    "curved": (stats.norm(0.5, 0.6), lambda h: stats.norm(np.sinh(h), 0.5)),
+    "skewed prior": (stats.lognorm(0.4), lambda h: stats.norm(h, 0.6)),
+    "bounded prior": (stats.uniform(-1, 2), lambda h: stats.norm(h, 0.5)),
+    "Laplace noise": (stats.norm(-1, 0.6), lambda h: stats.laplace(h, 0.5)),
+    "Gumbel noise": (stats.norm(0, 0.7), lambda h: stats.gumbel_r(h, 0.5)),
+    "growing noise": (stats.norm(0, 0.7), lambda h: stats.norm(h, 0.6 * np.exp(h / 3))),
+    "two-humped noise": (stats.norm(0, 0.7), lambda h: stats.dweibull(2.5, h, 0.8)),
+}
+
+
+def tails(repeats=20, n=200, seed=0):
+    """RMS error of the mean, in posterior standard deviations, by the query's predictive z-score"""
+    warnings.simplefilter("ignore", bk.ExtrapolationWarning)
+    row("problem", "effective size", "0", "±2", "±3", "regression alone: 0", "±2", "±3")
+    for name, (prior, likelihood) in TAIL_PROBLEMS.items():
+        rng, levels = np.random.default_rng(seed), stats.norm.cdf([0, 0, -2, 2, -3, 3])
+        simulated = likelihood(prior.rvs(200_000, random_state=rng)).rvs(random_state=rng)
+        queries, grid = np.quantile(simulated, levels)[:, None], np.linspace(-9, 9, 3601)
+        exact = prior.pdf(grid) * likelihood(grid).pdf(queries)
+        exact /= exact.sum(axis=1, keepdims=True)
+        mean, variance = exact @ grid, exact @ grid**2 - (exact @ grid) ** 2
+        atoms, errors, sizes = bk.embed(prior.ppf((np.arange(1000) + 0.5) / 1000)), [], []
+        for _ in range(repeats):
+            hidden = rng.normal(0, 2, n)
+            rule = bk.bayes_rule(atoms, hidden, likelihood(hidden).rvs(random_state=rng))
+            found = rule.mean(queries), rule.smoother.predict(hidden, queries)
+            errors.append((np.array(found) - mean) ** 2 / variance)
+            sizes.append(rule.effective_sample_size)
+        row(name, np.mean(sizes), *np.mean(errors, axis=0).reshape(6, 2).mean(axis=1) ** 0.5)
+
+
 def filtering(repeats=10, seed=0, only=""):
     """MSE of the filtered mean over 200 steps, after training on 500."""
     warnings.simplefilter("ignore", bk.ExtrapolationWarning)
@@ -95,4 +130,4 @@ def speed():
 
 
 if __name__ == "__main__":
-    main(gaussian, filtering, speed)
+    main(gaussian, tails, filtering, speed)

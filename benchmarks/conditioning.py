@@ -74,12 +74,11 @@ def scaling():
         row(name, "100,000", small[0], "1,000,000", large, "ratio", large / small[0], error, memory)
 
 
-def coverage(repeats=40, only=None):
+def coverage(repeats=40, only=None, n=None):
     """95% intervals and bands on E[Y | x] and E[Y² | x], with noise that varies tenfold"""
     row("curve", "d", "n", "Y", "quiet half", "noisy half", "band", "Y²", "Y² band", "width")
-    for curve, (d, n) in itertools.product(
-        [only] if only else CURVES, ((1, 100), (1, 500), (3, 400))
-    ):
+    sizes = ((1, n), (3, n)) if n else ((1, 100), (1, 500), (3, 400))
+    for curve, (d, n) in itertools.product([only] if only else CURVES, sizes):
         rng, hits = np.random.default_rng(n), []
         for _ in range(repeats):
             x, z = rng.uniform(-2, 2, (n, d)), rng.uniform(-2, 2, (100, d))

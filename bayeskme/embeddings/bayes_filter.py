@@ -1,17 +1,15 @@
 """The kernel Bayes filter: track a hidden state with no model, from one recorded sequence."""
 
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.bayes_rule import regression_targets
-from bayeskme.embeddings.conditional import is_column
+from bayeskme.embeddings.conditional import is_column, regression_problem
 from bayeskme.embeddings.density_ratio import (
     fit_ratio,
-    lengthscales,
     optional_kernel,
     optional_penalty,
     read_distribution,
@@ -21,7 +19,8 @@ from bayeskme.embeddings.extrapolation import Conditioned, ExtrapolationWarning
 from bayeskme.embeddings.filter_step import Features, Recursion, forecaster, run, run_in_numpy
 from bayeskme.interop.plots import axes, plain
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.tuning import Problem, kernel_with
+from bayeskme.kernels.default import starting_lengthscale
+from bayeskme.kernels.tuning import kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
@@ -30,6 +29,8 @@ from bayeskme.numerics.precision import Array, is_traced
 
 _TUNING_ROWS = 1000
 _FOLDS = 8
+_STRETCH = 64  # steps of each fold that are filtered
+_FAINT = 0.02  # a variance, relative to the regularisation, that tuning can ignore
 
 
 class Filtered(Conditioned):
@@ -80,10 +81,12 @@ class BayesFilter(eqx.Module):
 
     @property
     def kernel_observation(self) -> Kernel:
+        """The kernel on observations, given or tuned."""
         return self.features.kernel
 
     @property
     def regularization(self) -> float:
+        """λ for conditioning on an observation, given or tuned."""
         return self.recursion.regularization
 
     def __call__(self, observations: Any, *, initial: Any = None) -> Filtered:
@@ -149,6 +152,9 @@ def bayes_filter(
         kernel_observation: The kernel on observations.
         transition_regularization: λ in K + nλI for the forecast of the next state.
         regularization: The same for conditioning on an observation.
+
+    Returns:
+        A `BayesFilter`. Call it on new observations, and read `.mean` of the result.
     """
     (x, schema_x), (y, schema_y) = read(states, "states"), read(observations, "observations")
     require_concrete(x, y, kernel_state, kernel_observation)
@@ -164,7 +170,7 @@ def bayes_filter(
     own, seen = Features.of(kernel_x, x).rows, Features.of(kernel_y, y)
     forecast = forecaster(own, np.arange(len(x) - 1), transition)
     recursion = Recursion(own, forecast, seen.rows, correction)
-    reach = kernel_with(lengthscales(y, schema_y) / 2, schema_y)
+    reach = kernel_with(starting_lengthscale(y, schema_y) / 2, schema_y)
     scalar = is_column(states, schema_x)
     return BayesFilter(
         x, y, kernel_x, transition, seen, recursion, reach, schema_x, schema_y, scalar
@@ -173,16 +179,36 @@ def bayes_filter(
 
 def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, given: tuple) -> tuple:
     """The two kernels and two regularisations with the least error on held-out stretches."""
-    rows, widths = len(x), (lengthscales(x, schema_x), lengthscales(y, schema_y))
+    rows, widths = len(x), (starting_lengthscale(x, schema_x), starting_lengthscale(y, schema_y))
     x, y = x[-_TUNING_ROWS:], y[-_TUNING_ROWS:]
-    targets, pooled = regression_targets(x, schema_x)
-    problem, n = Problem.of(y, schema_y, targets, pooled=pooled), len(x)
-    stretches = np.array_split(np.arange(n), _FOLDS)
+    problem, n = regression_problem(y, schema_y, x, schema_x), len(x)
+    stretches = np.arange(n - n % _FOLDS).reshape(_FOLDS, -1)
+    kept = np.arange(n) // stretches.shape[1] != np.arange(_FOLDS)[:, None]
+    steps = stretches[:, :_STRETCH].T
 
     def kernel(side: int, scale: float) -> Kernel:
         return given[side] or kernel_with(scale * widths[side], (schema_x, schema_y)[side])
 
-    features = cache(lambda side, scale: Features.of(kernel(side, scale), (x, y)[side]).rows)
+    @cache
+    def states(scale: float) -> np.ndarray:
+        return Features.of(kernel(0, scale), x).rows
+
+    @lru_cache(maxsize=3)
+    def forecasts(scale: float, regularization: float) -> np.ndarray:
+        """One for each stretch, learnt without it."""
+        own = states(scale)
+        found = np.zeros((_FOLDS, *own.shape))
+        for forecast, used in zip(found, kept, strict=True):
+            starts = np.flatnonzero(np.diff(np.flatnonzero(used)) == 1)
+            forecast[used] = forecaster(own[used], starts, regularization)
+        return found
+
+    @cache
+    def observed(scale: float) -> tuple[np.ndarray, np.ndarray]:
+        """The features along their principal axes, and the variance along each."""
+        centred = (own := Features.of(kernel(1, scale), y).rows) - own.mean(axis=0)
+        variances, axes = np.linalg.eigh(centred.T @ centred / n)
+        return centred @ axes, variances
 
     def settings(factors: np.ndarray, size: int) -> tuple[float, float, float, float]:
         transition, correction = (
@@ -193,18 +219,13 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
 
     def loss(factors: np.ndarray) -> float:
         scale_x, scale_y, transition, correction = settings(factors, n)
-        own, seen, errors = features(0, scale_x), features(1, scale_y), 1e-30
-        for held in stretches:
-            kept = np.delete(np.arange(n), held)
-            starts = np.flatnonzero(np.diff(kept) == 1)
-            forecast = forecaster(own[kept], starts, transition)
-            recursion = Recursion(own[kept], forecast, seen[kept], correction)
-            weights = run_in_numpy(recursion, np.full(len(kept), 1 / len(kept)), seen[held])
-            errors += ((weights @ problem.targets[kept] - problem.targets[held]) ** 2).sum(axis=0)
-        return problem.importance @ np.log(errors)
+        seen, variances = observed(scale_y)
+        seen = seen[:, variances > _FAINT * correction]
+        recursion = Recursion(states(scale_x), forecasts(scale_x, transition), seen, correction)
+        weights = run_in_numpy(recursion, kept / kept.sum(axis=1)[:, None], seen[steps])
+        errors = (weights @ problem.targets - problem.targets[steps]) ** 2
+        return problem.importance @ np.log(errors.sum(axis=(0, 1)) + 1e-30)
 
-    steps = [
-        step if fixed is None else 1 for step, fixed in zip((1.6, 2, 4, 3), given, strict=True)
-    ]
-    scale_x, scale_y, *penalties = settings(coordinate_search(loss, steps, 0.01, 5), rows)
+    moves = [m if fixed is None else 1 for m, fixed in zip((1.6, 2, 4, 3), given, strict=True)]
+    scale_x, scale_y, *penalties = settings(coordinate_search(loss, moves, 0.01, 5), rows)
     return kernel(0, scale_x), kernel(1, scale_y), *penalties

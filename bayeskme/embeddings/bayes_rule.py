@@ -1,76 +1,62 @@
 """Kernel Bayes' rule: the distribution of a hidden quantity given a seen one, under a new prior."""
 
 import warnings
-from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-import scipy
 
-from bayeskme.embeddings.conditional import ConditionalEmbedding, is_column
+from bayeskme.embeddings.bayes_smoother import FOLDS, weighted_smoother
+from bayeskme.embeddings.conditional import ConditionalEmbedding, is_column, regression_problem
 from bayeskme.embeddings.density_ratio import (
     DensityRatio,
+    condensed,
     fit_ratio,
-    lengthscales,
     optional_kernel,
     optional_penalty,
     read_distribution,
     require_concrete,
     resampled,
 )
+from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.likelihood import Likelihood, learn_likelihood
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.default import choose_kernel
-from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
+from bayeskme.kernels.default import starting_lengthscale
+from bayeskme.kernels.tuning import Problem, kernel_with
 from bayeskme.numerics import checks
-from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.optimize import coordinate_search
+from bayeskme.numerics.inputs import read, same_length
 from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.smoother import Smoother, fit_smoother
 
-_EVIDENCE_ROWS = 300
-_TUNING_ROWS = 700
-_FLATTENING = 0.3  # the odds of flat shares that the search starts from
 _SQUARED_ROWS = 5000
-_FOLDS = 5
+_SUMMARY_ROWS = 700
+_LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, both routes count equally
+_BENEFIT_OF_DOUBT = 1.5  # standard errors, in favour of the learnt likelihood
 
 
-class SquaredSmoother(Smoother):
-    """The 2013 rule: weights ΛL((ΛL)² + δI)⁻¹Λ l_y, with Λ = diag(`ratios`) and δ = penalty².
+class SecondRoute(NamedTuple):
+    """Moves the regression's mean towards a learnt likelihood's, where few rows are near."""
 
-    The ratios may be negative, so the system is not symmetric.
-    """
+    likelihood: Likelihood
+    nearby: Embedding  # counts the effective rows near a query
+    trust: Array = 1.0
 
-    ratios: np.ndarray
-
-    @cached_property
-    def _operator(self) -> np.ndarray:
-        product = self.ratios[:, None] * Gram(self.kernel, self.x).dense()
-        system = product @ product + self.penalty**2 * np.eye(len(product))
-        return scipy.linalg.lu_solve(scipy.linalg.lu_factor(system), product) * self.ratios
-
-    def coefficients(self, centred: Array) -> Array:
-        return self._operator.T @ centred
-
-    def pull_back(self, sections: Array) -> Array:
-        return self._operator @ sections
-
-    @cached_property
-    def leverage(self) -> Array:
-        return np.einsum("ij,ij->i", self._operator, Gram(self.kernel, self.x).dense())
+    def share(self, z: Array) -> Array:
+        """A column with the likelihood's part in the answer at each row."""
+        return self.trust * _LIKELIHOOD_WORTH / (_LIKELIHOOD_WORTH + self.nearby.at(z))[:, None]
 
 
 class BayesRule(ConditionalEmbedding):
     """The posterior of the hidden quantity (`y`) given the seen one (`x`). See `bayes_rule`.
 
-    `ratio` holds the weights that turn the training rows into the prior.
+    It has every method of a `ConditionalEmbedding`. `ratio` holds the weights that turn the
+    training rows into the prior, and `reliable` says whether they cover it.
     """
 
     ratio: DensityRatio
+    predictive: Embedding
+    route: SecondRoute | None
     method: str = eqx.field(static=True)
     reliable: bool = eqx.field(static=True)  # whether the training rows cover the prior
 
@@ -81,14 +67,13 @@ class BayesRule(ConditionalEmbedding):
 
     def outside(self, z: Array) -> Array:
         """Which rows are far from what the prior predicts; all, if the prior is not covered."""
-        kernel, points, counts = self._predicted
-        return super().outside(z) | (Gram(kernel, z, points) @ counts < 0.01) | (not self.reliable)
+        return super().outside(z) | (self.predictive.at(z) < 0.01) | (not self.reliable)
 
     def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
         if is_traced(self, targets):
             return self.smoother
         problem = Problem.of(self.x, self.schema_x, targets, self.ratio.weights, pooled=pooled)
-        return _smoother(problem, self.ratio, self.method, self.given, flatten=False)
+        return weighted_smoother(problem, self.ratio, self.method, self.given, flatten=False)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the posterior mean of the first hidden column."""
@@ -106,15 +91,11 @@ class BayesRule(ConditionalEmbedding):
             f"  kernel_seen     {self.kernel_x}\n  regularization  {self.regularization:.3g}"
         ) + "\n  NOT RELIABLE: `hidden` does not cover the prior" * (not self.reliable)
 
-    @cached_property
-    def _predicted(self) -> tuple[Kernel, np.ndarray, np.ndarray]:
-        """The prior predictive as a kernel, points, and the rows that each point is worth."""
-        weights, ascending = self.ratio.weights, np.sort(self.ratio.weights)
-        # The lightest rows are ripples of the fit as often as they are the prior's tails.
-        least = ascending[ascending.cumsum().searchsorted(0.02)]
-        points, shares, _ = resampled(self.x, weights * (weights >= least), _TUNING_ROWS)
-        kernel = kernel_with(lengthscales(points, self.schema_x), self.schema_x)
-        return kernel, points, shares * self.effective_sample_size
+    def _mean_shift(self, z: Array) -> Array | None:
+        if self.route is None:
+            return None
+        gap = self.route.likelihood.posterior_mean(z) - self._smoothed_mean(z)
+        return self.route.share(z) * gap
 
 
 def bayes_rule(
@@ -139,149 +120,88 @@ def bayes_rule(
         kernel_seen: None learns a Gaussian kernel with one lengthscale per column.
         prior_regularization: λ in K + nλI for matching the prior; None selects it.
         regularization: The same for conditioning on `seen`. The 2013 rule's δ is (nλ)².
+
+    Returns:
+        A `BayesRule`: `.mean(z)`, `.quantile(z, q)` and `.sample(...)` answer for seen values `z`.
     """
     checks.one_of(method, "method", ("importance", "original"))
     (y, schema_y), (x, schema_x) = read(hidden, "hidden"), read(seen, "seen")
     require_concrete(x, kernel_hidden, kernel_seen)
     same_length("seen", len(x), len(y))
-    checks.enough_rows(len(y), "hidden", _FOLDS, "Bayes' rule")
+    checks.enough_rows(len(y), "hidden", FOLDS, "Bayes' rule")
     if method == "original":
         checks.dense_size(len(x), "The 2013 rule", 'Use method="importance".', _SQUARED_ROWS)
     kernel_y = optional_kernel(kernel_hidden, "kernel_hidden", schema_y)
     kernel_x = optional_kernel(kernel_seen, "kernel_seen", schema_x)
     regularization = optional_penalty(regularization, "regularization")
-    ratio = fit_ratio(
-        y,
-        schema_y,
-        read_distribution(prior, "prior", y, schema_y),
-        kernel_y,
-        optional_penalty(prior_regularization, "prior_regularization"),
-    )
+    target = read_distribution(prior, "prior", y, schema_y)
+    matching = optional_penalty(prior_regularization, "prior_regularization")
+    ratio = fit_ratio(y, schema_y, target, kernel_y, matching)
     if not ratio.reliable:
         message = f"`hidden` does not cover `prior`: {ratio.overlap}. Add pairs where it has mass."
         warnings.warn(message, ExtrapolationWarning, stacklevel=2)
-    targets, pooled = regression_targets(y, schema_y)
-    problem = Problem.of(x, schema_x, targets, ratio.weights, pooled=pooled)
+    problem = regression_problem(x, schema_x, y, schema_y, shares=ratio.weights)
     given = kernel_x, kernel_y, regularization
+    smoother = weighted_smoother(problem, ratio, method, given, flatten=True)
+    predictive, route = _predictive(problem, ratio), None
+    if method == "importance" and kernel_x is None and regularization is None:
+        route = _second_route(target, y, problem, smoother, predictive)
     return BayesRule(
-        smoother=_smoother(problem, ratio, method, given, flatten=True),
+        smoother=smoother,
         y=y,
         schema_x=schema_x,
         schema_y=schema_y,
         given=given,
         scalar=is_column(hidden, schema_y),
         ratio=ratio,
+        predictive=predictive,
+        route=route,
         method=method,
         reliable=ratio.reliable,
     )
 
 
-def regression_targets(y: np.ndarray, schema: Schema) -> tuple[np.ndarray, bool]:
-    """The numeric columns, or else features of the categories; and whether to pool them."""
-    if schema.categorical.all():
-        return principal_features(choose_kernel(None, [y], schema), y), True
-    return y[:, ~schema.categorical], False
+def _predictive(problem: Problem, ratio: DensityRatio) -> Embedding:
+    """What the prior predicts, with each point weighted by the rows that it is worth."""
+    weights, ascending = ratio.weights, np.sort(ratio.weights)
+    # The lightest rows are ripples of the fit as often as they are the prior's tails.
+    least = ascending[ascending.cumsum().searchsorted(0.02)]
+    points, shares, _ = resampled(problem.x, weights * (weights >= least), _SUMMARY_ROWS)
+    kernel = kernel_with(starting_lengthscale(points, problem.schema), problem.schema)
+    return Embedding(kernel, points, shares * ratio.effective_sample_size, problem.schema)
 
 
-def _smoother(
-    problem: Problem, ratio: DensityRatio, method: str, given: tuple, *, flatten: bool
-) -> Smoother:
-    kernel, _, regularization = given
-    shares, tuned = problem.shares, regularization is None
-    if kernel is None or tuned:
-        flatten = flatten and tuned and method == "importance"
-        kernel, regularization, shares = _tune(problem, kernel, regularization, flatten)
-    if method == "importance":
-        return fit_smoother(kernel, problem.x, regularization, shares, slack=0.1)
-    ratios = len(problem.x) * ratio.signed
-    if tuned:
-        regularization = _tune_squared(problem, ratios, kernel, regularization)
-    return SquaredSmoother(kernel, problem.x, shares, regularization, ratios)
+def _second_route(
+    prior: Embedding, hidden: np.ndarray, problem: Problem, fit: Smoother, predictive: Embedding
+) -> SecondRoute | None:
+    """The learnt likelihood, trusted as far as the regression's held-out errors allow."""
+    if prior.schema.categorical.any() or problem.schema.categorical.any():
+        return None
+    if not (problem.importance.any() and np.ptp(problem.x, axis=0).any()):
+        return None
+    # All rows inform the likelihood, and those that the prior favours count more.
+    chances = (problem.shares + 1 / len(hidden)) / 2
+    seen, shares, counts = problem.x, problem.shares, chances
+    if len(hidden) > _SUMMARY_ROWS:
+        hidden, counts, rows = resampled(hidden, chances, _SUMMARY_ROWS)
+        seen, shares = seen[rows], counts * shares[rows] / chances[rows]
+        shares /= shares.sum()
+        fit = fit_smoother(fit.kernel, seen, fit.regularization, shares)
+    atoms = condensed(prior.discretized(1024))
+    positive = atoms.weights > 0
+    atoms = Embedding(atoms.kernel, atoms.points[positive], atoms.weights[positive], atoms.schema)
+    narrow = kernel_with(
+        starting_lengthscale(predictive.points, problem.schema) / 2, problem.schema
+    )
+    likelihood, held_out = learn_likelihood(atoms, hidden, seen, counts)
+    route = SecondRoute(likelihood, predictive.under(narrow))
 
-
-def _tune(
-    problem: Problem, kernel: Kernel | None, given: float | None, flatten: bool
-) -> tuple[Kernel, float, np.ndarray]:
-    """The kernel, regularisation and shares with the least weighted leave-one-out error.
-
-    To `flatten` is to mix in shares that ignore `hidden`: a little bias for less variance.
-    """
-    flat = _flat_shares(problem) if flatten else problem.shares
-    sample, sample_flat = _tuning_sample(problem, flat)
-    size, sample_size = (1 / (p.shares @ p.shares) for p in (problem, sample))
-
-    def settings(start: tuple, factors: np.ndarray, full: bool) -> tuple[Kernel, float, Array]:
-        (widths, penalty), rows = start, size if full else sample_size
-        odds = _FLATTENING * factors[2] * sample_size / rows if flatten and factors[2] > 0.1 else 0
-        shares = problem.shares + odds * flat if full else sample.shares + odds * sample_flat
-        scaled = kernel or kernel_with(widths * factors[0], problem.schema)
-        return scaled, given or penalty * factors[1] / rows, shares / (1 + odds)
-
-    def loss(start: tuple, factors: np.ndarray) -> float:
-        scaled, regularization, shares = settings(start, factors, full=False)
-        return sample.loss(fit_smoother(scaled, sample.x, regularization, shares, slack=0.1))
-
-    steps = [1 if kernel else 1.5, 1 if given else 3, 3 if flatten else 1]
-    found = []
-    for start in [(None, 0.1)] if kernel else _starts(problem):
-        factors = coordinate_search(
-            partial(loss, start), steps, 0.3 / sample_size, 8 if kernel else 4
-        )
-        found.append((loss(start, factors), start, factors))
-    return settings(*min(found, key=lambda fit: fit[0])[1:], full=True)
-
-
-def _starts(problem: Problem) -> list[tuple[np.ndarray, float]]:
-    """Lengthscales and penalties to search from: a nearly linear fit, and the evidence's.
-
-    The evidence is of rows drawn by weight, since it would take a small weight for a large noise.
-    """
-    rows = resampled(problem.x, problem.shares, _EVIDENCE_ROWS)[2]
-    targets = problem.targets[rows] - problem.targets[rows].mean(axis=0)
-    shares = np.full(len(rows), 1 / len(rows))
-    drawn = problem._replace(x=problem.x[rows], targets=targets, shares=shares)
-    return [
-        (4 * lengthscales(problem.x, problem.schema), 0.01),
-        maximize_evidence(drawn, Gaussian()),
-    ]
-
-
-def _flat_shares(problem: Problem) -> np.ndarray:
-    """The shares averaged over rows with similar `seen`.
-
-    Equal shares would not do: they would swamp the prior wherever it predicts few rows.
-    """
-    x, equal = problem.x, np.ones(len(problem.x))
-    weighted, plain = (resampled(x, w, _EVIDENCE_ROWS)[:2] for w in (problem.shares, equal))
-    kernel = kernel_with(lengthscales(weighted[0], problem.schema) / 2, problem.schema)
-    above, below = (Gram(kernel, x, points) @ shares for points, shares in (weighted, plain))
-    flat = above / (below + 1 / _EVIDENCE_ROWS)
-    return flat / flat.sum()
-
-
-def _tuning_sample(problem: Problem, flat: np.ndarray) -> tuple[Problem, np.ndarray]:
-    """Few enough rows to tune on, and their part of the `flat` shares."""
-    if len(problem.x) <= _TUNING_ROWS:
-        return problem, flat
-    chances = 0.8 * problem.shares + 0.2 * flat
-    x, drawn, rows = resampled(problem.x, chances, _TUNING_ROWS)
-    shares, flat = (drawn * w[rows] / chances[rows] for w in (problem.shares, flat))
-    sample = problem._replace(x=x, targets=problem.targets[rows], shares=shares / shares.sum())
-    return sample, flat / flat.sum()
-
-
-def _tune_squared(problem: Problem, ratios: np.ndarray, kernel: Kernel, start: float) -> float:
-    """The 2013 rule has no closed-form leave-one-out error, so hold out folds."""
-    rows = resampled(problem.x, np.ones(len(ratios)), _EVIDENCE_ROWS)[2]
-    x, targets, shares = problem.x[rows], problem.targets[rows], problem.shares[rows]
-    folds = np.arange(len(rows)) % _FOLDS
-
-    def loss(factors: np.ndarray) -> float:
-        errors, penalty = np.full(targets.shape[1], 1e-30), len(ratios) * start * factors[0]
-        for kept in (folds != fold for fold in range(_FOLDS)):
-            own = shares[kept] / (shares[kept].sum() + 1e-300)
-            fit = SquaredSmoother(kernel, x[kept], own, penalty / kept.sum(), ratios[rows][kept])
-            errors += shares[~kept] @ (fit.predict(targets[kept], x[~kept]) - targets[~kept]) ** 2
-        return problem.importance @ np.log(errors)
-
-    return start * coordinate_search(loss, [3], 1e-3, 6)[0]
+    errors = fit.residuals(hidden)
+    shifts = route.share(seen) * (held_out - hidden + errors)
+    precisions = (np.ptp(hidden, axis=0) > 0) / (shares @ errors**2 + 1e-300)
+    agreement, size = (shares * ((shifts * other) @ precisions) for other in (errors, shifts))
+    slope = agreement.sum() / (size.sum() + 1e-300)
+    doubt = np.linalg.norm(agreement - slope * size) / (size.sum() + 1e-300)
+    # In many columns the prior's points are too sparse to deserve the benefit of the doubt.
+    trust = np.clip(slope + _BENEFIT_OF_DOUBT * doubt / np.count_nonzero(precisions), 0, 1)
+    return route._replace(trust=trust) if trust > 0 else None

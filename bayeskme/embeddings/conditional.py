@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings import signed
+from bayeskme.embeddings.density_ratio import optional_kernel
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.extrapolation import Conditioned, Extent, out_of_reach, warn_if_any
@@ -15,14 +16,14 @@ from bayeskme.embeddings.extrapolation import ExtrapolationWarning as Extrapolat
 from bayeskme.embeddings.operators import paired
 from bayeskme.embeddings.residuals import ResidualModel
 from bayeskme.interop.plots import plot_function
-from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.numerics.precision import Array, is_traced, safe_divide
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.numerics.smoother import Smoother
@@ -31,10 +32,11 @@ from bayeskme.numerics.smoother import Smoother
 class ConditionalEmbedding(eqx.Module):
     """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
 
-    A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
-    predicts the part of any g(Y) that is linear in Y; `shape_smoother` predicts the rest.
+    Ask it for `mean`, `expect`, `quantile` or `sample` at new rows, or call it for embeddings.
     """
 
+    # A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
+    # predicts the part of any g(Y) that is linear in Y; `shape_smoother` predicts the rest.
     smoother: Smoother
     y: Array
     schema_x: Schema = eqx.field(static=True)
@@ -46,18 +48,22 @@ class ConditionalEmbedding(eqx.Module):
 
     @property
     def x(self) -> Array:
+        """The training inputs, as a matrix."""
         return self.smoother.x
 
     @property
     def kernel_x(self) -> Any:
+        """The kernel on x, given or tuned for the mean."""
         return self.smoother.kernel
 
     @cached_property
     def kernel_y(self) -> Kernel:
+        """The kernel of the embeddings that come out."""
         return choose_kernel(self.given[1], [self.y], self.schema_y, name="kernel_y")
 
     @property
     def regularization(self) -> Array:
+        """λ in K + nλI, given or tuned for the mean."""
         return self.smoother.regularization
 
     def __call__(self, x_new: Any) -> Conditioned:
@@ -84,7 +90,7 @@ class ConditionalEmbedding(eqx.Module):
         self._require_numeric()
         z = self.read_queries(x_new)[0]
         found = self._residual_model.values(
-            z, lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
+            z, self._fitted_mean(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
         )
         return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
 
@@ -93,7 +99,9 @@ class ConditionalEmbedding(eqx.Module):
         z, rng = self.read_queries(x_new)[0], generator(key)
         checks.count(num_draws, "num_draws")
         draws = self._residual_model.values(
-            z, lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w))))
+            z,
+            self._fitted_mean(z),
+            lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w)))),
         )
         if self.schema_y.categorical.any():
             columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
@@ -104,6 +112,9 @@ class ConditionalEmbedding(eqx.Module):
         """The sum rule: embed Y when x follows `inputs`, an embedding or a NumPyro distribution."""
         source = self._as_inputs(inputs)
         weights = self._combine(lambda smoother: _sum_rule(smoother, source))
+        sample = source.discretized(256)
+        if (shift := self._mean_shift(sample.points)) is not None:
+            weights = weights + sample.weights @ shift @ self._tilts
         far = self._mostly_outside(source)
         return Conditioned(self.kernel_y, self.y, weights, self.schema_y, far)
 
@@ -143,9 +154,9 @@ class ConditionalEmbedding(eqx.Module):
             f"  regularization  {self.regularization:.3g}"
         )
 
-    def read_queries(self, x_new: Any) -> tuple[Array, Array]:
+    def read_queries(self, x_new: Any, name: str = "x_new") -> tuple[Array, Array]:
         """Clean queries and which are extrapolations, with a warning if any is."""
-        z = read(x_new, "x_new", self.schema_x)[0]
+        z = read(x_new, name, self.schema_x)[0]
         far = self.outside(z)
         warn_if_any(far, "queries lie")
         return z, far
@@ -156,15 +167,19 @@ class ConditionalEmbedding(eqx.Module):
 
     def mean_at(self, z: Array) -> Array:
         self._require_numeric()
-        centre, coefficients = self._mean
-        return centre + Gram(self.kernel_x, z, self.smoother.basis) @ coefficients
+        return self._fitted_mean(z)
 
     def predict(self, targets: Array, z: Array) -> Array:
         """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
         if self.shape_smoother is self.smoother:
-            return self.smoother.predict(targets, z)
-        linear = self._linear_part(targets)
-        return self.smoother.predict(linear, z) + self.shape_smoother.predict(targets - linear, z)
+            fit = self.smoother.predict(targets, z)
+        else:
+            linear = self._linear_part(targets)
+            fit = self.smoother.predict(linear, z) + self.shape_smoother.predict(
+                targets - linear, z
+            )
+        shift = self._mean_shift(z)
+        return fit if shift is None else fit + shift @ (self._tilts @ targets)
 
     def weights_at(self, z: Array) -> Array:
         if len(z) * len(self.y) > MAX_ENTRIES:
@@ -172,7 +187,9 @@ class ConditionalEmbedding(eqx.Module):
                 f"Weights for {len(z):,} queries on {len(self.y):,} rows are over the limit of "
                 f"{MAX_ENTRIES:,} entries. Use `mean` or `expect`, or fewer queries at a time."
             )
-        return self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
+        weights = self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
+        shift = self._mean_shift(z)
+        return weights if shift is None else weights + shift @ self._tilts
 
     def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
         """A smoother for other targets, tuning again whatever the user left open."""
@@ -190,6 +207,26 @@ class ConditionalEmbedding(eqx.Module):
         remainder = features - self._linear_part(features)
         linear = remainder.var(axis=0).sum() <= 1e-10 * features.var(axis=0).sum()
         return self.smoother if linear else self.retuned(remainder, pooled=True)
+
+    def _mean_shift(self, z: Array) -> Array | None:
+        """What a subclass that knows more adds to the smoother's mean."""
+        return None
+
+    def _fitted_mean(self, z: Array) -> Array:
+        means, shift = self._smoothed_mean(z), self._mean_shift(z)
+        return means if shift is None else means + shift
+
+    def _smoothed_mean(self, z: Array) -> Array:
+        centre, coefficients = self._mean
+        return centre + Gram(self.kernel_x, z, self.smoother.basis) @ coefficients
+
+    @cached_property
+    def _tilts(self) -> Array:
+        """Changes of the weights that sum to 0, each of which moves one column's mean by 1."""
+        shares = self.smoother.shares
+        return safe_divide(
+            self._directions[1].T, (shares @ (self.y - shares @ self.y) ** 2) ** 0.5
+        ).T
 
     @cached_property
     def _mean(self) -> tuple[Array, Array]:
@@ -271,39 +308,38 @@ def conditional(
         kernel_x: None learns a Gaussian kernel with one lengthscale per column.
         kernel_y: The kernel of the embeddings that come out; None is free of units.
         regularization: λ in K + nλI; None selects it from the data.
+
+    Returns:
+        A `ConditionalEmbedding`, with `.mean(z)`, `.expect(f, z)`, `.quantile(z, q)` and more.
     """
     (inputs, schema_x), (outputs, schema_y) = read(x, "x"), read(y, "y")
     same_length("y", len(outputs), len(inputs))
     checks.enough_rows(len(inputs), "x", 2, "conditioning")
-    if kernel_x is not None:
-        kernel_x = require_kernel(kernel_x, "kernel_x").bind(schema_x)
-    if kernel_y is not None:
-        kernel_y = require_kernel(kernel_y, "kernel_y").bind(schema_y)
+    kernel_x = optional_kernel(kernel_x, "kernel_x", schema_x)
+    kernel_y = optional_kernel(kernel_y, "kernel_y", schema_y)
     if regularization is not None:
         regularization = checks.positive(regularization, "regularization")
         if regularization.ndim:
             raise ValueError(f"`regularization` is one number, not shape {regularization.shape}.")
-    given = kernel_x, kernel_y, regularization
-    return fit_conditional(inputs, schema_x, outputs, schema_y, given, is_column(y, schema_y))
+    problem = regression_problem(inputs, schema_x, outputs, schema_y, kernel_y)
+    smoother = tuned_smoother(problem, kernel_x, regularization)
+    given, scalar = (kernel_x, kernel_y, regularization), is_column(y, schema_y)
+    return ConditionalEmbedding(smoother, outputs, schema_x, schema_y, given, scalar)
 
 
-def fit_conditional(
+def regression_problem(
     x: Array,
     schema_x: Schema,
     y: Array,
     schema_y: Schema,
-    given: tuple,
-    scalar: bool,
+    kernel_y: Kernel | None = None,
     shares: Array | None = None,
-) -> ConditionalEmbedding:
-    """`conditional` for clean matrices, whose rows may carry `shares` that sum to 1."""
-    if schema_y.categorical.all():
-        features = principal_features(choose_kernel(given[1], [y], schema_y), y)
-        problem = Problem.of(x, schema_x, features, shares, pooled=True)
-    else:
-        problem = Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares)
-    smoother = tuned_smoother(problem, given[0], given[2])
-    return ConditionalEmbedding(smoother, y, schema_x, schema_y, given, scalar)
+) -> Problem:
+    """What a fit is tuned on: y's numeric columns, or else features of its categories."""
+    if not schema_y.categorical.all():
+        return Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares)
+    features = principal_features(choose_kernel(kernel_y, [y], schema_y), y)
+    return Problem.of(x, schema_x, features, shares, pooled=True)
 
 
 def require_conditional(value: Any) -> ConditionalEmbedding:

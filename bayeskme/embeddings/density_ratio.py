@@ -12,7 +12,7 @@ from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.signed import nearest_probabilities
 from bayeskme.interop.plots import axes
 from bayeskme.kernels.base import Kernel, require_kernel
-from bayeskme.kernels.default import median_lengthscale
+from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.tuning import kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
@@ -113,10 +113,10 @@ def fit_ratio(
 
     The weights are (K + nλI)⁻¹ μ(x), which is KuLSIF at the rows, projected onto the simplex.
     """
-    cloud = _condensed(target.discretized(1024))
-    own = lengthscales(resampled(cloud.points, abs(cloud.weights), 512)[0], schema)
+    cloud = condensed(target.discretized(1024))
+    own = starting_lengthscale(resampled(cloud.points, abs(cloud.weights), 512)[0], schema)
     # A column in which the target is constant has no width of its own.
-    pooled = lengthscales(np.concatenate([x, cloud.points[:1]]), schema)
+    pooled = starting_lengthscale(np.concatenate([x, cloud.points[:1]]), schema)
     widths = np.where(np.isfinite(own), own, pooled / 4)
     if kernel is None or regularization is None:
         penalties = _PENALTIES if regularization is None else np.array([len(x) * regularization])
@@ -129,7 +129,7 @@ def fit_ratio(
     signed = smoother.weights(target.under(kernel).at(smoother.basis)[:, None])[0]
     weights = nearest_probabilities(signed)
     judge = kernel_with(widths, schema)
-    gap = _condensed(Embedding(judge, x, weights, target.schema)) - cloud.under(judge)
+    gap = condensed(Embedding(judge, x, weights, target.schema)) - cloud.under(judge)
     return DensityRatio(weights, signed, kernel, regularization, max(float(gap.squared_norm()), 0))
 
 
@@ -155,7 +155,7 @@ def _best_match(
     return kernels[which], float(penalties[penalty])
 
 
-def _condensed(embedding: Embedding) -> Embedding:
+def condensed(embedding: Embedding) -> Embedding:
     """Nearly the same embedding on few enough points for quadratic work."""
     if len(embedding.points) <= 2 * _TUNING_ROWS:
         return embedding
@@ -174,14 +174,6 @@ def resampled(
     picks = cumulative.searchsorted((np.arange(size) + 0.382) / size * cumulative[-1])
     positions, counts = np.unique(picks, return_counts=True)
     return points[order[positions]], counts / size, order[positions]
-
-
-def lengthscales(points: np.ndarray, schema: Schema) -> np.ndarray:
-    """The median heuristic's lengthscales, in the form that `kernel_with` takes."""
-    widths, numeric = np.ones(schema.width), ~schema.categorical
-    if numeric.any():
-        widths[numeric] = median_lengthscale(points[:, numeric])
-    return widths
 
 
 def read_distribution(value: Any, name: str, x: np.ndarray, schema: Schema) -> Embedding:

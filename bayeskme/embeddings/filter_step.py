@@ -36,7 +36,10 @@ class Features(NamedTuple):
 
 
 class Recursion(NamedTuple):
-    """One step maps weights on the n training states to the next weights."""
+    """One step maps weights on the n training states to the next weights.
+
+    `forecast`, the weights and the observation may share a leading axis of separate runs.
+    """
 
     states: Array  # (n, r): weights to the state's embedding
     forecast: Array  # (n, r): that embedding to weights for the next state
@@ -45,17 +48,22 @@ class Recursion(NamedTuple):
 
     def predict(self, weights: Array) -> Array:
         """The sum rule through the learnt transition."""
-        return matmul(self.forecast, matmul(weights, self.states))
+        return matmul(self.forecast, matmul(weights, self.states)[..., None])[..., 0]
 
     def correct(self, prior: Array, observation: Array) -> Array:
         """Importance-weighted Bayes' rule, about the prior's mean so that weights sum to 1."""
-        xp = namespace(self, prior, observation)
-        shares = xp.maximum(prior, 0) + 1e-12
-        shares = shares / shares.sum()
+        xp, shares = namespace(self, prior, observation), _shares(prior)
         centre = matmul(shares, self.seen)
-        scaled = (self.seen - centre) * shares[:, None] ** 0.5
-        ridge = Ridge.cholesky(matmul(scaled.T, scaled), self.regularization)
-        return shares + shares**0.5 * matmul(scaled, ridge.solve(observation - centre))
+        scaled = (self.seen - centre[..., None, :]) * shares[..., None] ** 0.5
+        system = matmul(scaled.swapaxes(-1, -2), scaled)
+        system += self.regularization * xp.eye(self.seen.shape[1])
+        solved = xp.linalg.solve(system, (observation - centre)[..., None])
+        return shares + shares**0.5 * matmul(scaled, solved)[..., 0]
+
+
+def _shares(prior: Array) -> Array:
+    shares = namespace(prior).maximum(prior, 0) + 1e-12
+    return shares / shares.sum(axis=-1, keepdims=True)
 
 
 def forecaster(features: np.ndarray, starts: np.ndarray, regularization: float) -> np.ndarray:
@@ -93,12 +101,7 @@ def run(recursion: Recursion, prior: Array, observations: Array, trusted: Array)
 def _scan(recursion: Recursion, prior: Array, observations: Array, trusted: Array) -> Array:
     def step(prior: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         observation, use = inputs
-        weights = jax.lax.cond(use, recursion.correct, _unchanged, prior, observation)
+        weights = jax.lax.cond(use, recursion.correct, lambda w, _: _shares(w), prior, observation)
         return recursion.predict(weights), weights
 
     return jax.lax.scan(step, prior, (observations, trusted))[1]
-
-
-def _unchanged(prior: Array, observation: Array) -> Array:
-    shares = jax.numpy.maximum(prior, 0) + 1e-12
-    return shares / shares.sum()

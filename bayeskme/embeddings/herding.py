@@ -38,6 +38,7 @@ def herd(
     `candidates` it holds rows of them, which may repeat unless `distinct`. Otherwise the points
     are new, and lie in `support`: `(lower, upper)`, a NumPyro constraint, or a dict of either by
     column. The default is the range of the embedding's points, or everywhere if it has Gaussians.
+    `key` seeds the search for new points.
     """
     embedding, size, rng = concrete(embedding), checks.count(size, "size"), generator(key)
     if candidates is None:

@@ -1,5 +1,7 @@
 """Pre-images: the point, or the Gaussian mixture, whose embedding is closest to a given one."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +21,7 @@ from bayeskme.embeddings.recovery import (
 )
 from bayeskme.interop.supports import Support, read_support
 from bayeskme.kernels.gaussian_means import gaussian_mean, has_gaussian_mean
+from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, in_float64
@@ -27,6 +30,7 @@ from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.tiles import bucket
 
 _DRAWS, _STARTS = 1024, 3
+_MAX_COLUMNS = 500  # of a mixture; each component has a full covariance to search over
 _LOG_WIDTHS = (-9, 9)  # of a component, in units of the spread
 
 
@@ -54,13 +58,13 @@ def _misfit(embedding: Embedding, points: np.ndarray) -> np.ndarray:
 
 def _best_point(embedding: Embedding, support: Support, rng: np.random.Generator) -> np.ndarray:
     proposals = Proposals(embedding, support, rng)
-    anchors = proposals.anchors(_DRAWS)
-    moved = proposals.near(anchors, _DRAWS, 0.01, 1)
-    pool = np.unique(np.concatenate([support.fold(anchors), moved]), axis=0)
+    anchors = proposals.anchors(_DRAWS // 2)
+    moved = proposals.near(anchors, _DRAWS // 2, 0.01, 1)
+    pool = np.concatenate([support.fold(anchors), moved])
     pool = pool[np.isfinite(pool).all(axis=1)]
     misfits = _misfit(embedding, pool)
     scale = standardize(moved).scale * proposals.numeric
-    starts = pool[np.argsort(misfits)[:_STARTS]]
+    starts = pool[np.unique(misfits, return_index=True)[1][:_STARTS]]
     ends = [_descend(embedding, support, start, scale, np.ptp(misfits) or 1) for start in starts]
     found = np.concatenate([starts, ends])
     found = found[np.isfinite(found).all(axis=1)]
@@ -70,7 +74,7 @@ def _best_point(embedding: Embedding, support: Support, rng: np.random.Generator
 def _descend(
     embedding: Embedding, support: Support, start: np.ndarray, scale: np.ndarray, height: float
 ) -> np.ndarray:
-    """L-BFGS on central differences, which any kernel allows and one product evaluates."""
+    """L-BFGS. Other kernels than the Gaussian get central differences, from one product."""
     width, step = len(start), 1e-5
     stencil = step * np.concatenate([np.zeros((1, width)), np.eye(width), -np.eye(width)])
 
@@ -78,17 +82,31 @@ def _descend(
         points = start + scale * offsets
         return points if support.transform is None else support.fold(points)
 
-    def objective(offset: np.ndarray) -> tuple[float, np.ndarray]:
+    def differenced(offset: np.ndarray) -> tuple[float, np.ndarray]:
         points = place(offset + stencil)
         if not np.isfinite(points).all():
             return ceiling, np.zeros(width)
         values = _misfit(embedding, points) / height
         return values[0], (values[1 : width + 1] - values[width + 1 :]) / (2 * step)
 
-    ceiling = _misfit(embedding, start[None])[0] / height + 1
+    objective: Callable
+    kernel, weights = embedding.kernel, embedding.weights
+    if type(kernel) is Gaussian and embedding.covariances is None and support.transform is None:
+        rows, unit = (embedding.points - start) / kernel.lengthscale, scale / kernel.lengthscale
+        objective = partial(_gaussian_misfit, rows, (rows**2).sum(axis=1), weights / height, unit)
+    else:
+        objective, ceiling = differenced, _misfit(embedding, start[None])[0] / height + 1
     bounds = (np.stack([support.lower, support.upper]) - start) / np.where(scale > 0, scale, 1)
     best = _minimize(objective, np.zeros(width), bounds.T)
     return np.clip(place(best.x[None])[0], support.lower, support.upper)
+
+
+def _gaussian_misfit(
+    rows: np.ndarray, norms: np.ndarray, weights: np.ndarray, unit: np.ndarray, offset: np.ndarray
+) -> tuple[float, np.ndarray]:
+    point = unit * offset
+    terms = weights * np.exp(rows @ point - (norms + point @ point) / 2)
+    return -2 * terms.sum(), -2 * unit * (terms @ rows - terms.sum() * point)
 
 
 def _minimize(objective: Any, start: np.ndarray, bounds: Any) -> Any:
@@ -150,6 +168,11 @@ def _single_numeric(embedding: Embedding) -> Embedding:
         )
     if embedding.schema.categorical.any():
         raise TypeError("`embedding` has categories, which Gaussians cannot fit. Use bk.herd.")
+    if embedding.schema.width > _MAX_COLUMNS:
+        raise ValueError(
+            f"A mixture is limited to {_MAX_COLUMNS} columns, but `embedding` has "
+            f"{embedding.schema.width:,}. Use bk.herd for points that stand for it."
+        )
     if not has_gaussian_mean(embedding.kernel):
         raise TypeError(
             f"`embedding` has the kernel {embedding.kernel}, with no closed form for Gaussians. "

@@ -23,19 +23,19 @@ class ResidualModel:
         self, mean: Smoother, y: np.ndarray, schema: Schema, tune: Callable[[np.ndarray], Smoother]
     ) -> None:
         distinct = np.array([len(np.unique(column)) for column in y.T])
-        self.mean, self.y = mean, y
+        self.y = y
         self.continuous = (distinct > min(_FEW_VALUES, 0.8 * len(y))) & ~schema.categorical
         self.residuals = np.where(self.continuous, mean.residuals(y), y)
         kernel = choose_kernel(None, [self.residuals], schema, scale=0.7)
         self.smoother = tune(principal_features(kernel, self.residuals))
 
     def values(
-        self, z: np.ndarray, pick: Callable[[np.ndarray, np.ndarray], np.ndarray]
+        self, z: np.ndarray, means: np.ndarray, pick: Callable[[np.ndarray, np.ndarray], np.ndarray]
     ) -> np.ndarray:
-        """The mean at z plus `pick(residuals, weights)`, within the range that Y was seen in."""
+        """The `means` at z plus `pick(residuals, weights)`, within the range that Y was seen in."""
         blocks = np.array_split(z, min(len(z), -(-len(z) * len(self.y) // _BLOCK_ENTRIES)))
         weights = (self.smoother.weights(self.smoother.sections(block)) for block in blocks)
         picked = np.concatenate([pick(self.residuals, w) for w in weights], axis=1)
-        values = picked + self.mean.predict(self.y, z) * self.continuous
+        values = picked + means * self.continuous
         whole = (self.y == self.y.round()).all(axis=0)
         return np.where(whole, values.round(), values).clip(self.y.min(axis=0), self.y.max(axis=0))

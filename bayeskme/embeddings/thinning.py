@@ -24,7 +24,12 @@ _SWEEPS, _OVERSHOOTS, _MOMENTUM = 2, 9, 0.7
 def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
     """The sorted indices of `size` distinct rows whose embedding is close to that of all rows.
 
-    For ArviZ output the rows are the posterior's draws, chain after chain, as in `az.extract`.
+    Args:
+        x: The sample, or ArviZ output, whose rows are the posterior's draws, chain after chain,
+            as in `az.extract`.
+        size: How many rows to keep, up to all.
+        kernel: Decides what counts as close; None chooses one that is free of units.
+        key: Seeds the search.
     """
     points, schema = read(stacked_draws(x, "x") if is_mcmc_output(x) else x, "x")
     checks.enough_rows(len(points), "x", checks.count(size, "size"), "that `size`")

@@ -1,5 +1,6 @@
 """Choosing a regression's kernel and regularisation from the data."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -121,23 +122,23 @@ def kernel_with(lengthscale: np.ndarray, schema: Schema, family: Radial | None =
 
 
 def maximize_evidence(
-    problem: Problem, family: Radial, penalty: float | None = None
+    problem: Problem, family: Radial, penalty: float | None = None, *, pooled: bool = False
 ) -> tuple[np.ndarray, float]:
     """Per-column lengthscales and the noise-to-signal ratio with the best marginal likelihood.
 
-    Each target has its own amplitude. A given `penalty` fixes the ratio.
+    Each target has its own amplitude, unless `pooled`. A given `penalty` fixes the ratio.
     """
     start = starting_lengthscale(problem.x, problem.schema)
     if not problem.importance.any():
         return start, penalty or 1.0
-    objective = _Evidence(problem, family, start)
+    objective = _Evidence(problem, family, start, pooled)
     ratio = np.log(penalty or 0.1)
     guesses = [np.append(np.full(len(start), scale), ratio) for scale in (0.0, -1.2, -2.4)]
     limits = (ratio, ratio) if penalty else (np.log(_LEAST_PENALTY), np.log(1e4))
     with blas_threads():
         best = scipy.optimize.minimize(
             objective,
-            min(guesses, key=lambda guess: objective(guess)[0]),
+            min(guesses, key=lambda guess: objective.value(guess)[0]),
             jac=True,
             method="L-BFGS-B",
             bounds=[(-5.0, 6.0)] * len(start) + [limits],
@@ -149,8 +150,9 @@ def maximize_evidence(
 class _Evidence:
     """The negative log marginal likelihood per row and its gradient, in the log parameters."""
 
-    def __init__(self, problem: Problem, family: Radial, start: np.ndarray) -> None:
-        self.family, self.categorical = family, problem.schema.categorical
+    def __init__(self, problem: Problem, family: Radial, start: np.ndarray, pooled: bool) -> None:
+        self.profile, self.slope, self.pooled = family.profile, family.slope, pooled
+        self.categorical = problem.schema.categorical
         self.rows = ((problem.x - np.median(problem.x, axis=0)) / start)[:, ~self.categorical]
         self.mismatches = [c[:, None] != c for c in problem.x[:, self.categorical].T]
         scaling = np.sqrt(len(problem.x) * problem.shares)
@@ -159,30 +161,36 @@ class _Evidence:
         self.importance = problem.importance[problem.importance > 0]
 
     def __call__(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.value(logs)
+        return value, gradient()
+
+    def value(self, logs: np.ndarray) -> tuple[float, Callable[[], np.ndarray]]:
+        """The value, and a function that goes on to the gradient, which costs more."""
         n, scales, penalty = len(self.rows), np.exp(logs[:-1]), np.exp(logs[-1])
         rows = self.rows / scales[~self.categorical]
         parts = [m / s**2 for m, s in zip(self.mismatches, scales[self.categorical], strict=True)]
         distances = sum(parts, squared_distances(rows, rows, np.ones(())))
-        values = self.family.profile(distances)
+        values = self.profile(distances)
         ridge = Ridge.cholesky(values * self.outer, penalty)
-        inverse = ridge.inverse()
         solved = ridge.solve(self.targets)
         fits = (self.targets * solved).sum(axis=0) + 1e-300
-        value = n * self.importance @ np.log(fits) + ridge.log_determinant()
-
-        sensitivity = inverse - (solved * (n * self.importance / fits)) @ solved.T
-        pulls = sensitivity * self.outer * self.family.slope(distances, values)
-        gradient = np.empty(len(scales))
-        gradient[~self.categorical] = -4 * (
-            pulls.sum(axis=1) @ rows**2 - ((pulls @ rows) * rows).sum(axis=0)
-        )
-        gradient[self.categorical] = [-2 * (pulls * part).sum() for part in parts]
+        fits = self.importance * fits.sum() if self.pooled else fits
         precision = np.where(logs[:-1] < 0, *_PRIOR_WIDTHS) ** -2
-        value += precision @ logs[:-1] ** 2
-        gradient += 2 * precision * logs[:-1]
-        return 1 + (value - n * np.log(n)) / n, np.append(
-            gradient, penalty * sensitivity.trace()
-        ) / n
+        value = n * self.importance @ np.log(fits / n) + ridge.log_determinant()
+
+        def gradient() -> np.ndarray:
+            pulls = ridge.inverse()
+            pulls -= np.dot(solved * (n * self.importance / fits), solved.T)
+            noise, slopes = penalty * pulls.trace(), np.empty(len(scales))
+            pulls *= self.outer
+            pulls *= self.slope(distances, values)
+            slopes[~self.categorical] = -4 * (
+                pulls.sum(axis=1) @ rows**2 - ((pulls @ rows) * rows).sum(axis=0)
+            )
+            slopes[self.categorical] = [-2 * np.vdot(pulls, part) for part in parts]
+            return np.append(slopes + 2 * precision * logs[:-1], noise) / n
+
+        return 1 + (value + precision @ logs[:-1] ** 2) / n, gradient
 
 
 def _best_penalty(problem: Problem, kernel: Kernel) -> Array:
@@ -220,7 +228,7 @@ def _descend(
         )
         regularization = penalty * np.exp(logs[1]) / len(problem.x)
         smoother = fit_smoother(scaled, problem.x, regularization, problem.shares, slack=0.1)
-        return problem.loss(smoother), smoother
+        return problem.loss(smoother.economical), smoother
 
     at = np.zeros(2)
     loss, best = attempt(at)

@@ -1,15 +1,18 @@
 """The regularised solve behind most weights: S (SᵀKS + penalty I)⁻¹ Sᵀ, factorised once."""
 
 import abc
+from dataclasses import dataclass
 
-import equinox as eqx
+import jax
 import numpy as np
 
 from bayeskme.numerics.precision import Array, namespace, scientific
 from bayeskme.numerics.threads import blas_threads
 
 
-class Ridge(eqx.Module):
+# Plain dataclasses: searches build thousands, and a `Module` costs more than a small solve.
+@dataclass(frozen=True, eq=False)
+class Ridge(abc.ABC):
     """A factorised S (SᵀKS + penalty I)⁻¹ Sᵀ.
 
     `scaling` is S: None for the identity, a vector for a diagonal, or a matrix.
@@ -57,6 +60,8 @@ class Ridge(eqx.Module):
         """log det(SᵀKS + penalty I)."""
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class CholeskyRidge(Ridge):
     lower: Array
 
@@ -64,7 +69,9 @@ class CholeskyRidge(Ridge):
         """(SᵀKS + penalty I)⁻¹, of a concrete factor."""
         with blas_threads(len(self.lower) ** 3):
             upper = scientific().linalg.lapack.dpotri(self.lower.T)[0]
-        return upper + np.triu(upper, 1).T
+        inverse = upper + upper.T  # the factor's other triangle holds zeros
+        inverse.flat[:: len(inverse) + 1] /= 2
+        return inverse
 
     def inverse_diagonal(self) -> Array:
         """The diagonal of (SᵀKS + penalty I)⁻¹."""
@@ -86,6 +93,8 @@ class CholeskyRidge(Ridge):
         return 2 * namespace(self.lower).log(self.lower.diagonal()).sum()
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class SpectralRidge(Ridge):
     values: Array
     vectors: Array  # orthonormal; directions outside their span have eigenvalue 0

@@ -9,6 +9,8 @@ from bayeskme.numerics.gram import Gram, Pairwise
 from bayeskme.numerics.precision import Array, in_float64
 from bayeskme.numerics.tiles import bucket
 
+_DENSE_POOL = 1024  # up to here, the whole matrix costs less than compiling a loop
+
 
 def select(
     kernel: Pairwise,
@@ -25,6 +27,8 @@ def select(
     The first `placed` rows of the pool start as chosen, and herding adds the rest. Each sweep then
     swaps every choice in turn for the row that lowers the MMD most. Costs O(pool × size) a sweep.
     """
+    if len(pool) <= _DENSE_POOL:
+        return _select_in_matrix(Gram(kernel, pool).dense(), target, size, sweeps, placed, distinct)
     sums = Gram(kernel, pool, pool[:placed]) @ np.ones(placed) if placed else np.zeros(len(pool))
     cost = sums + Gram(kernel, pool).diagonal() / 2
     # Padding, which an infinite cost keeps from being chosen, lets sizes share compiled code.
@@ -37,6 +41,29 @@ def select(
     )
     scalars = map(np.asarray, (placed, size, sweeps, distinct))
     return np.array(in_float64(_herd_and_swap, kernel, *arrays, *scalars)[:size])
+
+
+def _select_in_matrix(
+    matrix: np.ndarray, target: np.ndarray, size: int, sweeps: int, placed: int, distinct: bool
+) -> np.ndarray:
+    """The steps of `_herd_and_swap`, in NumPy."""
+    chosen, barrier = list(range(size)), np.inf if distinct else 0.0
+    cost, barred = matrix[:placed].sum(axis=0) + matrix.diagonal() / 2, np.zeros(len(matrix))
+    barred[:placed] = barrier
+    for slot in range(placed, size):
+        chosen[slot] = new = (cost + barred - (slot + 1) * target).argmin()
+        cost += matrix[new]
+        barred[new] = barrier
+    rounding = 1e-14 * abs(cost).max()
+    cost -= size * target
+    for slot in list(range(size)) * sweeps:
+        scores = cost - matrix[old := chosen[slot]]
+        best = scores[old]
+        scores += barred
+        if scores[new := scores.argmin()] < best - rounding:
+            cost += matrix[new] - matrix[old]
+            chosen[slot], barred[old], barred[new] = new, 0, barrier
+    return np.array(chosen)
 
 
 @eqx.filter_jit

@@ -43,6 +43,11 @@ class Smoother(eqx.Module):
         return 0.0
 
     @property
+    def economical(self) -> "Smoother":
+        """Itself, or a low-rank stand-in where its leverages would cost n³ on many rows."""
+        return self
+
+    @property
     def penalty(self) -> Array:
         return len(self.x) * self.regularization
 
@@ -105,6 +110,10 @@ class ExactSmoother(Smoother):
 
     preconditioner: "LowRankSmoother | None" = None
 
+    @property
+    def economical(self) -> Smoother:
+        return self.preconditioner or self
+
     @cached_property
     def ridge(self) -> CholeskyRidge:
         return Ridge.cholesky(Gram(self.kernel, self.x).dense(), self.penalty, self._scaling)
@@ -119,6 +128,13 @@ class ExactSmoother(Smoother):
         ):
             return self.ridge.solve(centred)
         return np.column_stack([self._iterate(column) for column in columns]).reshape(centred.shape)
+
+    def _fitted(self, centred: Array) -> Array:
+        # (K + penalty / scaling²) c = t gives Kc without K, wherever a row has weight.
+        if is_traced(self, centred) or self.shares.min() * len(self.x) < 1e-3:
+            return super()._fitted(centred)
+        ridge = self.ridge
+        return centred - (ridge.penalty / self._scaling**2)[:, None] * ridge.solve(centred)
 
     def _iterate(self, target: np.ndarray) -> np.ndarray:
         gram, scaling, linalg = Gram(self.kernel, self.x), self._scaling, scipy.sparse.linalg
@@ -174,6 +190,11 @@ class LowRankSmoother(Smoother):
             else:
                 block = self.factor[rows] @ solved
             yield rows, (squares[rows] * block.T).T
+
+    def _fitted(self, centred: Array) -> Array:
+        if self.factor is None:
+            return super()._fitted(centred)
+        return self.factor @ self.ridge.solve(self.factor.T @ (self._scaling**2 * centred.T).T)
 
     def precondition(self, vector: np.ndarray) -> np.ndarray:
         """Solve with the stored factor in place of the Gram matrix, up to a constant."""

@@ -1,17 +1,16 @@
 """The Bayesian conditional embedding and two-stage posterior of BayesIMP (Chau et al., 2021)."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import numpy as np
-import scipy
 
 from bayeskme.embeddings.conditional import ConditionalEmbedding, require_conditional
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.default import median_lengthscale
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import kernel_with
+from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, read_vector
@@ -29,18 +28,20 @@ _EVIDENCE_ROWS = 200
 
 
 class TwoStagePosterior(GaussianProcess):
-    """The mean and covariance of g(x) = ⟨f, μ(x, ·)⟩, for independent Gaussian f and μ.
+    """The function posterior over the mean outcome given x that `bayes_imp` returns.
 
-    With α(x) = (K + nλI)⁻¹ k_x, the mean is `centre + α(x) @ fitted`, and the covariance is
-    α(x)ᵀ `spread` α(x') + `prior` k(x, x') - `explained` k_xᵀ α(x').
+    Its intervals state the model's belief; they are not calibrated error bars.
     """
 
+    # With α(x) = (K + nλI)⁻¹ k_x, the mean is centre + α(x) @ fitted, and the covariance is
+    # α(x)ᵀ features spread featuresᵀ α(x') + prior k(x, x') - explained k_xᵀ α(x').
     kernel_x: Kernel
     kernel_y: Kernel
     x: Array
     ridge: Ridge
     centre: Array
     fitted: Array
+    features: Array
     spread: Array
     prior: Array
     explained: Array
@@ -78,7 +79,8 @@ class TwoStagePosterior(GaussianProcess):
 
     def _factors(self, sections: Array) -> tuple[Array, Array]:
         weights = self.ridge.solve(sections)
-        return weights, self.spread @ weights - self.explained * sections
+        second = self.features @ (self.spread @ (self.features.T @ weights))
+        return weights, second - self.explained * sections
 
     def __repr__(self) -> str:
         return (
@@ -130,7 +132,8 @@ def bayes_imp(conditional: ConditionalEmbedding, y: Any, outcome: Any) -> TwoSta
         ridge,
         centre=values.mean(),
         fitted=features @ f_mean,
-        spread=features @ f_covariance @ features.T,
+        features=features,
+        spread=f_covariance,
         prior=(marginal * f_moment).sum(),
         explained=(first @ interpolated * f_moment).sum(),
         columns=conditional.schema_x,
@@ -191,21 +194,26 @@ def _maximize_evidence(
     values, vectors = np.linalg.eigh(outputs @ interpolator.solve(outputs) / count)
     kept = values > 1e-10 * values[-1]
     targets, size = vectors[:, kept] * values[kept] ** 0.5, values.mean()
-    start = np.where(schema.categorical, 1.0, median_lengthscale(x))
+    kernel, ratio = given, 1.0
+    if kernel is None:
+        importance, shares = values[kept] / values[kept].sum(), np.full(len(x), 1 / len(x))
+        problem = Problem(x, schema, targets / size**0.5, importance, shares)
+        lengthscale, ratio = maximize_evidence(problem, Gaussian(), pooled=True)
+        kernel = kernel_with(lengthscale, schema)
+    spectrum = Ridge.spectral(Gram(kernel, x).dense(), 1.0)
+    squares = ((spectrum.vectors.T @ targets) ** 2).sum(axis=1)
 
-    def settings(logs: np.ndarray) -> tuple[Kernel, float]:
-        noise, amplitude = size * np.exp(logs[:2]) if given is None else (size * np.exp(logs[0]), 1)
-        kernel = given or kernel_with(start * np.exp(logs[2:]), schema) * amplitude
-        return kernel, penalty or noise
+    def losses(amplitudes: Array, noises: Array) -> Array:
+        variances = np.outer(amplitudes, spectrum.values) + np.reshape(noises, (-1, 1))
+        return (np.log(variances) + squares / variances).sum(axis=1)
 
-    def loss(logs: np.ndarray) -> float:
-        kernel, noise = settings(logs)
-        ridge = Ridge.cholesky(Gram(kernel, x).dense(), noise)
-        return (ridge.log_determinant() + (targets * ridge.solve(targets)).sum()) / len(x)
-
-    bounds = [(-12, 3)] + ([(-8, 3)] + [(-4, 5)] * schema.width) * (given is None)
-    guess = np.full(len(bounds), -0.7)
-    return settings(scipy.optimize.minimize(loss, guess, bounds=bounds, tol=1e-6).x)
+    if given is not None:
+        return given, minimize_on_log_grid(partial(losses, 1.0), 1e-5 * size, 20 * size)
+    if penalty is not None:
+        scaled = minimize_on_log_grid(lambda a: losses(a, penalty), 1e-4 * size, 20 * size)
+        return kernel * scaled, penalty
+    amplitude = (squares / (spectrum.values + ratio)).mean()
+    return kernel * amplitude, ratio * amplitude
 
 
 def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float, float, float]:
@@ -228,7 +236,9 @@ def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float,
 def _best_output_kernel(start: Gaussian, pooled: Array, y: Array, centred: Array) -> Gaussian:
     """The second stage decides: in the first, another kernel would mean other data."""
     kernels = [start.with_lengthscale(s * start.lengthscale) for s in np.geomspace(2, 0.07, 10)]
-    return min(kernels, key=lambda k: regression_evidence(convolved(k, pooled), y, centred)[0])
+    rows = _evidence_rows(y, centred)
+    sample = y[rows], centred[rows]
+    return min(kernels, key=lambda k: regression_evidence(convolved(k, pooled), *sample)[0])
 
 
 def _evidence_rows(*columns: Array) -> np.ndarray:

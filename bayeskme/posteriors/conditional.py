@@ -76,6 +76,9 @@ def conditional_posterior(
 ) -> RegressionPosterior:
     """A function posterior over x ↦ E[f(Y) | x]; `f` defaults to Y itself.
 
+    `conditional` is the result of that call, and `f` takes all rows of y at once and gives one
+    number for each. Ask the result for `.mean(z)`, `.interval(z)` or `.band(z)`.
+
     It widens away from the data and follows noise that varies with x. Unless `kernel_x` was
     given, it is a Matérn fit of its own, so its mean differs a little from `conditional.mean`.
     """
@@ -95,7 +98,10 @@ def conditional_embedding_posterior(
 ) -> GaussianProcess:
     """A function posterior over y ↦ E[k(y, Y) | x], at the single row `x_new`.
 
-    `model` is "residual", whose intervals are error bars, or "bayesimp" (Chau et al., 2021).
+    Args:
+        conditional: The result of `conditional`, whose `kernel_y` is the kernel k.
+        x_new: One row of x. The posterior's own queries are values of y.
+        model: "residual", whose intervals are error bars, or "bayesimp" (Chau et al., 2021).
     """
     checks.one_of(model, "model", ("residual", "bayesimp"))
     require_conditional(conditional)
@@ -108,7 +114,7 @@ def conditional_embedding_posterior(
     if is_open(conditional, features):
         smoother = rough_smoother(conditional, features, conditional.smoother.shares)
     else:
-        smoother = conditional.retuned(features, pooled=True)
+        smoother = conditional.retuned(features, pooled=True).economical
     weights = smoother.weights(smoother.sections(z))[0]
     amplitude = prior_amplitude(smoother, features) / (features.var(axis=0).sum() + 1e-300)
     bias = error_covariance(smoother, z, amplitude, 0 * weights)[0, 0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.conjugate import ConditionedProcess
 
 _LANDMARKS = 50
+_MAX_LANDMARKS = 2_000
+_BLOCK_ENTRIES = 2**17
 _WIDTH = 2.0  # η, in units of the starting lengthscale
 # With τ² free, the pseudolikelihood grows without bound as θ → ∞ and τ² → 0. So θ is learned at a
 # fixed τ², the largest value of the kernel.
@@ -64,12 +67,17 @@ def flaxman_log_likelihood(
 ) -> Array:
     """The log marginal pseudolikelihood of a lengthscale θ and a noise variance τ².
 
-    The prior's window is centred on 0 with standard deviation `width`, so centre the data.
-    There must be at least as many `landmarks` as columns.
+    Args:
+        x: The sample. The prior's window is centred on 0, so centre it.
+        landmarks: The rows at which the embedding is observed: at least as many as columns.
+        lengthscale: θ, of the Gaussian kernel.
+        noise: τ², the variance of one row's kernel value about the embedding.
+        width: The standard deviation of the prior's window.
     """
     (points, sites), schema = read_samples({"x": x, "landmarks": landmarks})
     Gaussian().bind(schema)
     checks.enough_rows(len(sites), "landmarks", schema.width, f"{schema.width} columns")
+    checks.dense_size(len(sites), "`landmarks`", "A few dozen are enough.", _MAX_LANDMARKS)
     given = {"lengthscale": lengthscale, "width": width, "noise": noise}
     lengthscale, width, noise = (checks.positive(value, name) for name, value in given.items())
     return _log_likelihood(points, sites, lengthscale, width)(noise)
@@ -117,15 +125,18 @@ def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> Cond
 
 
 def _best_scale(rows: Array, landmarks: Array) -> Array:
-    def losses(scales: Array) -> Array:
-        if is_traced(rows):
-            return jax.lax.map(loss, scales)
-        return np.array([loss(scale) for scale in scales])
-
     def loss(scale: Array) -> Array:
         return -_log_likelihood(rows, landmarks, scale, _WIDTH)(_NOISE)
 
-    return minimize_on_log_grid(losses, 0.005, 5.0, size=15)
+    def losses(scales: Array) -> Array:
+        if is_traced(rows):
+            return jax.lax.map(loss, scales)
+        return np.array([known(np.float64(f"{scale:.10g}")) for scale in scales])
+
+    known = cache(loss)  # each finer grid shares three of its five scales with the last
+    near = minimize_on_log_grid(losses, 0.005, 5.0, size=11, rounds=1)
+    step = 1000**0.1
+    return minimize_on_log_grid(losses, near / step, near * step, size=5, rounds=5)
 
 
 def _require_gaussian(kernel: Kernel) -> Gaussian:
@@ -153,21 +164,9 @@ def _log_likelihood(
 ) -> Callable[[Array], Array]:
     """The pseudolikelihood as a vectorised function of the noise."""
     xp, (n, d), m = namespace(x, landmarks, lengthscale, width), x.shape, len(landmarks)
-    offsets = x[:, None, :] - landmarks
-    distances = (offsets**2).sum(axis=2)
-    log_features = -distances / (2 * lengthscale**2)
-    # The Jacobian underflows at small lengthscales, so its largest factor is taken out.
-    # A row that coincides with every landmark has no volume at any lengthscale, and is left out.
-    apart = (distances > 0).any(axis=1)
-    moving = xp.where((distances > 0) | ~apart[:, None], log_features, -xp.inf)
-    largest = moving.max(axis=1, keepdims=True)
-    jacobian = offsets * xp.exp(moving - largest)[:, :, None]
-    metric = jacobian.swapaxes(1, 2) @ jacobian
-    floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2) + ~apart
-    log_volume = xp.linalg.slogdet(metric + floor[:, None, None] * np.eye(d))[1].sum() / 2
-    log_volume += d * (largest.sum() - 2 * apart.sum() * xp.log(lengthscale))
-
-    features = xp.exp(log_features)
+    step = max(_BLOCK_ENTRIES // (m * d), 1) if xp is np else n
+    blocks = [_features(x[at : at + step], landmarks, lengthscale) for at in range(0, n, step)]
+    features, log_volume = xp.concatenate([b[0] for b in blocks]), sum(b[1] for b in blocks)
     mean = features.mean(axis=0)
     scatter = ((features - mean) ** 2).sum()
     prior = Gram(Convolved(lengthscale, width, np.zeros(d), np.ones(d)), landmarks).dense()
@@ -187,3 +186,22 @@ def _log_likelihood(
         return log_volume - (constant + log_determinant + fit + within) / 2
 
     return at
+
+
+def _features(x: Array, landmarks: Array, lengthscale: Array) -> tuple[Array, Array]:
+    """The kernel between rows and landmarks, and the summed log volume of that map."""
+    xp, d = namespace(x, landmarks, lengthscale), x.shape[1]
+    offsets = x[:, None, :] - landmarks
+    distances = xp.einsum("ijk,ijk->ij", offsets, offsets)
+    log_features = -distances / (2 * lengthscale**2)
+    # The Jacobian underflows at small lengthscales, so its largest factor is taken out.
+    # A row that coincides with every landmark has no volume at any lengthscale, and is left out.
+    apart = (distances > 0).any(axis=1)
+    moving = xp.where((distances > 0) | ~apart[:, None], log_features, -xp.inf)
+    largest = moving.max(axis=1, keepdims=True)
+    jacobian = offsets * xp.exp(xp.maximum(moving - largest, -300))[:, :, None]
+    metric = jacobian.swapaxes(1, 2) @ jacobian
+    floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2) + ~apart
+    log_volume = xp.linalg.slogdet(metric + floor[:, None, None] * np.eye(d))[1].sum() / 2
+    log_volume += d * (largest.sum() - 2 * apart.sum() * xp.log(lengthscale))
+    return xp.exp(log_features), log_volume

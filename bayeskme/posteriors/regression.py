@@ -8,7 +8,7 @@ from bayeskme.kernels.radial import Gaussian, Matern
 from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.smoother import Smoother, fit_smoother
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess
@@ -20,10 +20,10 @@ _LARGEST_PENALTY = 3.0  # so that failing to find a curve never rules one out
 
 
 class RegressionPosterior(GaussianProcess):
-    """The error of a smoother's prediction, when the true curve is a Gaussian process.
+    """The function posterior over x ↦ E[f(Y) | x] that `conditional_posterior` returns.
 
-    It is the smoothing bias, which grows away from the data, plus each row's own noise times its
-    squared weight, plus any structure that the smoother is known to miss.
+    Its variance is the smoothing bias, which grows away from the data, plus each row's own noise
+    times its squared weight, plus any structure that the fit is known to miss.
     """
 
     conditional: ConditionalEmbedding
@@ -33,6 +33,7 @@ class RegressionPosterior(GaussianProcess):
     amplitude: Array  # the curve's prior variance, in units of the kernel
     noise: Array  # each row's variance
     missed: Array  # a variance, in units of the conditional's own kernel
+    skewness: Array  # the noise's
     kurtosis: Array  # the noise's, in excess of a normal's
 
     @staticmethod
@@ -40,6 +41,7 @@ class RegressionPosterior(GaussianProcess):
         conditional: ConditionalEmbedding, pilot: Smoother, values: Array
     ) -> "RegressionPosterior":
         """From `(n, 1)` values, and a first fit to them that treats all rows alike."""
+        pilot = pilot.economical
         residuals = pilot.residuals(values)
         level = _noise_level(conditional, residuals)
         smoother, missed = pilot, np.zeros(())
@@ -49,10 +51,11 @@ class RegressionPosterior(GaussianProcess):
             missed = _missed_variance(conditional, pilot, smoother, values)
         noise = (residuals[:, 0] ** 2 + level * (residuals**2).mean()) / 2
         amplitude = prior_amplitude(smoother, values)
-        squares = residuals[:, 0] ** 2 / level
-        kurtosis = ((squares / (squares.mean() + 1e-30)) ** 2).mean() - 3
+        scores = residuals[:, 0] / level**0.5
+        scores = safe_divide(scores - scores.mean(), scores.std())
+        shape = (scores**3).mean(), (scores**4).mean() - 3
         return RegressionPosterior(
-            conditional, pilot, smoother, values[:, 0], amplitude, noise, missed, kurtosis
+            conditional, pilot, smoother, values[:, 0], amplitude, noise, missed, *shape
         )
 
     @property
@@ -71,8 +74,7 @@ class RegressionPosterior(GaussianProcess):
         return self.smoother.predict(self.targets, z)
 
     def variance_at(self, z: Array) -> Array:
-        blocks = [z[at : at + _QUERY_BLOCK] for at in range(0, len(z), _QUERY_BLOCK)]
-        variances = [self.covariance_at(block).diagonal() for block in blocks]
+        variances = [self.covariance_at(block).diagonal() for block in _blocks(z)]
         xp = namespace(variances)
         return xp.maximum(xp.concatenate(variances), 0)
 
@@ -84,18 +86,41 @@ class RegressionPosterior(GaussianProcess):
         return missed + error_covariance(self.smoother, z, self.amplitude, self.noise)
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        """Student's bounds: a few rows of heavy-tailed noise say little about its variance."""
+        """Student's bounds, stretched on the side of the noise's longer tail.
+
+        Under skewed noise, rows that happen to miss that tail give both a mean too far from it
+        and too small a variance. The stretch is the score interval's, to first order.
+        """
+        stretch = critical * self.skewness / 2 * self._concentration(z)
         if not is_traced(self) and self.kurtosis > 0:
             nearby = len(self.sites) / (1 + self.smoother.leverage.sum())
             critical = student_critical(critical, max(4 * nearby / self.kurtosis, 8))
-        return super().bounds_at(z, critical)
+        mean, margin = self.mean_at(z), critical * safe_sqrt(self.variance_at(z))
+        below, above = (1 + namespace(stretch).maximum(side * stretch, 0) for side in (-1, 1))
+        return mean - below * margin, mean + above * margin
+
+    def _concentration(self, z: Array) -> Array:
+        """One over the root of the effective number of rows behind each prediction."""
+        squares = [
+            sum((w**2).sum(axis=0) for _, w in self.smoother.weight_blocks(sections))
+            for sections in map(self.smoother.sections, _blocks(z))
+        ]
+        xp = namespace(squares)
+        return (
+            xp.minimum(xp.concatenate(squares) + self.smoother.shares @ self.smoother.shares, 1)
+            ** 0.5
+        )
 
     def _read(self, z: Array) -> Array:
-        return self.conditional.read_queries(z)[0]
+        return self.conditional.read_queries(z, "z")[0]
 
     def __repr__(self) -> str:
         rows, kernel = len(self.sites), self.smoother.kernel
         return f"Posterior over E[f(Y) | x], from {rows:,} rows\n  kernel  {kernel}"
+
+
+def _blocks(z: Array) -> list[Array]:
+    return [z[at : at + _QUERY_BLOCK] for at in range(0, len(z), _QUERY_BLOCK)]
 
 
 def is_open(conditional: ConditionalEmbedding, targets: Array) -> bool:
@@ -115,7 +140,7 @@ def rough_smoother(conditional: ConditionalEmbedding, targets: Array, shares: Ar
         is_leaf=lambda k: isinstance(k, Gaussian),
     )
     penalty = given or min(penalty, _LARGEST_PENALTY)
-    return fit_smoother(kernel, x, np.float64(penalty / len(x)), shares, slack=0.1)
+    return fit_smoother(kernel, x, np.float64(penalty / len(x)), shares, slack=0.1).economical
 
 
 def error_covariance(smoother: Smoother, z: Array, amplitude: Array, noise: Array) -> Array:
@@ -147,7 +172,7 @@ def prior_amplitude(smoother: Smoother, targets: Array) -> Array:
 def _noise_level(conditional: ConditionalEmbedding, residuals: Array) -> Array:
     """Each row's noise variance relative to the average, from the other rows' residuals."""
     xp, sizes = namespace(residuals), abs(residuals) / (abs(residuals).mean() + 1e-30)
-    smooth = (sizes - conditional.retuned(sizes).residuals(sizes))[:, 0]
+    smooth = (sizes - conditional.retuned(sizes).economical.residuals(sizes))[:, 0]
     level = xp.maximum(smooth, 0.25) ** 2
     return level / level.mean()
 
@@ -161,8 +186,8 @@ def _missed_variance(
     clear where f(Y) is too noisy to show any structure by itself.
     """
     x, curves = conditional.x, [values - pilot.residuals(values)]
-    if pilot is not conditional.smoother and not conditional.schema_y.categorical.any():
-        y, means = conditional.y, conditional.smoother
+    y, means = conditional.y, conditional.smoother.economical
+    if pilot is not means and not conditional.schema_y.categorical.any():
         problem = Problem.of(y - means.residuals(y), conditional.schema_y, values, pilot.shares)
         curves.append(tuned_smoother(problem, None, None).predict(values, means.predict(y, x)))
     plausible = np.column_stack(curves)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayeskme as bk
+from bayeskme.embeddings.likelihood import Noise
 from bayeskme.kernels import Gaussian
 from benchmarks.bayes_rule import published_rule
 from models.conjugate import GaussianPairs, centred_normal, normal_posterior
@@ -61,6 +62,41 @@ def test_recovers_a_conjugate_posterior(method, n):
     np.testing.assert_allclose(rule.quantile(SEEN, [0.1, 0.9]), exact, atol=1.7 * tolerance)
     assert rule.reliable and not rule(SEEN).extrapolated.any()
     np.testing.assert_allclose(jax.jit(lambda z: rule.mean(z))(SEEN), rule.mean(SEEN), atol=0.01)
+
+
+def test_the_far_tail_of_the_predictive_is_right_and_all_answers_agree(rng):
+    grid, query, errors = np.linspace(-4, 6, 1001), [5.6], []
+    exact = stats.norm(1, 0.6).pdf(grid) * stats.norm(grid + grid**3 / 5, 0.7).pdf(query)
+    mean = np.average(grid, weights=exact)
+    scale = np.average((grid - mean) ** 2, weights=exact) ** 0.5
+    for _ in range(5):
+        hidden = rng.normal(0, 2, 200)
+        rule = bk.bayes_rule(dist.Normal(1.0, 0.6), hidden, rng.normal(hidden + hidden**3 / 5, 0.7))
+        errors.append((rule.mean(query) - mean) / scale)
+    assert np.mean(np.square(errors)) ** 0.5 < 0.5
+    weights = rule(query).weights
+    np.testing.assert_allclose(weights.sum(), 1)
+    summed = rule.marginalize(bk.embed(query)).weights
+    for other in (weights @ hidden, summed @ hidden, rule.expect(lambda h: h[:, 0], query)):
+        np.testing.assert_allclose(other, rule.mean(query)[0])
+
+
+def test_the_noise_model_finds_skew_and_tails(rng):
+    shares = np.full(2000, 1 / 2000)
+    normal, skewed, heavy = (
+        Noise.fit(rows[:, None], shares)
+        for rows in (rng.normal(0, 2, 2000), rng.gamma(2, size=2000) - 2, rng.standard_t(4, 2000))
+    )
+    assert normal.below == 0.5 and normal.degrees >= 30 and abs(normal.variance - 4) < 0.5
+    assert skewed.below <= 0.2 and heavy.degrees == 4
+
+
+def test_constant_and_noiseless_columns_are_harmless():
+    hidden, seen = pairs(80)
+    prior, constant = bk.embed(np.linspace(-1, 2, 40)), np.full(80, 0.1)
+    padded = bk.bayes_rule(prior, hidden, np.c_[constant, seen]).mean(np.c_[constant[:3], SEEN])
+    np.testing.assert_allclose(padded, bk.bayes_rule(prior, hidden, seen).mean(SEEN), atol=0.01)
+    np.testing.assert_allclose(bk.bayes_rule(prior, hidden, hidden).mean([0.3]), 0.3, atol=0.05)
 
 
 def test_halves_the_published_rules_error(rng):

@@ -9,6 +9,7 @@ from scipy import optimize, stats
 
 import bayeskme as bk
 from bayeskme.interop.arviz import to_arviz
+from bayeskme.numerics import selection
 from tests.oracles import close, gaussian
 
 KERNEL = bk.kernels.Gaussian(1.0)
@@ -166,3 +167,18 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize(("placed", "distinct"), [(0, True), (0, False), (12, True)])
+def test_the_dense_and_compiled_selections_agree(rng, monkeypatch, placed, distinct):
+    pool, kernel = rng.normal(size=(60, 2)), bk.kernels.Gaussian()
+    arguments = kernel, pool, kernel.gram(pool).mean(axis=1), 12
+    dense = selection.select(*arguments, sweeps=2, placed=placed, distinct=distinct)
+    monkeypatch.setattr(selection, "_DENSE_POOL", 0)
+    compiled = selection.select(*arguments, sweeps=2, placed=placed, distinct=distinct)
+    assert dense.tolist() == compiled.tolist()
+
+
+def test_a_mixture_in_too_many_columns_is_refused():
+    with pytest.raises(ValueError, match="limited to 500 columns"):
+        bk.mixture_preimage(bk.embed(np.eye(2, 501)), 1)

@@ -56,6 +56,17 @@ def test_coverage(rng):
         assert_rate_at_least(column, 0.95)
 
 
+def test_bounds_stretch_towards_the_long_tail_of_the_noise(rng):
+    x = rng.uniform(-2, 2, 100)
+    c = bk.conditional(x, rng.normal(0, 0.3 + 0.3 * x**2))
+    post, mirrored = (bk.conditional_posterior(c, lambda y, s=s: s * y**2) for s in (1, -1))
+    (low, high), mean = post.interval([2.0]), post.mean([2.0])
+    assert high - mean > 1.2 * (mean - low)
+    close(np.array(mirrored.interval([2.0])), -np.array([high, low]), 1e-3)
+    with pytest.raises(ValueError, match="`z` has missing"):
+        post.mean([np.nan])
+
+
 def test_categories_and_refusals(rng):
     x = pd.DataFrame({"age": rng.normal(size=90), "arm": list("abc") * 30})
     c = bk.conditional(x, {"state": np.where(x.arm == "a", "ill", "well")})

@@ -50,6 +50,11 @@ def test_flaxman_s_likelihood_matches_the_dense_gaussian(rng):
     close(bk.flaxman_log_likelihood(x, z, 0.9, 0.2, width=1.3), expected)
 
 
+def test_too_many_landmarks_are_refused():
+    with pytest.raises(ValueError, match="`landmarks` .* limited to 2,000"):
+        bk.flaxman_log_likelihood([0, 1], np.arange(2001), 1, 1)
+
+
 def test_flaxman_s_posterior_is_the_conditioned_prior(rng):
     x = rng.normal(size=(9, 1))
     post = bk.posterior(x, kernel=K, model="flaxman", regularization=0.01)
