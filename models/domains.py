@@ -16,6 +16,19 @@ def shifted_sites(rng, num_sites=20, size=60, noise=0.2):
     return np.column_stack([reading, true[:, 1], site]), outcome
 
 
+def subjects(rng, num_subjects=30, between=1.0, within=1.0, size=25):
+    """Rows of (five readings, subject), and outcomes with an offset that nothing predicts.
+
+    The outcome follows the subject's own level of one reading by `between`, and each row's value
+    of another by `within`.
+    """
+    subject = np.repeat(np.arange(num_subjects), size)
+    level, offset = rng.normal(size=(num_subjects, 5))[subject], rng.normal(size=num_subjects)
+    x = 0.7 * level + rng.normal(size=level.shape)
+    signal = between * np.tanh(level[:, 0]) + within * np.sin(x[:, 1])
+    return np.column_stack([x, subject]), signal + offset[subject] + 0.4 * rng.normal(size=len(x))
+
+
 def batch_effects(rng, num_batches=10, size=60):
     """Rows of (signal, two columns that drift with the batch, batch), and outcomes."""
     batch = np.repeat(np.arange(num_batches), size)

@@ -7,10 +7,12 @@ import numpy as np
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
-from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.lowrank import pivoted_cholesky, principal_features
 from bayeskme.numerics.randomness import subset
+
+_MAX_COLUMNS = 5000  # once categories are indicators; the cost is cubic in them
 
 
 class Table(NamedTuple):
@@ -27,6 +29,7 @@ class Trend(NamedTuple):
 
     @staticmethod
     def of(table: Table, standardized: bool = True) -> "Trend":
+        _check_width(table)
         columns = Trend(table.schema, np.zeros(1), np.ones(1))(table.rows)
         scale = np.where(
             np.ptp(columns, axis=0) > 0, columns.std(axis=0) if standardized else 1, np.inf
@@ -39,6 +42,18 @@ class Trend(NamedTuple):
             for column, levels in zip(rows.T, self.schema.levels, strict=True)
         ]
         return (np.hstack(columns) - self.centre) / self.scale
+
+
+def _check_width(table: Table) -> None:
+    widths = [len(levels or (0,)) for levels in table.schema.levels]
+    limit = min(_MAX_COLUMNS, MAX_ENTRIES // len(table.rows))
+    if sum(widths) > limit:
+        raise ValueError(
+            f"These columns make {sum(widths):,} numbers per row, one for each category, over the "
+            f"limit of {limit:,} for {len(table.rows):,} rows. The widest is "
+            f"{table.schema.labels[np.argmax(widths)]!r}: merge its categories or, if it names "
+            "clusters, pass it as `groups`."
+        )
 
 
 class KernelBasis(NamedTuple):

@@ -7,7 +7,10 @@ from bayeskme.posteriors.bands import pointwise_critical, student_critical
 
 
 class Estimate(NamedTuple):
-    """`degrees` is the number of independent units less 1; few of them widen the interval."""
+    """A number, `mean`, with its `standard_error` and `interval`.
+
+    `degrees` is the number of independent units less 1; few of them widen the interval.
+    """
 
     name: str
     mean: float
@@ -15,6 +18,7 @@ class Estimate(NamedTuple):
     degrees: float
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
+        """`(lower, upper)`, holding the true value with probability `prob`."""
         critical = student_critical(pointwise_critical(checks.probability(prob)), self.degrees)
         return (
             self.mean - critical * self.standard_error,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.linear_model import LogisticRegression
 from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.learning.causal_pairs import generate_causal_pairs, z_scores
@@ -13,13 +14,15 @@ from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key, generator
 
 _MIN_ROWS = 20
+_LEVELS = np.array([0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1])
 
 
 class CauseEffectClassifier(ClassifierMixin, BaseEstimator):
     """Label a two-column sample 1 if the first column causes the second, and -1 for the reverse.
 
-    A forest reads random Fourier features of the sample's embeddings (Lopez-Paz et al., 2015).
-    It learns from `num_pairs` generated pairs, and from any labelled pairs given to `fit`.
+    A forest of `num_trees` and a logistic regression read random Fourier features of the sample's
+    embeddings (Lopez-Paz et al., 2015).
+    They learn from `num_pairs` generated pairs, and from any labelled pairs given to `fit`.
     It assumes that one column does cause the other.
     """
 
@@ -37,19 +40,24 @@ class CauseEffectClassifier(ClassifierMixin, BaseEstimator):
         rng = generator(self.key, 1)
         self.waves_ = _Waves.draw(rng, 12, 0.4, 8.0), _Waves.draw(rng, 8, 0.5, 3.0)
         self.classes_ = np.array([-1, 1])
+        features, labels = np.vstack(self._both_ways(pairs)), np.repeat([1, -1], len(pairs))
         self.forest_ = ExtraTreesClassifier(
             num_trees, min_samples_leaf=3, random_state=int(rng.integers(2**31))
-        ).fit(np.vstack(self._both_ways(pairs)), np.repeat([1, -1], len(pairs)))
+        ).fit(features, labels)
+        # A forest cannot extrapolate to pairs unlike its examples; a line can.
+        contrasts = _contrasts(features)
+        spread = contrasts.std(axis=0) + 1e-12
+        line = LogisticRegression(C=0.01, fit_intercept=False, max_iter=500)
+        self.slopes_ = line.fit(contrasts / spread, labels).coef_[0] / spread
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A coefficient in [-1, 1] for each pair. Swapping the columns negates it exactly."""
         check_is_fitted(self)
-        forward, backward = (
-            self.forest_.predict_proba(features)[:, 1]
-            for features in self._both_ways(_read_pairs(X))
-        )
-        return forward - backward
+        views = self._both_ways(_read_pairs(X))
+        forward, backward = (self.forest_.predict_proba(features)[:, 1] for features in views)
+        logits = (_contrasts(views[0]) * self.slopes_).sum(axis=1)
+        return (forward - backward + np.tanh(logits / 2)) / 2
 
     def predict(self, X: Any) -> np.ndarray:
         """1 or -1 for each pair; 0 for an exact tie, as when the columns are equal."""
@@ -64,6 +72,10 @@ class CauseEffectClassifier(ClassifierMixin, BaseEstimator):
         a, b = np.array(views, dtype=np.float32).swapaxes(0, 1)
         # A tree splits on one feature at a time, so it cannot form the contrast itself.
         return np.hstack([a, b, a - b]), np.hstack([b, a, b - a])
+
+
+def _contrasts(features: np.ndarray) -> np.ndarray:
+    return np.hsplit(features, 3)[2].astype(float)
 
 
 class _Waves(NamedTuple):
@@ -87,7 +99,7 @@ class _Variable(NamedTuple):
     """One column, free of its units, origin and sign."""
 
     values: np.ndarray
-    mean: np.ndarray  # its embedding
+    summary: np.ndarray  # its embedding and its tails, which bounded features miss
     features: np.ndarray  # centred
     rank_features: np.ndarray  # centred
     basis: np.ndarray  # orthonormal, for smooth functions of it
@@ -104,7 +116,7 @@ class _Variable(NamedTuple):
         features = wide(values)
         return cls(
             values,
-            features.mean(axis=1),
+            np.concatenate([features.mean(axis=1), _tails(values)]),
             _centred(features),
             _centred(smooth(z_scores(ranks))),
             (axes[:, kept] / np.sqrt(sizes[kept])).T @ design,
@@ -120,7 +132,7 @@ def _view(cause: _Variable, effect: _Variable, waves: _Waves) -> np.ndarray:
     residual = effect.values - cause.smoothed(effect.values)
     spread = residual.std() + 1e-6
     local = np.maximum(cause.smoothed(np.abs(residual)), 0.1 * spread)
-    parts = [cause.mean, (cause.features[:8] @ effect.features[:8].T).ravel() / size, [spread]]
+    parts = [cause.summary, (cause.features[:8] @ effect.features[:8].T).ravel() / size, [spread]]
     for noise in (residual / spread, 0.8 * residual / local):
         features = waves(noise)
         dependence = cause.rank_features @ _centred(features).T / size
@@ -128,6 +140,13 @@ def _view(cause: _Variable, effect: _Variable, waves: _Waves) -> np.ndarray:
         parts += [features.mean(axis=1), np.log(1e-6 + energy.sum(axis=0))]
         parts += [np.log(1e-6 + energy.sum(axis=1)), [np.log(1e-6 + energy.sum())]]
     return np.concatenate(parts)
+
+
+def _tails(values: np.ndarray) -> np.ndarray:
+    ordered, squares = np.sort(values), values * values
+    quantiles = ordered[(_LEVELS * (len(values) - 1)).round().astype(int)]
+    sizes = squares @ squares / len(values), ordered[-1] - ordered[0]
+    return np.concatenate([quantiles, np.log(sizes), [squares @ values / len(values)]])
 
 
 def _centred(features: np.ndarray) -> np.ndarray:

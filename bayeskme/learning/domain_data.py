@@ -36,10 +36,11 @@ class Domains(NamedTuple):
         sizes = self.sizes
         return 1 / (len(sizes) * sizes[self.codes])
 
-    def means(self, values: np.ndarray) -> np.ndarray:
-        """The mean of each column of `values` in each domain."""
-        rows = np.arange(len(self.codes) + 1)
-        return scipy.sparse.csc_array((1 / self.sizes[self.codes], self.codes, rows)) @ values
+    def means(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The mean of each column in each domain, or the part of it that comes from `rows`."""
+        sizes, codes = self.sizes, self.codes[rows]
+        entries = 1 / sizes[codes], codes, np.arange(len(codes) + 1)
+        return scipy.sparse.csc_array(entries, (len(sizes), len(codes))) @ values
 
     def folds(self, key: Key) -> np.ndarray:
         """Each row's fold. A domain is never split, and its label plays no part."""

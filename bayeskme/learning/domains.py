@@ -1,7 +1,7 @@
-"""Prediction in new domains, with the product kernel on (distribution, point)."""
+"""Prediction in new domains, and how much domains differ."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy
@@ -18,14 +18,20 @@ from bayeskme.learning.domain_data import (
     read_training_domains,
     ridge_errors,
     ridge_path,
-    row_blocks,
-    second_moments,
 )
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.gram import inner_products, with_self_pairs
+from bayeskme.learning.product_kernel import (
+    DomainKernel,
+    Embedded,
+    Product,
+    ProductFit,
+    fold_moments,
+    whitening,
+    within_weight,
+)
+from bayeskme.learning.tuning import blend_weights
 from bayeskme.numerics import checks
-from bayeskme.numerics.distances import squared_distances
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_groups, read_vector, same_length
 from bayeskme.numerics.randomness import Key, generator
 
@@ -33,72 +39,6 @@ _SCALES = 4.0, 2.0, 1.0, 0.5  # of the median lengthscale
 _WIDTHS = np.inf, 4.0, 2.0, 1.0, 0.5  # of the median distance between domains
 _PENALTIES = np.logspace(1, -7, 17)  # of the mean of k(x, x)
 _EMBEDDING_RANK = 128
-
-
-class _Embedded(NamedTuple):
-    """Domains' mean features, and the squared sampling error of each."""
-
-    means: np.ndarray
-    noise: np.ndarray
-
-    @classmethod
-    def of(cls, data: Domains, landmarks: Landmarks) -> "_Embedded":
-        features = landmarks(data.points)
-        means = data.means(features)
-        squares = data.means(np.einsum("ij,ij->i", features, features)[:, None])[:, 0]
-        return cls(means, (squares - (means**2).sum(axis=1)) / np.maximum(data.sizes - 1, 1))
-
-    def distances(self, other: "_Embedded") -> np.ndarray:
-        """Squared MMDs less the sampling error, which would make small domains look far away."""
-        raw = squared_distances(self.means, other.means, np.ones(()))
-        return np.maximum(raw - self.noise[:, None] - other.noise, 0)
-
-
-class _DomainKernel(NamedTuple):
-    """Features for the Gaussian kernel between embeddings."""
-
-    known: _Embedded
-    squared_width: float
-    whitener: np.ndarray
-
-    @classmethod
-    def fit(cls, known: _Embedded, width: float) -> "_DomainKernel":
-        raw = scipy.spatial.distance.pdist(known.means, "sqeuclidean")
-        squared_width = width**2 * (np.median(raw[raw > 1e-12 * raw.max()]) if raw.any() else 1)
-        gram = np.exp(-known.distances(known) / (2 * squared_width))
-        return cls(known, squared_width, _whitener(gram))
-
-    def features(self, new: _Embedded) -> np.ndarray:
-        return np.exp(-new.distances(self.known) / (2 * self.squared_width)) @ self.whitener
-
-
-def _whitener(gram: np.ndarray) -> np.ndarray:
-    """Corrected distances can make a Gram matrix indefinite; axes below that noise are dropped."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > max(-values[0], 1e-8 * values[-1])
-    return vectors[:, kept] / np.sqrt(values[kept])
-
-
-class _Product(NamedTuple):
-    """The product kernel, at landmarks that are (domain, point) pairs."""
-
-    kernel: Kernel
-    domain_kernel: _DomainKernel
-    points: np.ndarray
-    domain_features: np.ndarray
-
-    def sections(self, points: np.ndarray, domain_features: np.ndarray) -> np.ndarray:
-        similarity = domain_features @ self.domain_features.T
-        return Gram(self.kernel, points, self.points).dense() * similarity
-
-
-class _Fit(NamedTuple):
-    error: float
-    width: float
-    regularization: float
-    product: _Product
-    intercept: np.ndarray
-    coefficients: np.ndarray
 
 
 class _DomainModel(BaseEstimator):
@@ -127,58 +67,65 @@ class _DomainModel(BaseEstimator):
             schema = data.point_schema
             kernels = [choose_kernel(None, [data.points], schema, scale=s) for s in _SCALES]
         self.landmarks_ = Landmarks.among(base, data.points, _EMBEDDING_RANK, self.key)
-        known = _Embedded.of(data, self.landmarks_)
+        known = Embedded.of(data, self.landmarks_)
         centre, fits = data.shares @ targets, []
         for width in widths:
-            domain_kernel = _DomainKernel.fit(known, width)
+            domain_kernel = DomainKernel.fit(known, width)
             fits += [self._try(data, targets - centre, k, domain_kernel, width) for k in kernels]
-        best = min(fits, key=lambda fit: fit.error)
-        self.model_ = best._replace(intercept=best.intercept + centre)
+        fits.sort(key=lambda fit: fit.error)
+        weights = blend_weights([fit.error for fit in fits], len(data.sizes))
+        self.fits_, self.centre_, best = list(zip(weights, fits, strict=False)), centre, fits[0]
         self.kernel_, self.domain_width_ = best.product.kernel, best.width
         self.regularization_, self.held_out_error_ = best.regularization, best.error
         self.schema_, self.n_features_in_ = data.schema, data.schema.width
         return self
 
     def _try(
-        self, data: Domains, targets: np.ndarray, kernel: Kernel, outer: _DomainKernel, width: float
-    ) -> _Fit:
+        self, data: Domains, targets: np.ndarray, kernel: Kernel, outer: DomainKernel, width: float
+    ) -> ProductFit:
         """The fit under one pair of kernels, with the best penalty on held-out domains."""
         size = checks.count(self.num_landmarks, "num_landmarks")
         chosen = generator(self.key, 2).permutation(len(targets))[:size]
-        features, shares, folds = outer.features(outer.known), data.shares, data.folds(self.key)
-        product = _Product(kernel, outer, data.points[chosen], features[data.codes[chosen]])
+        features, folds = outer.features(outer.known), data.folds(self.key)
+        product = Product(kernel, outer, data.points[chosen], features[data.codes[chosen]])
         gram = product.sections(product.points, product.domain_features)
-        whitener = _whitener(gram)
-        moments = np.zeros((folds.max() + 1, *[1 + len(chosen) + targets.shape[1]] * 2))
-        for fold, total in enumerate(moments):
-            for rows in row_blocks(np.flatnonzero(folds == fold)):
-                sections = product.sections(data.points[rows], features[data.codes[rows]])
-                total += second_moments(sections, targets[rows], shares[rows])
+        whitener = whitening(gram)
+        moments, between = fold_moments(data, product, features, targets, folds)
         change = scipy.linalg.block_diag(1, whitener, np.eye(targets.shape[1]))
         moments, rank = change.T @ moments @ change, whitener.shape[1]
-        penalties = _PENALTIES * gram.diagonal().mean()
-        if self.regularization is not None:
+        if self.regularization is None:
+            penalties, between = _PENALTIES * gram.diagonal().mean(), change.T @ between @ change
+            training = between + (moments - between) * within_weight(data, targets)
+        else:
             penalties = np.array([float(checks.positive(self.regularization, "regularization"))])
-        total = moments.sum(axis=0)
-        errors = np.sum([ridge_errors(total - m, m, rank, penalties) for m in moments], axis=0)
+            training = moments
+        total = training.sum(axis=0)
+        errors = np.sum(
+            [
+                ridge_errors(total - own, test, rank, penalties)
+                for own, test in zip(training, moments, strict=True)
+            ],
+            axis=0,
+        )
         penalty = penalties[[errors.argmin()]]
         (solution,) = ridge_path(total, rank, penalty)
-        return _Fit(errors.min(), width, penalty[0], product, solution[0], whitener @ solution[1:])
+        return ProductFit(
+            errors.min(), width, penalty[0], product, solution[0], whitener @ solution[1:]
+        )
 
     def _scores(self, table: Any) -> np.ndarray:
         check_is_fitted(self)
-        data, model = read_domains(table, self.domain, self.schema_), self.model_
-        if np.isfinite(model.width) and (alone := (data.sizes < 2).sum()):
-            raise ValueError(
-                f"{alone} domain(s) of `X` have a single row, which shows no distribution. Pass "
-                "all of a domain's rows at once, or fit with `domain_width=np.inf`."
-            )
-        features = model.product.domain_kernel.features(_Embedded.of(data, self.landmarks_))
-        scores = [
-            model.product.sections(data.points[at], features[data.codes[at]]) @ model.coefficients
-            for at in row_blocks(np.arange(len(data.points)))
-        ]
-        return model.intercept + np.concatenate(scores)
+        data, fits = read_domains(table, self.domain, self.schema_), self.fits_
+        if alone := (data.sizes < 2).sum():
+            if np.isfinite(self.domain_width_):
+                raise ValueError(
+                    f"{alone} domain(s) of `X` have a single row, which shows no distribution. "
+                    "Pass all of a domain's rows at once, or fit with `domain_width=np.inf`."
+                )
+            fits = [(weight, fit) for weight, fit in fits if np.isinf(fit.width)]
+        embedded = Embedded.of(data, self.landmarks_)
+        scores = [fit.scores(data, embedded) for _, fit in fits]
+        return self.centre_ + np.average(scores, axis=0, weights=[weight for weight, _ in fits])
 
 
 class DomainRegressor(RegressorMixin, _DomainModel):
@@ -187,7 +134,8 @@ class DomainRegressor(RegressorMixin, _DomainModel):
     `domain` is the name or position of the column of `X` that labels the domains. A row's
     prediction uses the other rows of its domain in the same call. `domain_width` is τ over the
     median MMD between training domains; `np.inf` gives the pooled model. Settings left at None
-    are chosen by holding out whole domains, each of which counts equally. `kernel` is k, and also
+    are tuned by holding out whole domains, each of which counts equally, and the best fits are
+    blended. `kernel` is k, and also
     embeds the domains; `regularization` is the ridge penalty; the fit is spanned by
     `num_landmarks` rows, which `key` draws.
     """

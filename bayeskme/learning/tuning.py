@@ -76,11 +76,7 @@ class Blend:
         degree: int,
         regularizations: np.ndarray = REGULARIZATIONS,
     ) -> "Blend":
-        """Weigh kernels by how well ridge regression predicts each held-out bag's targets.
-
-        Among few bags, the single best kernel is largely the luckiest. The weights are the
-        likelihood of the held-out errors, at half strength.
-        """
+        """Weigh kernels by how well ridge regression predicts each held-out bag's targets."""
         checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
         checks.enough_rows(count := len(targets), "y", 2, "fitting")
         charts = (
@@ -91,10 +87,8 @@ class Blend:
         )
         scored = ((round(c.held_out_error(targets, count * regularizations), 9), c) for c in charts)
         best = heapq.nsmallest(_MOST_BLENDED, scored, key=lambda pair: pair[0])
-        errors = np.array([error for error, _ in best]) + 1e-9
-        weights = (errors[0] / errors) ** (count / 4)
-        weights = weights[weights > 0.02]
-        return Blend([chart for _, chart in best[: len(weights)]], weights / weights.sum())
+        weights = blend_weights([error for error, _ in best], count)
+        return Blend([chart for _, chart in best[: len(weights)]], weights)
 
     @property
     def coordinates(self) -> np.ndarray:
@@ -110,6 +104,18 @@ class Blend:
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.hstack([part * w**0.5 for part, w in zip(parts, self.weights, strict=True)])
+
+
+def blend_weights(errors: Sequence[float], count: int) -> np.ndarray:
+    """Weights for the leading candidates, from their sorted errors on `count` held-out examples.
+
+    Among few examples the single best is largely the luckiest. The weights are the errors'
+    Gaussian likelihood, at half strength; negligible ones are left off the end.
+    """
+    floored = np.maximum(errors, 1e-300)
+    weights = (floored[0] / floored) ** (count / 4)
+    weights = weights[weights > 0.02]
+    return weights / weights.sum()
 
 
 def point_kernels(kernel: Kernel | None, bags: Bags, scales: Sequence[float]) -> list[Kernel]:

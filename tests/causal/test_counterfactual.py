@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import bayeskme as bk
 from bayeskme.causal.counterfactual.adjustment import Adjustment
 from bayeskme.causal.counterfactual.nuisance import Regression
+from bayeskme.causal.units import independent_shares
 from models import treatments
 
 
@@ -148,3 +149,23 @@ def test_results_print_and_plot(fit, rng):
     policy = bk.policy_value(*treatments.logged_choices(rng, 60)[:4])
     for result in (fit, fit.overlap, fit.quantile_effects(), fit.distribution_effect, policy):
         assert result.plot(Figure().subplots()).has_data() and len(repr(result)) < 400
+
+
+def test_noise_shared_in_a_group_gives_generalised_least_squares(rng):
+    units, x = np.arange(60) // 4, np.column_stack([np.ones(60), rng.normal(size=(60, 2))])
+    y = x[:, 1] + 2 * rng.normal(size=15)[units] + rng.normal(size=60)
+    regression = Regression.fit(x, np.array([0, 1, 1]), np.arange(60), units % 5, units, y)
+    assert regression.shared > 1
+    used = units % 5 != 0
+    covariance = np.eye(48) + regression.shared * (units[used] == units[used, None])
+    weighted = np.linalg.solve(covariance, x[used]).T
+    slopes = np.linalg.solve(weighted @ x[used] + np.diag(regression.penalties), weighted @ y[used])
+    np.testing.assert_allclose(
+        regression.predict(y[:, None])[~used, 0], x[~used] @ slopes, atol=1e-5
+    )
+
+
+def test_a_group_treated_as_a_whole_counts_once():
+    units = np.repeat(np.arange(6), [2, 3, 4, 5, 6, 7])
+    assert independent_shares(units % 2 == 0, units).sum() == pytest.approx(6)
+    assert independent_shares(np.arange(27) % 2 == 0, units).sum() == 27

@@ -151,3 +151,19 @@ def test_linear_kernels_read_categories_as_indicators():
     as_text = bk.iv_regression(y, x, np.array(["low", "mid", "high"])[cell], **LINEAR)
     as_columns = bk.iv_regression(y, x, np.eye(3)[cell][:, 1:], **LINEAR)
     np.testing.assert_allclose(as_text.interval(GRID), as_columns.interval(GRID), atol=1e-6)
+
+
+def test_too_many_categories_are_refused(rng):
+    y, x, z = rng.normal(size=(3, 6000))
+    with pytest.raises(ValueError, match=r"limit of 5,000.*'person'"):
+        bk.iv_regression(y, x, z, controls={"person": np.arange(6000).astype(str)})
+
+
+def test_a_contrast_agrees_with_the_joint_covariance_at_a_jump(rng):
+    z, confounder = rng.normal(size=(2, 600))
+    x = 2 * z + confounder / 4
+    curve = bk.iv_regression(2 * (x > 0.5) + confounder / 4, x, z)
+    rows, weights = np.array([0.9, 1.1, 0.1]), np.array([0.5, 0.5, -1])
+    found = curve.contrast(rows[:2], rows[2:])
+    assert found.standard_error**2 == pytest.approx(weights @ curve.covariance(rows) @ weights)
+    assert found.mean == pytest.approx(2, abs=0.2)

@@ -175,3 +175,10 @@ def test_bad_input_names_its_cause(rng):
             bk.fit_moments(*arguments, **options)
     with pytest.raises(ValueError, match="nothing is left to test"):
         bk.moment_test(line, start, data, t > 0)
+
+
+def test_a_curve_in_the_controls_is_no_instrument(rng):
+    design = designs.controlled(rng, 1000, bend=1.0)
+    fit, misled = fit_design(design), fit_design(design, kernel=bk.kernels.default_kernel(design.x))
+    assert fit.interval()[0][1] < 2 < fit.interval()[1][1] < misled.interval()[0][1]
+    assert fit.test(num_permutations=99).p_value == 0.01  # the curve is still found missing

@@ -9,6 +9,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import bayeskme as bk
 from bayeskme.learning import bag_gram, gram, split_bags
+from bayeskme.learning.bags import Bags
+from bayeskme.numerics.inputs import Schema
 from models.bags import shifted_bags
 
 KERNEL = bk.kernels.Gaussian(1.5)
@@ -118,3 +120,30 @@ def test_long_frames_split_in_order_of_appearance(frame):
 def test_errors_name_the_bag(bad, message):
     with pytest.raises(ValueError, match=rf"`bags\[2\]` {message}"):
         bag_gram([*draw([3, 3]), bad])
+
+
+def test_labels_are_matched_to_bags_by_id(rng):
+    ids = rng.permutation(np.repeat(np.arange(10, 22), 4))
+    columns = {"id": ids, "x": rng.normal(ids), "kind": rng.choice(["u", "v"], 48)}
+    table, y = pd.DataFrame(columns), pd.Series(np.arange(12.0), range(10, 22))[::-1]
+    bags, labels = split_bags(pl.LazyFrame(columns), "id", label=y)
+    np.testing.assert_array_equal(labels, pd.unique(ids) - 10)
+    model = bk.learning.DistributionRegressor(outer="linear")
+    expected = model.fit(bags, labels).score(bags, labels)
+    grouped = pl.DataFrame(columns).group_by("id", maintain_order=True)
+    for form in table.groupby("id"), grouped, dict(zip(pd.unique(ids), bags, strict=True)):
+        assert model.fit(form, y).score(form, y.to_dict()) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="`y` has no entry for bag 21"):
+        model.fit(table.groupby("id"), y.iloc[1:])
+    with pytest.raises(ValueError, match="random order"):
+        model.fit(pl.DataFrame(columns).group_by("id"), labels)
+
+
+def test_sizes_past_the_limits_are_refused():
+    with pytest.raises(ValueError, match="over the limit of 1e"):
+        bag_gram(np.zeros((2, 500_001, 1)), kernel=KERNEL)
+    many = Bags.of_points(np.zeros((10_001, 1)), np.ones(10_001, int), Schema.numeric(1))
+    with pytest.raises(ValueError, match="limited to 10,000"):
+        bag_gram(many, kernel=KERNEL)
+    with pytest.raises(ValueError, match="over the limit of 5,000"):
+        bk.learning.OneClassSupportMeasure(KERNEL).fit(many)

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import bayeskme as bk
 from bayeskme.learning import DICA, DomainClassifier, DomainRegressor, distributional_variance
-from models.domains import batch_effects, shifted_sites
+from models.domains import batch_effects, shifted_sites, subjects
 
 KERNEL = bk.kernels.Gaussian(1.5)
 
@@ -161,3 +161,10 @@ def test_constant_inputs_predict_the_mean(rng):
 def test_bad_input_is_named(rng, call, message):
     with pytest.raises(ValueError, match=message):
         call(*shifted_sites(rng, 3, 10))
+
+
+def test_offsets_of_subjects_do_not_drown_a_signal_within_them(rng):
+    (x, y), (new, _) = subjects(rng, 20, between=0), subjects(rng, 20, between=0)
+    model = DomainRegressor(-1, domain_width=np.inf, num_landmarks=60).fit(x, y)
+    assert np.std(model.predict(new) - np.sin(new[:, 1])) < 0.5 * np.sin(new[:, 1]).std()
+    assert model.predict(new[:1]) == pytest.approx(model.predict(new)[:1])

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -20,6 +20,8 @@ from bayeskme.learning import (
     OneClassSupportMeasure,
     SupportMeasureClassifier,
 )
+from bayeskme.learning.similarity import Outer, Reference
+from bayeskme.learning.tuning import Chart
 from models.bags import correlated_bags, mixture_groups, shifted_bags
 
 SUPERVISED = [
@@ -124,3 +126,16 @@ def test_intervals_cover_at_each_size_and_beat_plain_means():
     np.testing.assert_allclose(widths, exact, rtol=0.25)
     scores = [norm.logpdf(y, *m.predict(test, return_std=True)).mean() for m in (model, plain)]
     assert scores[0] > scores[1] + 0.1
+
+
+def test_held_out_error_is_scikit_learns(rng):
+    bags, y = shifted_bags(rng, [5] * 20)
+    reference = Reference.of(bk.kernels.Gaussian(2.0), bk.learning.bags.read_bags(bags), None, 0)
+    chart, penalties = Chart.of(reference, Outer.suiting(reference.own, "gaussian")), [0.01, 1]
+    expected = -RidgeCV(penalties).fit(chart.vectors * chart.roots, y).best_score_
+    assert chart.held_out_error(y[:, None], np.array(penalties)) == pytest.approx(expected)
+
+
+def test_a_missing_class_is_named(rng):
+    with pytest.raises(ValueError, match="`y` has missing"):
+        SupportMeasureClassifier().fit(rng.normal(size=(3, 4, 1)), ["u", None, "v"])

@@ -51,6 +51,7 @@ class QuantileEffects(NamedTuple):
 
     @property
     def effect(self) -> np.ndarray:
+        """One effect for each of `levels`."""
         return self._observed(self.levels) - self._counterfactual(self.levels)
 
     def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:

@@ -56,6 +56,7 @@ class Overlap(NamedTuple):
 
     @property
     def adequate(self) -> bool:
+        """Whether the observed rows cover enough of the targets to speak for them all."""
         return self.by_chance or (self.beyond <= _MOST_BEYOND and self.far <= _MOST_FAR)
 
     @property

@@ -43,9 +43,11 @@ class PolicyValue:
 
     @property
     def value(self) -> float:
+        """The mean reward under the policy."""
         return self._estimate.mean
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
+        """`(lower, upper)`, holding the true value with probability `prob`."""
         lower, upper = self._estimate.interval(prob)
         return float(lower - self._slack), float(upper + self._slack)
 

@@ -36,6 +36,7 @@ class Counterfactual:
 
     @property
     def mean_effect(self) -> float:
+        """The treated's mean outcome, less what it would have been without treatment."""
         return self._mean.mean
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
@@ -51,6 +52,7 @@ class Counterfactual:
 
     @property
     def p_value(self) -> float:
+        """That of `test`: small if the treatment changes the outcome's distribution."""
         return float(self.test.p_value)
 
     @cached_property

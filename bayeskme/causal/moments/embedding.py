@@ -46,14 +46,13 @@ def mmr_squared(
 class MomentEmbedding(GaussianProcess):
     """A function posterior over E[residual k(X, z)], which is 0 everywhere if the model holds.
 
-    For a fitted model, `gradient` and `scores` carry each slot's pull on the parameters into
-    the band.
+    Where its `band` lies above 0, the residuals near z are too high.
     """
 
     embedding: Embedding
     noise: np.ndarray
     slots: np.ndarray
-    gradient: np.ndarray
+    gradient: np.ndarray  # with `scores`, carries each slot's pull on a fit into the band
     scores: np.ndarray
     num_units: int = eqx.field(static=True)
 
@@ -67,6 +66,7 @@ class MomentEmbedding(GaussianProcess):
 
     @property
     def kernel(self) -> Kernel:
+        """The kernel on x."""
         return self.embedding.kernel
 
     @property

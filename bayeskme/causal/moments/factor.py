@@ -47,6 +47,7 @@ class MomentFactor:
         return MomentFactor(model, local, whitened, noise, misfit)
 
     def __call__(self, params: Any, name: str = "moments") -> None:
+        """Add the log quasi-likelihood of `params` to the running model, as the site `name`."""
         import numpyro
 
         numpyro.factor(name, self.log_density(params))

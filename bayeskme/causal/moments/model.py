@@ -62,22 +62,34 @@ class Model:
 
     def residuals(self, flat: np.ndarray) -> np.ndarray:
         """Shape `(n, q)`, in float64."""
-        return in_float64(lambda: self(jax.tree.map(jnp.asarray, self.unflatten(flat))))
+        parts = in_float64(lambda: self._parts(jax.device_put(self.unflatten(flat))))
+        return np.column_stack(parts).astype(float)
 
     def jacobian(self, flat: np.ndarray) -> np.ndarray:
         """Shape `(n, q, p)`, in float64."""
+        # Each JAX operation compiles on first use, so all but the user's own are left to NumPy.
+        steps = jax.tree.map(lambda *rows: np.stack(rows), *map(self.unflatten, np.eye(len(flat))))
+
+        def along(step: Any) -> list[Array]:
+            return jax.jvp(self._parts, (jax.device_put(self.unflatten(flat)),), (step,))[1]
+
         try:
-            slopes = in_float64(jax.jacfwd(lambda flat: self(self.unflatten(flat))), flat)
+            parts = in_float64(jax.vmap(along), steps)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise TypeError(
                 "JAX cannot differentiate `residual_fn`: apply `jax.numpy` functions to the "
                 "parameters, in place of NumPy's or `math`'s."
             ) from error
+        slopes = np.concatenate([np.atleast_3d(part) for part in parts], axis=2).transpose(1, 2, 0)
         # 0 ** b and the like have a NaN derivative in rows that do not depend on the parameter.
         return np.where(np.isfinite(slopes), slopes, 0)
 
     def __call__(self, params: Any) -> Array:
-        """The residuals in the caller's precision. The copy keeps that out of the stored data."""
+        """The residuals in the caller's precision."""
+        return jnp.column_stack(self._parts(params))
+
+    def _parts(self, params: Any) -> list[Array]:
+        """The copy keeps the caller's precision out of the stored data."""
         try:
             with np.errstate(all="ignore"):
                 value = self.function(params, jax.tree.map(np.copy, self.data))
@@ -98,7 +110,7 @@ class Model:
                 "`residual_fn` returned as many columns as rows. An (n,) array was probably "
                 "broadcast against an (n, 1) one: give both the same shape."
             )
-        return jnp.column_stack(parts)
+        return parts
 
 
 def _read_params(params: Any, name: str) -> Any:
