@@ -17,11 +17,11 @@ def read_batches(batches: Any, like: Schema | None) -> Iterator[tuple[np.ndarray
     for number, batch in enumerate([batches] if _is_table(batches) else batches):
         if not _is_table(batch):
             raise TypeError(
-                f"Batch {number} is a {type(batch).__name__}, but each batch must be an array, a "
-                "frame or a dict of columns."
+                f"`batches[{number}]` is a {type(batch).__name__}, but a batch must be an array, "
+                "a frame or a dict of columns."
             )
         if all(map(len, batch.values())) if isinstance(batch, Mapping) else _has_rows(batch):
-            rows, like = read(batch, f"batch {number}", like)
+            rows, like = read(batch, f"batches[{number}]", like)
             if is_traced(rows):
                 raise TypeError("Batches must be concrete. Read them outside `jit`.")
             yield rows, like

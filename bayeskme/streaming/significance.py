@@ -5,7 +5,6 @@ import numpy as np
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.interop.distributions import covariance_root
 from bayeskme.numerics import checks
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.streaming.summary import Summary
 
@@ -22,9 +21,11 @@ def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> Tes
     for summary in (first, second):
         summary.require_rows(MIN_ROWS, "a test (`two_sample_test` is exact for fewer)")
     a, b = first.moments, second.moments
-    # Pooled, because the smaller sample may have missed a rare region.
-    pooled = (a.scatter + b.scatter) / (a.size + b.size - 2)
-    variances, directions = _spectrum(pooled, features)
+    variances, directions = _spectrum((a.scatter + b.scatter) / (a.size + b.size - 2), features)
+    # The smaller sample may have missed a rare region, which the pooled covariance knows of. Or
+    # its own rows may be the points, and stand out in a way that only its own covariance shows.
+    own = (a.scatter * b.size / a.size + b.scatter * a.size / b.size) / (a.size + b.size)
+    variances = np.maximum(variances, ((own @ directions) * directions).sum(axis=0))
     gaps = directions.T @ (a.mean - b.mean) / np.sqrt(1 / a.size + 1 / b.size)
     ridges = _ridges(first, variances, min(a.size, b.size))
     return _conclude(
@@ -43,11 +44,11 @@ def independence(summary: Summary, num_draws: int, key: Key) -> TestResult:
     """The cross-covariance of two kernels' features, against the product of their covariances."""
     summary.require_rows(MIN_ROWS, "a test (`independence_test` is exact for fewer)")
     size, count = summary.moments.size, len(summary.points)
-    covariance = (summary.moments.scatter / (size - 1)).reshape(2, count, 2, count)
-    (a, left), (b, right) = (
-        _spectrum(covariance[i, :, i], summary.feature_map(i), _PAIRED_DIRECTIONS) for i in (0, 1)
-    )
-    cross = left.T @ covariance[0, :, 1] @ right
+    covariance, middle = summary.moments.scatter / (size - 1), summary.gram(0).shape[0]
+    x, y = slice(middle), slice(middle, None)
+    a, left = _spectrum(covariance[x, x], summary.feature_map(0), _PAIRED_DIRECTIONS)
+    b, right = _spectrum(covariance[y, y], summary.feature_map(1), _PAIRED_DIRECTIONS)
+    cross = left.T @ covariance[x, y] @ right
     # A pair of directions needs the rows that both touch.
     first, second = (
         1 / (variances + _ridges(summary, variances, size**0.5 * _SUPPORT**0.5, i)[:, None])
@@ -75,7 +76,7 @@ def _spectrum(
 
 def _ridges(summary: Summary, variances: np.ndarray, rows: float, index: int = 0) -> np.ndarray:
     """From one that leaves the plain statistic, down to the least that so many rows can bear."""
-    scale = Gram(summary.kernels[index], summary.points).diagonal().mean()
+    scale = summary.gram(index).diagonal().mean()
     lowest = _SUPPORT * scale / rows + 1e-300
     return np.geomspace(max(variances.max(initial=0), lowest), lowest, _RIDGES)
 

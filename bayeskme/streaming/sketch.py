@@ -166,12 +166,14 @@ def dependence_sketch(
 
     Args:
         batches: An iterator or list of arrays or frames, in any order; or a single one.
-        at: At most 2,000 rows spread over the data, like those of `sample_rows`.
+        at: At most 2,000 rows spread over the data, like those of `sample_rows`. Half of them
+            serve `x`, and half `y`.
         x: A column's name or position, or a list of them.
         y: The other columns.
         kernel: One kernel for both sides, or a pair. None is the default for the rows of `at`.
     """
     points, schema = _read_points(at)
+    checks.enough_rows(len(points), "at", 2, "x and y to have a point each")
     given = checks.pair(kernel, "kernel") if isinstance(kernel, tuple | list) else (kernel, kernel)
     kernels, fixed = [], np.zeros(schema.width, bool)
     for name, side, own in zip("xy", (x, y), given, strict=True):

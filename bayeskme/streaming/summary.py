@@ -50,7 +50,11 @@ class Moments(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """The moments of each kernel's values at the points, side by side, and a random sample."""
+    """The moments of each kernel's values at its points, side by side, and a random sample.
+
+    Several kernels take turns at the points. A row that was a point of two would stand out under
+    both, and look like dependence.
+    """
 
     kernels: tuple[Kernel, ...]
     points: np.ndarray
@@ -63,14 +67,15 @@ class Summary(NamedTuple):
         batches: Any, kernels: Sequence[Kernel], points: np.ndarray, schema: Schema, fixed: Any
     ) -> "Summary":
         """One pass. The columns where `fixed` is true must keep the value of the first point."""
-        moments = Moments.empty(len(kernels) * len(points))
+        moments = Moments.empty(len(points))
         sample, rng = Reservoir.empty(schema.width), generator(0)
         seen = schema
         for rows, seen in read_batches(batches, schema):
             _require_constant(rows[:, fixed] != points[0, fixed], seen.select(fixed.nonzero()[0]))
             sample = sample.offered(rows, rng.random(len(rows)), _KEPT_ROWS)
             for at in range(0, len(rows), _BLOCK_ROWS):
-                parts = [Gram(k, points, rows[at : at + _BLOCK_ROWS]).dense() for k in kernels]
+                block = rows[at : at + _BLOCK_ROWS]
+                parts = [Gram(k, own, block).dense() for k, own in _dealt(kernels, points)]
                 moments = moments.merged(Moments.of(np.vstack(parts) if parts[1:] else parts[0]))
         return Summary(tuple(kernels), points, seen, moments, sample.rows)
 
@@ -93,9 +98,13 @@ class Summary(NamedTuple):
         sample = pooled_sample((self.sample, other.sample), counts, _KEPT_ROWS)
         return other._replace(moments=self.moments.merged(other.moments), sample=sample)
 
+    def gram(self, index: int = 0) -> Gram:
+        """A kernel among its own points."""
+        return Gram(*_dealt(self.kernels, self.points)[index])
+
     def feature_map(self, index: int = 0) -> np.ndarray:
         """The matrix from a kernel's values at the points to coordinates in their span."""
-        values, vectors = np.linalg.eigh(Gram(self.kernels[index], self.points).dense())
+        values, vectors = np.linalg.eigh(self.gram(index).dense())
         kept = values > 1e-9 * values[-1]
         return vectors[:, kept] / np.sqrt(values[kept])
 
@@ -105,6 +114,10 @@ class Summary(NamedTuple):
                 f"The sketch has {self.moments.size} row(s), but needs at least {minimum} for "
                 f"{purpose}. Note that an iterator is empty after its first pass."
             )
+
+
+def _dealt(kernels: Sequence[Kernel], points: np.ndarray) -> list[tuple[Kernel, np.ndarray]]:
+    return [(kernel, points[i :: len(kernels)]) for i, kernel in enumerate(kernels)]
 
 
 def _require_constant(changed: np.ndarray, schema: Schema) -> None:

@@ -102,6 +102,17 @@ def test_level_and_power(rng, test):
     assert sum(test(rng, 0.3).p_value <= 0.05 for _ in range(10)) >= 9
 
 
+def test_points_from_the_data_fake_no_finding_in_many_columns(rng):
+    p_values = []
+    for _ in range(20):
+        x, y = rng.normal(size=(200, 120)), rng.normal(size=(2000, 120))
+        halves = {"x": list(range(60)), "y": list(range(60, 120))}
+        dependence = bk.dependence_sketch(x, x[:60], **halves).independence_test(num_draws=99)
+        difference = bk.sketch(x, x[:60]).two_sample_test(bk.sketch(y, x[:60]), num_draws=99)
+        p_values.append([dependence.p_value, difference.p_value])
+    assert (np.sum(np.array(p_values) <= 0.05, axis=0) <= binom.ppf(0.999, 20, 0.05)).all()
+
+
 def test_tests_ignore_units_and_how_the_rows_were_split(rng):
     table = frame(rng, 900).sample(frac=1, random_state=0).assign(age=rng.normal(size=900))
     results = []
@@ -127,9 +138,9 @@ def test_bad_input_is_named(rng):
     good = bk.sketch(x, z)
     cases = {
         "use `bk.sketch`": lambda: bk.embed(iter([x])),
-        "`batch 1` has missing": lambda: bk.sketch([x, x * np.nan], z),
-        "`batch 1` has shape": lambda: bk.sketch([x, x[:, 0]], z),
-        "Batch 0 is a float": lambda: bk.sketch([1.0, 2.0], [0, 1]),
+        r"`batches\[1\]` has missing": lambda: bk.sketch([x, x * np.nan], z),
+        r"`batches\[1\]` has shape": lambda: bk.sketch([x, x[:, 0]], z),
+        "is a float, but a batch": lambda: bk.sketch([1.0, 2.0], [0, 1]),
         "not among the sketch's points": lambda: good.mean(x),
         "different points": lambda: good.merge(bk.sketch(x, 2 * z)),
         "different kernel": lambda: good.merge(bk.sketch(x, z, kernel=KERNEL)),

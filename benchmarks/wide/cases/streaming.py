@@ -38,10 +38,12 @@ def dependence_sketch(data):
 
     def by_hand():
         features = []
-        for side in (slice(half), slice(half, None)):
+        for side, own in ((slice(half), z[::2]), (slice(half, None), z[1::2])):
             scale = plain.lengthscale(z[:, side])
-            values, vectors = np.linalg.eigh(plain.gram(z[:, side], z[:, side], scale))
-            mapped = plain.gram(x[:, side], z[:, side], scale) @ (vectors / np.sqrt(values + 1e-9))
+            values, vectors = np.linalg.eigh(plain.gram(own[:, side], own[:, side], scale))
+            mapped = plain.gram(x[:, side], own[:, side], scale) @ (
+                vectors / np.sqrt(values + 1e-9)
+            )
             features.append(mapped - mapped.mean(axis=0))
         a, b = (np.linalg.eigvalsh(f.T @ f / len(x))[-48:] for f in features)
         null = np.outer(a, b).ravel() @ data.rng.normal(size=(len(a) * len(b), 1999)) ** 2
