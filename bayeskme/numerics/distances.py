@@ -9,6 +9,7 @@ from bayeskme.numerics.precision import Array, branch, constant, matmul, namespa
 # The largest absolute error accepted in a squared distance, by bytes per float.
 _TOLERANCE = {4: 3e-5, 8: 1e-11}
 _UNROLLED_COLUMNS = 8
+_FOLDED_COLUMNS = 64  # in NumPy, wider copies cost more than further passes over the result
 
 
 def summed_differences(term: Callable[[Array], Array], x: Array, y: Array, scale: Array) -> Array:
@@ -29,15 +30,25 @@ def squared_distances(x: Array, y: Array, scale: Array) -> Array:
     xp = namespace(x, y, scale)
     inverse = xp.asarray(1 / scale, dtype=x.dtype)
     centre = constant(x.mean(axis=0))
-    left, right = (x - centre) * inverse, (y - centre) * inverse
+    left, right = x - centre, y - centre
+    left *= inverse
+    right *= inverse
     left_norms, right_norms = (xp.einsum("ij,ij->i", a, a)[:, None] for a in (left, right))
     error = xp.minimum(left_norms.max(), right_norms.max()) * xp.finfo(x.dtype).eps
-    distances = branch(
-        error < _TOLERANCE[x.dtype.itemsize],
-        lambda: matmul(
+
+    def by_product() -> Array:
+        if xp is np and x.shape[1] > _FOLDED_COLUMNS:
+            product = left @ right.T
+            product *= -2
+            product += left_norms
+            product += right_norms.T
+            return product
+        # Two more columns make the product add the norms too.
+        return matmul(
             xp.concatenate([-2 * left, left_norms, xp.ones_like(left_norms)], axis=1),
             xp.concatenate([right, xp.ones_like(right_norms), right_norms], axis=1).T,
-        ),
-        lambda: summed_differences(xp.square, x, y, scale),
-    )
-    return xp.maximum(distances, 0)
+        )
+
+    accurate = error < _TOLERANCE[x.dtype.itemsize]
+    distances = branch(accurate, by_product, lambda: summed_differences(xp.square, x, y, scale))
+    return np.maximum(distances, 0, out=distances) if xp is np else xp.maximum(distances, 0)

@@ -104,13 +104,13 @@ class Gram:
         return namespace(parts).concatenate(parts)
 
     def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Loops:
+        built_in = self.kernel.numpy_safe  # a user's kernel may need far more than its block
         if not is_traced(self.kernel, left, right):
-            safe = self.kernel.numpy_safe
-            return Tiling(self.kernel, left, right, numpy_safe=safe, tile=tile, grow=True)
+            return Tiling(self.kernel, left, right, numpy_safe=built_in, tile=tile, grow=built_in)
         if self.kernel.stationary and not is_traced(self.x):
             # Centre concrete points before the caller's float32 can round them.
             left, right = ((side[0] - self.x[0], *side[1:]) for side in (left, right))
-        return TracedTiling(self.kernel, left, right, tile=tile)
+        return TracedTiling(self.kernel, left, right, tile=tile, grow=built_in)
 
     def _padded(self, weights: Array) -> Array:
         """Add zero columns up to a bucket size, so that a new count does not recompile."""

@@ -36,8 +36,8 @@ def bucket(size: int, limit: int, smallest: int = 16, growth: int = 4) -> int:
     return min(smallest, limit)
 
 
-def _suited(tile: int) -> int:
-    return tile if jax.default_backend() == "cpu" else tile * _ACCELERATOR_GROWTH
+def _suited(tile: int, grow: bool) -> int:
+    return tile * _ACCELERATOR_GROWTH if grow and jax.default_backend() != "cpu" else tile
 
 
 class Loops(abc.ABC):
@@ -79,7 +79,7 @@ class Tiling(Loops):
         self.strip = 1 if self.mesh is None else self.mesh.size
         sizes = list(self.rows)
         if self.compiled:
-            tile = _suited(tile) if grow else tile
+            tile = _suited(tile, grow)
             if right is not left:
                 sizes[0] = -(-sizes[0] // self.strip)
             # A short side leaves room for a longer tile on the other.
@@ -146,10 +146,10 @@ class Tiling(Loops):
 class TracedTiling(Loops):
     """A loop inside the caller's trace."""
 
-    def __init__(self, shared: Any, left: Tile, right: Tile, *, tile: int) -> None:
+    def __init__(self, shared: Any, left: Tile, right: Tile, *, tile: int, grow: bool) -> None:
         self.rows = len(left[0]), len(right[0])
         # A short loop would spend longer on allocating large blocks than on filling them.
-        tile = _suited(tile if max(self.rows) > 3 * TILE else TILE // 2)
+        tile = _suited(tile if max(self.rows) > 3 * TILE else TILE // 2, grow)
         lefts = _stacked(left, tile)
         self.operands = shared, lefts, lefts if right is left else _stacked(right, tile)
         self.count = len(lefts[0])
@@ -213,7 +213,8 @@ def _compiled(body: Callable, shared: Any, mesh: jax.sharding.Mesh | None) -> Ca
 def _call(body: Callable, structure: Any, static: tuple, mesh: Any, *args: Any) -> Any:
     def run(arrays: list, *tiles: Any) -> Any:
         leaves = [a if a is not None else fixed for fixed, a in zip(static, arrays, strict=True)]
-        return body(jax.tree.unflatten(structure, leaves), *tiles)
+        with jax.default_matmul_precision("highest"):  # a GPU would round float32 products
+            return body(jax.tree.unflatten(structure, leaves), *tiles)
 
     if mesh is None:
         return run(*args)
