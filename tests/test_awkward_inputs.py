@@ -76,7 +76,7 @@ def never_run(*_):
 
 # A parameter has the name that errors must give it, but for `query`, a second table of any name.
 CALLS = {
-    "embed": lambda x=X, z=Y: bk.embed(x)(z),
+    "embed": lambda x=X, weights=V, z=Y: bk.embed(x, weights=weights)(z),
     "shrink": lambda x=X, z=Y: bk.shrink(x)(z),
     "s-kmse": lambda x=X, z=Y: bk.shrink(x, method="s-kmse")(z),
     "posterior": lambda x=X, groups=SITE, z=Y: bk.posterior(x, groups=groups).band(z),
@@ -124,10 +124,8 @@ CALLS = {
     "bag_gram": lambda bags=X, others=Y: learning.bag_gram(split(bags), split(others)),
     "DistributionRegressor": on_bags(learning.DistributionRegressor(), "predict", PER_BAG),
     "BayesianRegressor": on_bags(learning.BayesianDistributionRegressor(), "predict", PER_BAG),
-    "SupportMeasureClassifier": lambda bags=X, query=Y: (
-        learning.SupportMeasureClassifier(C=1)
-        .fit(split(bags), CLASSES)
-        .decision_function(split(query))
+    "SupportMeasureClassifier": on_bags(
+        learning.SupportMeasureClassifier(C=1), "decision_function", CLASSES
     ),
     "OneClassSupportMeasure": on_bags(learning.OneClassSupportMeasure(), "score_samples", None),
     "distributional_variance": lambda x=X, groups=SITE: learning.distributional_variance(x, groups),
