@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 from scipy.signal import lfilter
+from scipy.stats import beta
 
 import bayeskme as bk
 from bayeskme.discrepancy.scores import Scored
@@ -36,6 +37,14 @@ def _grouped(rng, effect):
     z, a, b = (rng.normal(size=(3, 30))[:, groups] + rng.normal(size=(3, len(groups)))) / 2**0.5
     x, y = np.sin(2 * z) + a / 2, z**2 + (b + effect * a) / 2
     return partial(bk.conditional_independence_test, x, y, z, groups=groups)
+
+
+def _wide_groups(rng, effect):
+    """Few groups, whose own effects in ten columns outweigh the noise within them."""
+    groups = np.repeat(np.arange(15), rng.integers(3, 12, 15))
+    z = rng.normal(size=(len(groups), 1))
+    a, b = rng.normal(rng.normal(size=(2, 15, 10))[:, groups], 0.5)
+    return partial(bk.conditional_independence_test, z + a, z + b + effect * a, z, groups=groups)
 
 
 def _serial(rng, effect):
@@ -76,11 +85,13 @@ CONDITIONAL = {
     "kink": partial(_triple, mean=np.abs, scale=lambda s: 0.1 + 0.2 * np.abs(s)),
     "product": partial(_triple, width=2, mean=lambda s: s * np.cos(s), scale=lambda s: 0.2),
     "uneven": partial(_shifted, width=3, sizes=(120, 40), spread=0.4),
+    "wide_groups": _wide_groups,
 }
 
 
 def _rates(problems, repeats, effect, only, seed):
     rates = []
+    row("problem", "repeats", "rate", "95% upper bound", "CPU time")
     for index, (name, problem) in enumerate(problems.items()):
         if not only or name in only.split(","):
             start = time.process_time()
@@ -90,7 +101,8 @@ def _rates(problems, repeats, effect, only, seed):
                 for i, rng in enumerate(rngs)
             ]
             rates.append(np.mean(np.array(p_values) <= 0.05))
-            row(name, repeats, rates[-1], f"{time.process_time() - start:.1f} s")
+            upper = beta.ppf(0.95, rates[-1] * repeats + 1, (1 - rates[-1]) * repeats)
+            row(name, repeats, rates[-1], upper, f"{time.process_time() - start:.1f} s")
     row("all", repeats * len(rates), np.mean(rates))
 
 
@@ -151,9 +163,9 @@ def stein_nuts(repeats=2000, length=250):
     from bayeskme.discrepancy.scores import read_scored
 
     def model(x, y):
-        beta = numpyro.sample("beta", dist.Normal(0, 2).expand([2]))
+        line = numpyro.sample("line", dist.Normal(0, 2).expand([2]))
         sigma = numpyro.sample("sigma", dist.HalfNormal(1))
-        numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, sigma), obs=y)
+        numpyro.sample("y", dist.Normal(line[0] + line[1] * x, sigma), obs=y)
 
     x, noise = np.random.default_rng(0).normal(size=(2, 15))
     data = x + 1, x + noise

@@ -11,13 +11,17 @@ import bayeskme as bk
 from benchmarks.common import best_time, in_fresh_process, main, row, timed
 
 
-def _series(rng, n):
-    return lfilter([1], [1, -0.9], rng.standard_normal(n + 100))[100:]
+def _series(rng, n, d=1, rho=0.9):
+    return lfilter([1], [1, -rho], rng.standard_normal((n + 100, d)), axis=0)[100:]
 
 
-def _donors(rng, sizes):
+def _serial(rng, d=1, rho=0.9):
+    return _series(rng, 400, d, rho), _series(rng, 400, d, rho), {"groups": 50}
+
+
+def _donors(rng, sizes, d=1):
     labels = np.repeat(np.arange(len(sizes)), sizes)
-    return rng.standard_normal(len(sizes))[labels] + rng.standard_normal(len(labels)), labels
+    return rng.normal(rng.standard_normal((len(sizes), d))[labels]), labels
 
 
 def _grouped(rng):
@@ -25,20 +29,24 @@ def _grouped(rng):
     return x, y, {"groups": (a, b + 8)}
 
 
-def _grouped_pairs(rng, low):
+def _grouped_pairs(rng, low, d=1):
     sizes = rng.integers(low, 7, 20)
-    (x, labels), (y, _) = _donors(rng, sizes), _donors(rng, sizes)
+    (x, labels), (y, _) = _donors(rng, sizes, d), _donors(rng, sizes, d)
     return x, y, {"groups": labels}
 
 
+SERIAL_NULLS = {
+    "AR(1)": _serial,
+    "AR(1), 10 columns": partial(_serial, d=10),
+    "blocks of independent rows": partial(_serial, rho=0.0),
+}
 TWO_SAMPLE_NULLS = {
     "ties": lambda r: (r.poisson(0.3, (30, 2)), r.poisson(0.3, (30, 2)), {}),
     "heavy tails": lambda r: (*r.standard_cauchy((2, 30, 3)), {}),
     "unequal sizes": lambda r: (r.normal(size=6), r.normal(size=90), {}),
     "categories": lambda r: (*r.choice(list("abc"), (2, 30)), {}),
     "grouped": _grouped,
-    "AR(1), blocks of 50": lambda r: (_series(r, 400), _series(r, 400), {"groups": 50}),
-    "AR(1), blocks of 100": lambda r: (_series(r, 600), _series(r, 600), {"groups": 100}),
+    **SERIAL_NULLS,
     "600 rows, in batches": lambda r: (r.normal(size=200), r.normal(size=400), {}),
 }
 INDEPENDENCE_NULLS = {
@@ -47,7 +55,8 @@ INDEPENDENCE_NULLS = {
     "categories": lambda r: (r.choice(list("abc"), 40), r.normal(size=40), {}),
     "equal groups": lambda r: _grouped_pairs(r, 6),
     "unequal groups": lambda r: _grouped_pairs(r, 2),
-    "AR(1), blocks of 50": lambda r: (_series(r, 400), _series(r, 400), {"groups": 50}),
+    "unequal groups, 10 columns": lambda r: _grouped_pairs(r, 2, 10),
+    **SERIAL_NULLS,
 }
 
 
@@ -69,7 +78,7 @@ def level(repeats=2000, only=""):
         (bk.independence_test, INDEPENDENCE_NULLS),
     ):
         for name, problem in nulls.items():
-            if only in name:
+            if only in f"{test.__name__}: {name}.":
                 row(test.__name__, name, _rejections(test, problem, repeats))
 
 
@@ -226,18 +235,22 @@ def scaling():
     row("100,000 each", small, "1,000,000 each", large, "ratio", large / small, memory)
 
 
-def compress_then_test(repeats=5, n=4**10, g=1):
+def compress_then_test(repeats=20, n=4**10, levels="0,1"):
     """Power and seconds on a mean shift of 5 / √n in one of ten columns, beside goodpoints' CTT"""
     from goodpoints.ctt import ctt
 
+    tests = {"ours": lambda x, y, seed: bk.two_sample_test(x, y, key=seed).p_value <= 0.05}
+    for g in map(int, str(levels).split(",")):
+        tests[f"CTT, g = {g}"] = lambda x, y, seed, g=g: (
+            ctt(x, y, g=g, lam=6.2, null_seed=seed, statistic_seed=seed).rejects
+        )
     results = []
     for seed in range(repeats):
         x, y = (sample.astype(float) for sample in _pair(n, 10, 5 / n**0.5, seed))
-        ours, result = timed(partial(bk.two_sample_test, x, y))
-        theirs, peer = timed(partial(ctt, x, y, g=g, lam=6.2, null_seed=seed, statistic_seed=seed))
-        results.append([result.p_value <= 0.05, ours, peer.rejects, theirs])
-    row("our power", "our seconds", "CTT's power", "CTT's seconds")
-    row(*np.mean(results, axis=0))
+        results.append([timed(partial(test, x, y, seed)) for test in tests.values()])
+    row("test", "rejections", "median seconds")
+    for name, (seconds, rejections) in zip(tests, np.transpose(results, (1, 2, 0)), strict=True):
+        row(name, f"{rejections.sum():.0f} of {repeats}", np.median(seconds))
 
 
 if __name__ == "__main__":

@@ -6,35 +6,40 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.discrepancy.design import Design
-from bayeskme.discrepancy.effect import Effect, disjoint_parts, sum_by_unit, value_range
+from bayeskme.discrepancy.effect import Effect, Parts, value_range
 from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
-from bayeskme.discrepancy.result import TestResult
+from bayeskme.discrepancy.result import TestResult, floor_note
+from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.two_sample import run_two_sample_test
+from bayeskme.discrepancy.wording import describe_rows
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.plots import plain
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.families import Listed
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import read_samples, read_weights
+from bayeskme.numerics.inputs import read_weights
+from bayeskme.numerics.partition import cell_sums
 from bayeskme.numerics.pooling import pooled_gram
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.posteriors.witness import Witness
 
-_EXACT_ROWS = 40_000  # beyond this, MMD² is a mean over disjoint sets of rows
+_EXACT_ROWS = 40_000  # beyond this, MMD² is a mean over sets of rows
 _PART_ROWS = 8192
 
 
 class Comparison(eqx.Module):
-    """The result of `compare`.
+    """The result of `compare`: whether two samples differ, by how much, and where.
 
     Attributes:
         test: The `two_sample_test` that gives the p-value.
         witness: The function posterior over μ_x - μ_y.
         scores: The witness at the rows of x and of y, each without its own unit.
-        parts: How many disjoint sets of rows `mmd_squared` is a mean over; 1 up to 40,000 rows.
+        parts: How many sets of rows `mmd_squared` is a mean over; 1 up to 40,000 rows.
+        names: What x and y are called: under `by`, its two values in sorted order.
     """
 
     test: TestResult
@@ -42,6 +47,9 @@ class Comparison(eqx.Module):
     witness: Witness
     scores: tuple[Array, Array]
     parts: int = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True)
+    _positions: list[np.ndarray] | None  # of each sample's rows in the long table
+    _peaks: Array  # the row of x and the row of y that stand out most
 
     @property
     def mmd_squared(self) -> Array:
@@ -50,6 +58,7 @@ class Comparison(eqx.Module):
 
     @property
     def p_value(self) -> Array:
+        """The chance of so large a difference if the samples have the same distribution."""
         return self.test.p_value
 
     @property
@@ -62,44 +71,63 @@ class Comparison(eqx.Module):
         return self.effect.interval(prob)
 
     def over_represented(self, count: int = 5) -> Array:
-        """Positions in x of the rows where x most exceeds y, the strongest first."""
-        return (-self.scores[0]).argsort(stable=True)[: checks.count(count, "count")]
+        """Positions in x, or in the long table, of the rows where x most exceeds y."""
+        return self._ranked(0, -self.scores[0], count)
 
     def under_represented(self, count: int = 5) -> Array:
-        """Positions in y of the rows where x falls most short of y, the strongest first."""
-        return self.scores[1].argsort(stable=True)[: checks.count(count, "count")]
+        """Positions in y, or in the long table, of the rows where x falls most short of y."""
+        return self._ranked(1, self.scores[1], count)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the witness and its band."""
-        return self.witness.plot(ax)
+        ax = self.witness.plot(ax)
+        if self._positions is not None:
+            ax.set_xlabel(plain("{}\nx: {}; y: {}".format(ax.get_xlabel(), *self.names)))
+        return ax
+
+    def _ranked(self, sample: int, scores: Array, count: int) -> Array:
+        rows = scores.argsort(stable=True)[: checks.count(count, "count")]
+        if self._positions is None:
+            return rows
+        return namespace(rows).asarray(self._positions[sample])[rows]
 
     def __repr__(self) -> str:
         if is_traced(self):
             return "Comparison (traced)"
         lower, upper = self.interval()
-        lines = [
-            f"Comparison of x ({len(self.scores[0]):,} rows) with y ({len(self.scores[1]):,} rows)",
-            f"p-value    {self.p_value:.3g} ({self.test.resampling})",
-            f"MMD²       {self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]",
-            f"more in x  rows {self.over_represented().tolist()} of x",
-            f"more in y  rows {self.under_represented().tolist()} of y",
-            f"kernel     {self.kernel}",
+        table = [
+            ("p-value", f"{self.p_value:.3g}{floor_note(self.test)} ({self.test.resampling})"),
+            ("MMD²", f"{self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]"),
         ]
-        if self.witness.matched:
-            lines.append(
-                f"design     {len(self.witness.matched[0])} labels in both samples: matched pairs"
-            )
-        if self.parts > 1:
-            lines.insert(3, f"           (averaged over {self.parts} disjoint sets of rows)")
         if self.mmd_squared < 0:
-            lines.insert(3, "           (unbiased, so below 0 when the samples are very alike)")
-        return "\n  ".join(lines)
+            table.append(("", "(unbiased, so below 0 when the samples are very alike)"))
+        if self.parts > 1:
+            table.append(("", f"(averaged over {self.parts} sets of rows)"))
+        places = describe_rows(self._peaks, self.witness.sites, self.witness.schema)
+        rows = self.over_represented(), self.under_represented()
+        for name, terms, at in zip(self.names, places, rows, strict=True):
+            table.append((f"more in {name}", f"near {', '.join(terms)} (rows {at.tolist()})"))
+        table.append(("kernel", repr(self.kernel)))
+        if self.witness.matched:
+            table.append(
+                ("design", f"{len(self.witness.matched[0])} groups in both: matched pairs")
+            )
+        x, y = (
+            f"{name} ({len(side.sites):,} rows"
+            + (f" in {side.observed:,} groups)" if side.units.sizes else ")")
+            for name, side in zip(
+                self.names, (self.witness.first, self.witness.second), strict=True
+            )
+        )
+        width = max(len(label) for label, _ in table) + 2
+        return "\n  ".join([f"Comparison of {x} with {y}", *(f"{a:<{width}}{b}" for a, b in table)])
 
 
 def compare(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
+    by: Any = None,
     kernel: Kernel | None = None,
     groups: Any = None,
     num_permutations: int = 1999,
@@ -108,37 +136,40 @@ def compare(
     """Do two samples differ, by how much, and where?
 
     Args:
-        x: The first sample.
-        y: The second, with the same columns.
+        x: The first sample, or one long table of both.
+        y: The second sample, with the same columns.
+        by: For a long table, the column that says which sample a row is in, or those labels.
         kernel: None chooses one from the pooled rows, free of units, and takes the p-value from
             a range of lengthscales.
-        groups: A pair of label arrays for the independent units, each of which then gets the
-            same weight. A label that appears in both samples is a matched pair.
+        groups: The independent units, such as donors, which then get equal weights: a column's
+            name, or one array of labels per table. A label in both samples is a matched pair.
+            An integer makes blocks of that many consecutive rows.
         num_permutations: Relabellings for the p-value; all are used if there are fewer.
         key: Seeds the relabellings.
     """
-    samples, schema = read_samples({"x": x, "y": y}, keep_float32=True)
-    design = Design.read([len(sample) for sample in samples], ["x", "y"], groups)
-    chosen, rows = choose_kernel(kernel, samples, schema), len(samples[0])
-    test = run_two_sample_test(samples, schema, design, kernel, False, num_permutations, key)
-    pooled = Gram(chosen, namespace(samples).concatenate(samples)).x
+    samples = Samples.read([x, y], by, groups).as_pair()
+    tables, schema, design, names, positions = samples
+    chosen, cut = choose_kernel(kernel, tables, schema), len(tables[0])
+    test = run_two_sample_test(samples, kernel, False, num_permutations, key)
+    pooled = Gram(chosen, samples.pooled()).x
     whole = len(pooled) <= _EXACT_ROWS or is_traced(pooled, chosen)
-    # Each part needs its share of both samples.
-    count = min(-(-len(pooled) // _PART_ROWS), design.overlap.diagonal().min() // 64)
-    parts = disjoint_parts(design.unit, 1 if whole else count)
+    count = 1 if whole else -(-len(pooled) // _PART_ROWS)
+    parts = Parts.deal(design.unit, design.piece, design.kinds[design.unit], count)
     effects, values = zip(
-        *(_measure(chosen, pooled[part], design.take(part)) for part in parts), strict=True
+        *(_measure(chosen, pooled[rows], design.take(rows)) for rows in parts.rows), strict=True
     )
-    scores = namespace(values).concatenate(values)[np.argsort(np.concatenate(parts))]
+    effect = Effect.average(effects, parts, int(design.overlap.diagonal().min()) - 1)
+    xp, once = namespace(values), np.unique(np.concatenate(parts.rows), return_index=True)[1]
+    scores = xp.concatenate(values)[once]
+    peaks = xp.asarray(pooled)[xp.stack([scores[:cut].argmax(), cut + scores[cut:].argmin()])]
     first, second = (
-        Embedding(chosen, s.astype(float), read_weights(None, len(s)), schema) for s in samples
+        Embedding(chosen, t.astype(float), read_weights(None, len(t)), schema) for t in tables
     )
     witness = Witness.between(
-        first, second, None if groups is None else np.split(design.unit, [rows])
+        first, second, None if groups is None else np.split(design.unit, [cut])
     )
-    return Comparison(
-        test, Effect.average(effects), witness, (scores[:rows], scores[rows:]), len(parts)
-    )
+    sides = scores[:cut], scores[cut:]
+    return Comparison(test, effect, witness, sides, count, names, positions, peaks)
 
 
 def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Array]:
@@ -149,12 +180,11 @@ def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Arr
     statistics = relabelled_mmd_squared(gram, design, slots, resamples, pooled.dtype)[0][0]
 
     member = design.sample[:, None] == np.arange(2)
-    present = np.column_stack([np.isin(design.unit, design.unit[column]) for column in member.T])
+    present = design.presence[design.unit]
     shares = weights[:, None] * member
-    values = (Gram(kernel, pooled).times(shares, design.unit) / (counts - present)) @ np.array(
-        [1.0, -1.0]
-    )
+    means = Gram(kernel, pooled).times(shares, design.unit) / (counts - present)
+    values = means[:, 0] - means[:, 1]
     deviations = values - member @ (values @ shares / counts)
-    influence = sum_by_unit(deviations * (shares @ (np.array([2, -2]) / counts)), design.unit)
+    influence = cell_sums(deviations * (shares @ (np.array([2, -2]) / counts)), design.unit)
     noise, degrees = safe_sqrt(statistics[1:].var()), int(counts.min()) - 1
     return Effect(statistics[0], noise, influence, degrees, 2 * value_range(kernel)), values

@@ -5,14 +5,9 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, read_units
-from bayeskme.discrepancy.features import (
-    Features,
-    flipped_norms,
-    pair_names,
-    permuted_norms,
-    rounding_error,
-)
+from bayeskme.discrepancy.features import Features, flipped_norms, pair_names, rounding_error
 from bayeskme.discrepancy.hsic import Variable, read_variables
+from bayeskme.discrepancy.permuted import permuted_norms
 from bayeskme.discrepancy.residuals import inflation, residualize, softened
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics import checks
@@ -124,8 +119,8 @@ def _test(
     first, second = _modulated(left.features, z, name), right.features
     if exact:
         rows = np.arange(n)[:, None]
-        statistics, resamples, batched = permuted_norms(first, second, rows, strata, count, key)
-        resampling = f"permutations of {'random batches of ' * batched}rows with equal {name}"
+        statistics, resamples, how = permuted_norms(first, second, rows, strata, count, key)
+        resampling = f"{how} rows with equal {name}"
     else:
         resampling = f"sign flips of {'rows' if units is None else 'whole groups'}"
         units = np.arange(n) if units is None else units
@@ -145,7 +140,7 @@ def _test(
 
 def _modulated(features: Features, z: Variable, name: str) -> Features:
     """Add products with features of z, for a dependence whose sign changes with z."""
-    leading = features.values[:, features.members[0] > 0][:, -_MODULATED:]
+    leading = features.parts()[0][:, -_MODULATED:]
     products = leading[:, :, None] * Features.of(z, _MODULATORS).values[:, None]
     values = np.hstack([features.values, products.reshape(len(leading), -1)])
     members = np.pad(features.members, ((0, 1), (0, products[0].size)))

@@ -2,18 +2,20 @@
 
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read_groups
-from bayeskme.numerics.partition import ranks_within
+from bayeskme.numerics.partition import ranks_within, renumbered
 from bayeskme.numerics.randomness import generator
 
 MAX_PIECES = 512  # beyond this, pieces are resampled in batches
 _SLOTS = 256
-_WITHIN = "rows within groups"
+_WITHIN, _SERIAL = "rows within groups", "blocks of consecutive rows"
 
 
 def read_units(groups: Any, rows: int, name: str = "groups") -> np.ndarray:
@@ -35,7 +37,8 @@ class Slots(NamedTuple):
     description: str
 
 
-class Design(NamedTuple):
+@dataclass(frozen=True)
+class Design:
     """Each pooled row's sample, independent unit and stratum.
 
     A piece is a unit's rows in one sample. Pieces trade samples with others of their stratum.
@@ -56,15 +59,17 @@ class Design(NamedTuple):
         rows = np.arange(len(sample))
         if groups is None and not within:
             return Design(sample, rows, 0 * rows, "rows")
-        if isinstance(groups, numbers.Integral) and not within:
+        serial = isinstance(groups, numbers.Integral) and not within
+        if serial:
             blocks = np.concatenate([read_units(groups, size) for size in sizes])
-            labels = np.unique(sample * len(rows) + blocks, return_inverse=True)[1]
+            labels = renumbered(sample * len(rows) + blocks)
         elif isinstance(groups, tuple | list) and len(groups) == len(sizes):
             given = {f"groups[{i}]": pair for i, pair in enumerate(zip(groups, sizes, strict=True))}
             labels = np.concatenate(read_groups(given))
         else:
             raise TypeError(
-                "`groups` must hold labels for each sample, like the pair (groups_x, groups_y)."
+                "`groups` must hold labels for each sample, like the pair (groups_x, groups_y). "
+                "`compare` and `two_sample_test` also take the name of a column."
             )
         # A label that appears in several samples keeps its pieces to itself.
         shared = _presence(labels, sample).sum(axis=1)[labels] > 1
@@ -74,50 +79,57 @@ class Design(NamedTuple):
                     "No label in `groups` is in two samples, so no rows can trade places."
                 )
             return Design(sample, rows, labels, _WITHIN)
-        design = Design(
-            sample,
-            labels,
-            np.where(shared, labels + 1, 0),
-            "matched groups" if shared.any() else "whole groups",
-        )
+        pieces = _SERIAL if serial else "matched groups" if shared.any() else "whole groups"
+        design = Design(sample, labels, np.where(shared, labels + 1, 0), pieces)
         counts = design.overlap.diagonal()
         if counts.min() < 2:
             raise ValueError(
-                f"`groups` must name at least 2 units per sample, not {counts.tolist()}."
+                f"`groups` must name at least 2 units per sample, not {counts.tolist()}: with one, "
+                "a difference between samples cannot be told from one between units."
             )
         return design
+
+    @property
+    def serial(self) -> bool:
+        """Whether the units are blocks of time."""
+        return self.pieces == _SERIAL
 
     @property
     def within(self) -> bool:
         """Whether single rows trade places within their groups."""
         return self.pieces == _WITHIN
 
-    @property
+    @cached_property
     def presence(self) -> np.ndarray:
         """For each unit, which samples it is in."""
         return _presence(self.unit, self.sample)
 
     @property
+    def kinds(self) -> np.ndarray:
+        """For each unit of two samples: 1 if it is in x alone, 2 if in y alone, 3 if in both."""
+        return self.presence @ np.array([1, 2])
+
+    @cached_property
     def overlap(self) -> np.ndarray:
         """For each pair of samples, how many units are in both."""
         presence = self.presence.astype(float)
         return (presence.T @ presence).astype(int)
 
-    @property
+    @cached_property
     def piece(self) -> np.ndarray:
         """Each row's piece, numbered from 0."""
         code = self.unit * (self.sample.max() + 1) + self.sample
         return (np.bincount(code) > 0).cumsum()[code] - 1
 
-    @property
+    @cached_property
     def row_weights(self) -> np.ndarray:
         """Weights that sum to 1 over each piece."""
-        piece = self.piece
-        return 1 / np.bincount(piece)[piece]
+        return 1 / np.bincount(self.piece)[self.piece]
 
     def take(self, rows: np.ndarray) -> "Design":
-        unit = np.unique(self.unit[rows], return_inverse=True)[1]
-        return Design(self.sample[rows], unit, self.stratum[rows], self.pieces)
+        return Design(
+            self.sample[rows], renumbered(self.unit[rows]), self.stratum[rows], self.pieces
+        )
 
     def slots(self, batched: bool = True) -> Slots:
         """The pieces themselves or, if they are many, random batches of equally many.
@@ -130,7 +142,7 @@ class Design(NamedTuple):
         sample[piece], stratum[piece] = self.sample, self.stratum
         if len(sample) <= MAX_PIECES or not batched:
             return Slots(piece, sample, stratum, np.ones(len(sample)), self.pieces)
-        order = generator(0).permutation(len(sample))
+        order = np.arange(len(sample)) if self.serial else generator(0).permutation(len(sample))
         batch = np.empty_like(order)
         deal = _deal_matched if np.ptp(stratum) else _deal_freely
         batch[order] = deal(sample[order], stratum[order])
@@ -146,7 +158,7 @@ class Design(NamedTuple):
             codes % samples,
             strata,
             mass[codes] * 1.0,
-            f"{len(codes)} random batches of {self.pieces}",
+            f"{len(codes)} {'runs' if self.serial else 'random batches'} of {self.pieces}",
         )
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.partition import cell_members
+from bayeskme.numerics.partition import cell_members, ranks_within, renumbered
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.randomness import generator
 from bayeskme.posteriors.bands import Spread, pointwise_critical, student_critical
+
+_PART_UNITS = 32  # the fewest of each kind that a part gets, if there are as many
 
 
 class Effect(NamedTuple):
@@ -26,19 +28,15 @@ class Effect(NamedTuple):
     ceiling: Array = np.inf
 
     @staticmethod
-    def average(effects: Sequence["Effect"]) -> "Effect":
-        """The mean of estimates from disjoint sets of units."""
+    def average(effects: Sequence["Effect"], parts: "Parts", degrees: int) -> "Effect":
+        """The mean of the estimates from each part."""
         if len(effects) == 1:
             return effects[0]
-        estimates, noises, influences, degrees, ceilings = zip(*effects, strict=True)
-        size = len(effects)
-        return Effect(
-            np.mean(estimates),
-            np.linalg.norm(noises) / size,
-            np.concatenate(influences) / size,
-            sum(degrees),
-            ceilings[0],
-        )
+        estimates, noises, influences, _, ceilings = zip(*effects, strict=True)
+        units = np.concatenate([np.unique(parts.units[rows]) for rows in parts.rows])
+        influence = np.bincount(units, np.concatenate(influences)) / len(effects)
+        noise = np.sqrt(np.mean(np.square(noises)) / parts.independent)
+        return Effect(np.mean(estimates), noise, influence, degrees, ceilings[0])
 
     def interval(self, prob: float) -> tuple[Array, Array]:
         """The values θ that the estimate is not too far from, when its variance is the noise's
@@ -73,12 +71,53 @@ def value_range(kernel: Kernel) -> Array:
     return np.inf if kernel.bounds is None else kernel.bounds[1] - kernel.bounds[0]
 
 
-def disjoint_parts(units: np.ndarray, count: int) -> list[np.ndarray]:
-    """The rows of `count` random sets of whole units, for `Effect.average`; all if below 2."""
-    return cell_members((generator(0).permutation(units.max() + 1) % max(count, 1))[units])
+def require_few_pairs(rows: int, what: str, limit: int, alternative: str) -> None:
+    """Refuse, before any work, an exact sum over so many pairs that it would take hours."""
+    if rows > limit:
+        raise ValueError(
+            f"{what} visits every pair of rows and is limited to {limit:,}, but got {rows:,}. "
+            f"{alternative}"
+        )
 
 
-def sum_by_unit(values: Array, units: np.ndarray) -> Array:
-    """The sum of the values in each unit."""
-    xp = namespace(values)
-    return xp.bincount(units, values, **({} if xp is np else {"length": int(units.max()) + 1}))
+class Parts(NamedTuple):
+    """Sets of rows that cover the data, so that an effect averaged over them takes linear time.
+
+    `independent` is how many estimates from disjoint units they are worth.
+    """
+
+    rows: list[np.ndarray]
+    units: np.ndarray
+    independent: int
+
+    @staticmethod
+    def deal(units: np.ndarray, pieces: np.ndarray, kinds: np.ndarray, count: int) -> "Parts":
+        """Each of `count` parts gets its share of the units of each kind.
+
+        Where those are too few to go round, parts share the units and divide their pieces' rows.
+        """
+        if count == 1:
+            return Parts([np.arange(len(units))], units, 1)
+        parts: list[list[np.ndarray]] = [[] for _ in range(count)]
+        shuffled, sets = generator(0).permutation(len(units)), []
+        for members in cell_members(renumbered(kinds[shuffled])):
+            rows = shuffled[members]
+            own = renumbered(units[rows])
+            sets.append(int(np.clip((own.max() + 1) // _PART_UNITS, 1, count)))
+            dealt = generator(0).permutation(own.max() + 1)[own] % sets[-1]
+            for first, chosen in enumerate(cell_members(dealt)):
+                sharing = parts[first :: sets[-1]]
+                layers = _layers(renumbered(pieces[rows[chosen]]), len(sharing))
+                for part, layer in zip(sharing, layers, strict=True):
+                    part.append(rows[chosen[layer]])
+        return Parts([np.sort(np.concatenate(part)) for part in parts], units, min(sets))
+
+
+def _layers(pieces: np.ndarray, count: int) -> list[np.ndarray]:
+    """`count` sets of rows that each hold a share of every piece; short pieces repeat rows."""
+    order, sizes = np.argsort(pieces, kind="stable"), np.bincount(pieces)
+    lengths = np.maximum(sizes, count)
+    piece = np.repeat(np.arange(len(sizes)), lengths)
+    turn = ranks_within(piece)
+    rows = order[(sizes.cumsum() - sizes)[piece] + turn % sizes[piece]]
+    return [rows[layer] for layer in cell_members(turn % count)]

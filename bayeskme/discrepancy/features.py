@@ -1,4 +1,4 @@
-"""Tests of association between two sets of kernel features, each at a few scales."""
+"""Kernel features at a few scales, and the wild bootstrap of their cross-covariance."""
 
 from typing import NamedTuple
 
@@ -8,16 +8,14 @@ from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.partition import cell_members, ranks_within
+from bayeskme.numerics.partition import cell_members, cell_sums, effects_between
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.resampling import Resamples, relabellings, sign_flips
+from bayeskme.numerics.resampling import Resamples, quadratic_forms, sign_flips
 
 SCALES = {1.0: 24, 0.35: 40, 0.12: 48}  # multiples of the default lengthscale, and features at each
 _GIVEN_RANK = 128
 _LANDMARKS = 256
-_BATCHES = 24
-_DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
 
 
 class Features(NamedTuple):
@@ -47,91 +45,82 @@ class Features(NamedTuple):
             namespace(parts).concatenate(parts, axis=1), members, list(map(repr, kernels))
         )
 
+    def parts(self) -> list[Array]:
+        """Each kernel's own features."""
+        return [self.values[:, member > 0] for member in self.members]
+
 
 def pair_names(first: Features, second: Features) -> list[str]:
     return [f"{a} with {b}" for a in first.names for b in second.names]
 
 
-def squared_norms(covariances: Array, first: Features, second: Features) -> Array:
-    """From `(resamples, i, j)` cross-covariances, each pair of kernels' squared norm."""
-    squares = covariances * covariances
-    norms = first.members @ matmul(squares, second.members.T.astype(squares.dtype))
-    return norms.reshape(len(norms), -1).T
-
-
 def rounding_error(statistics: Array, features: Features) -> Array:
     """How far apart two squared norms can be when they are in truth equal."""
-    return 30 * namespace(statistics).finfo(features.values.dtype).eps * statistics.max(axis=1)
+    return 30 * namespace(statistics).finfo(features.values.dtype).eps * abs(statistics).max(axis=1)
 
 
 def flipped_norms(
     first: Features, second: Features, units: np.ndarray, count: int, key: Key
 ) -> tuple[Array, Resamples]:
-    """The wild bootstrap: squared norms of the cross-covariance with each unit's sign flipped.
-
-    Many units are flipped in random batches.
-    """
-    xp, size = namespace(first.values, second.values), int(units.max()) + 1
-    slots = generator(0).permutation(size)[units] % (
-        size if size <= MAX_PIECES else MAX_PIECES // 2
-    )
-    products = [matmul(first.values[rows].T, second.values[rows]) for rows in cell_members(slots)]
-    terms = xp.stack(products) / len(units)
-    signs = sign_flips(len(terms), count, key)
-    flips = signs.columns.astype(terms.dtype)
-    statistics = []
-    for a in first.members > 0:
-        for b in second.members > 0:
-            block = terms[:, a][:, :, b].reshape(len(terms), -1)
-            statistics.append((matmul(matmul(block, block.T), flips) * flips).sum(axis=0))
-    return xp.stack(statistics).astype(float), signs
-
-
-def permuted_norms(
-    first: Features, second: Features, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
-) -> tuple[Array, Resamples, bool]:
-    """HSIC with y's units, the rows of `layout`, permuted within their strata."""
-    xp, n = namespace(first.values, second.values), layout.size
-    a, b = first.values / n, xp.asarray(second.values)
-    batches = _deal(strata) if n > _DIRECT_ROWS else None
-    if batches is None:
-        resamples = relabellings(np.arange(len(layout)), strata, count, key)
-        a, b = a[layout.ravel()].T, b[layout]
-        xp = namespace(a, b, resamples.columns)
-
-        def covariances(orders: Array) -> Array:
-            return matmul(a, xp.asarray(b)[orders].reshape(len(orders), n, -1))
-
-        step = max(1, 2**21 // b.size)
+    """For each pair of kernels, the cross-covariance's squared norm with units' signs flipped."""
+    slots = _slots(units)
+    if slots.max() + 1 == len(slots):
+        lefts, rights = ([matmul(a, a.T) for a in side.parts()] for side in (first, second))
+        grams = [left * right for left in lefts for right in rights]
     else:
-        size = len(batches)
-        resamples = relabellings(np.arange(size), np.zeros(size, dtype=int), count, key)
-        rows, fixed = (
-            layout[batches].reshape(size, -1),
-            np.delete(layout, batches.ravel(), axis=0).ravel(),
+        blocks = (
+            t.reshape(len(t), -1) for t in _slot_products(first.parts(), second.parts(), slots)
         )
-        left, right = (side[rows.T].reshape(rows.shape[1], -1) for side in (a, b))
-        # Every batch of x against every batch of y; a permutation then only sums some of these.
-        table = matmul(left.T, right).reshape(size, a.shape[1], size, -1).swapaxes(1, 2)
-        table = (table + matmul(a[fixed].T, b[fixed]) / size).reshape(size**2, -1)
-
-        def covariances(orders: Array) -> Array:
-            chosen = (orders[:, :, None] == np.arange(size)).reshape(len(orders), -1)
-            return matmul(chosen.astype(table.dtype), table).reshape(len(orders), a.shape[1], -1)
-
-        step = 250
-    orders = resamples.columns.T.astype(int)
-    norms = [
-        squared_norms(covariances(orders[at : at + step]), first, second)
-        for at in range(0, len(orders), step)
-    ]
-    return namespace(norms).concatenate(norms, axis=1), resamples, batches is not None
+        grams = [matmul(block, block.T) for block in blocks]
+    signs = sign_flips(len(grams[0]), count, key)
+    forms = quadratic_forms(namespace(grams).stack(grams), signs.columns)
+    return forms.astype(float) / len(units) ** 2, signs
 
 
-def _deal(strata: np.ndarray) -> np.ndarray | None:
-    """Units as `(batches, size)`, each column in one stratum; None if many are left over."""
-    order, counts = generator(0).permutation(len(strata)), np.bincount(strata)
-    dealt = order[ranks_within(strata[order]) < (counts - counts % _BATCHES)[strata[order]]]
-    if len(dealt) < 0.9 * len(strata):
-        return None
-    return dealt[np.argsort(strata[dealt], kind="stable")].reshape(-1, _BATCHES).T
+def flipped_between_units(
+    first: Features, second: Features, units: np.ndarray, count: int, key: Key
+) -> tuple[Array, Resamples]:
+    """The same from pairs of rows in different units, each centred on the other units' rows.
+
+    Centring on all rows would make every two units differ in x and in y alike. With few units or
+    many columns, that looks like dependence.
+    """
+    slots, grams = _slots(units), []
+    lefts, rights = ([_with_offsets(a, slots) for a in side.parts()] for side in (first, second))
+    for terms in _slot_products(lefts, rights, slots):
+        mirrored = _mirrored(_mirrored(terms).swapaxes(1, 2)).swapaxes(1, 2)
+        grams.append(matmul(terms.reshape(len(terms), -1), mirrored.reshape(len(terms), -1).T))
+    xp, sizes = namespace(grams), np.bincount(slots) * 1.0
+    signs = sign_flips(len(sizes), count, key)
+    forms = quadratic_forms(xp.stack(grams) * (1 - np.eye(len(sizes))), signs.columns)
+    return forms / (sizes.sum() ** 2 - sizes @ sizes), signs
+
+
+def _slots(units: np.ndarray) -> np.ndarray:
+    """What each row is flipped with: its unit or, if units are many, a random batch of them."""
+    size = int(units.max()) + 1
+    return (
+        units if size <= MAX_PIECES else generator(0).permutation(size)[units] % (MAX_PIECES // 2)
+    )
+
+
+def _slot_products(lefts: list[Array], rights: list[Array], slots: np.ndarray) -> list[Array]:
+    """For each pair of feature matrices, each slot's sum of outer products."""
+    xp = namespace(lefts, rights)
+    a, b = xp.concatenate(lefts, axis=1), xp.concatenate(rights, axis=1)
+    products = xp.stack([matmul(a[rows].T, b[rows]) for rows in cell_members(slots)])
+    down, across = (np.cumsum([p.shape[1] for p in parts])[:-1] for parts in (lefts, rights))
+    return [block for band in xp.split(products, down, 1) for block in xp.split(band, across, 2)]
+
+
+def _with_offsets(features: Array, slots: np.ndarray) -> Array:
+    """Columns a and 1 added, where f[i]·f[j] - a[i] - a[j] is centred between slots."""
+    xp, sums = namespace(features), cell_sums(features, slots)
+    products = xp.einsum("ij,ij->i", features, (sums.sum(axis=0) - sums)[slots])
+    columns = [features, effects_between(products, slots), np.ones(len(slots))]
+    return xp.column_stack(columns).astype(features.dtype)
+
+
+def _mirrored(terms: Array) -> Array:
+    """(f, -1, -a) for each (f, a, 1) along the last axis: their product is the centred kernel."""
+    return namespace(terms).concatenate([terms[..., :-2], -terms[..., :-3:-1]], axis=-1)

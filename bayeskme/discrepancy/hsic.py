@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from bayeskme.discrepancy.effect import Effect, sum_by_unit, value_range
+from bayeskme.discrepancy.effect import Effect, require_few_pairs, value_range
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.partition import cell_sums, effects_between
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+
+_MAX_ROWS = 500_000
 
 
 class Variable(NamedTuple):
@@ -40,11 +43,20 @@ def hsic(
 ) -> Array:
     """How strongly paired rows of `x` and `y` depend on each other; 0 under independence.
 
-    `kernel` is one kernel for both or a pair. The unbiased estimate can be negative. The
-    normalised one is divided by each side's own, so it is at most 1, like a squared correlation.
+    Time grows with the square of the rows, which are limited to 500,000.
+
+    Args:
+        x: One variable.
+        y: The other, row for row.
+        kernel: One kernel for both, or a pair. None chooses each side's, free of units.
+        unbiased: The unbiased estimate can be negative; the biased one cannot.
+        normalized: Divide by each side's own value. The result is then at most 1, like a squared
+            correlation.
     """
     variables = read_variables(x, y, kernel)
-    checks.enough_rows(len(variables[0].rows), "x", 4 if unbiased else 2, "this estimate of HSIC")
+    n = len(variables[0].rows)
+    checks.enough_rows(n, "x", 4 if unbiased else 2, "this estimate of HSIC")
+    require_few_pairs(n, "`hsic`", _MAX_ROWS, "`independence_test` estimates it in linear time.")
     first, second = (_Centred.of(v.kernel(), v.rows, unbiased) for v in variables)
     value = _mean_product(first, second, unbiased)
     if not normalized:
@@ -56,12 +68,15 @@ def hsic(
 def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.ndarray) -> Effect:
     """The unbiased HSIC from pairs of rows in different units, with what its interval needs."""
     n, sizes = len(x), np.bincount(units)
-    first, second = _Centred.of(kernels[0], x, True), _Centred.of(kernels[1], y, True)
-    sums = _product_gram(first, second).times(np.ones(n), units) / (
-        (n**2 - sizes @ sizes) * (n - 3) / (n - 1)
+    first, second = (
+        _Centred.between(k, rows, units) for k, rows in zip(kernels, (x, y), strict=True)
     )
+    # Centring uses up degrees of freedom: as many as for this number of equally large units.
+    effective = max(n**2 / (sizes @ sizes), 4)
+    pairs = (n**2 - sizes @ sizes) * (effective - 3) / (effective - 1)
+    sums = _product_gram(first, second).times(np.ones(n), units) / pairs
     own = _mean_product(first, first, True) * _mean_product(second, second, True)
-    influence = 2 * sum_by_unit(sums - sums.mean(), units)
+    influence = 2 * cell_sums(sums - sums.mean(), units)
     noise, ceiling = (
         safe_sqrt(2 * own / (n * (n - 3))),
         value_range(kernels[0]) * value_range(kernels[1]),
@@ -80,6 +95,16 @@ class _Centred(NamedTuple):
         n, gram = len(x), Gram(kernel, x)
         sums = gram @ np.ones(n) - unbiased * gram.diagonal()
         offsets = (sums - sums.sum() / (2 * (n - unbiased))) / (n - 2 * unbiased)
+        return _Centred._beside(kernel, x, offsets)
+
+    @staticmethod
+    def between(kernel: Kernel, x: Array, units: np.ndarray) -> "_Centred":
+        """Centred over pairs of rows in different units."""
+        sums = Gram(kernel, x).times(np.ones(len(x)), units)
+        return _Centred._beside(kernel, x, effects_between(sums, units))
+
+    @staticmethod
+    def _beside(kernel: Kernel, x: Array, offsets: Array) -> "_Centred":
         # A trace may round to float32, which rows far from 0 would not survive.
         shifted = x - x[0] if kernel.stationary else x
         return _Centred(kernel, namespace(offsets, x).column_stack([shifted, offsets]))

@@ -1,26 +1,28 @@
 """Are two variables independent?"""
 
+import numbers
 from typing import Any
 
 import numpy as np
 
 from bayeskme.discrepancy.design import read_units
-from bayeskme.discrepancy.effect import Effect, disjoint_parts
+from bayeskme.discrepancy.effect import Effect, Parts
 from bayeskme.discrepancy.features import (
     Features,
-    flipped_norms,
+    flipped_between_units,
     pair_names,
-    permuted_norms,
     rounding_error,
 )
 from bayeskme.discrepancy.hsic import Variable, hsic_effect, read_variables
+from bayeskme.discrepancy.permuted import across_boundaries, permuted_norms
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics import checks
-from bayeskme.numerics.partition import centre_within
+from bayeskme.numerics.partition import centre_within, ranks_within, renumbered
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.resampling import Resamples
 
-_EFFECT_ROWS = 10_000  # beyond this, the effect is a mean over disjoint sets of rows
+_EFFECT_ROWS = 10_000  # beyond this, the effect is a mean over sets of rows
 _PART_ROWS = 2048
 
 
@@ -31,6 +33,7 @@ class IndependenceResult(TestResult):
 
     @property
     def hsic(self) -> Array:
+        """The strength of the dependence. It is unbiased, so it can fall below 0."""
         return self.effect.estimate
 
     def interval(self, prob: float = 0.95) -> tuple[Array, Array]:
@@ -66,6 +69,9 @@ def independence_test(
             Equally large groups are permuted, which is exact; others get a wild bootstrap.
         within_groups: Permute rows within each label instead: independence given the label.
         key: Seeds the resampling.
+
+    Returns:
+        A `TestResult` that also has the effect size `.hsic`, and its `.interval(prob)`.
     """
     variables = read_variables(x, y, kernel)
     n, count = len(variables[0].rows), checks.count(num_permutations, "num_permutations")
@@ -83,23 +89,16 @@ def independence_test(
             f._replace(values=centre_within(f.values, strata).astype(f.values.dtype))
             for f in (first, second)
         )
+    serial = isinstance(groups, numbers.Integral) and not within_groups
     what = "rows within groups" if within_groups else "rows" if groups is None else "whole groups"
-    if np.ptp(sizes):
-        statistics, resamples = flipped_norms(first, second, units, count, key)
-        resampling = f"sign flips of {what}"
-    else:
-        layout = np.argsort(units, kind="stable").reshape(len(sizes), -1)
-        statistics, resamples, batched = permuted_norms(
-            first, second, layout, strata[layout[:, 0]], count, key
-        )
-        resampling = f"permutations of {'random batches of ' * batched}{what}"
+    statistics, resamples, how = _resampled(first, second, units, strata, serial, count, key)
     ranks = f"{first.values.shape[1]} and {second.values.shape[1]}"
     result = conclude(
         statistics,
         rounding_error(statistics, first),
         hypothesis="x and y are independent" + " within each group" * within_groups,
         method=f"{'fused ' * (len(statistics) > 1)}HSIC on {ranks} principal features",
-        resampling=resampling,
+        resampling=f"{how} {'blocks of consecutive rows' if serial else what}",
         exhaustive=resamples.exhaustive,
         kernels=pair_names(first, second),
     )
@@ -111,14 +110,34 @@ def independence_test(
     return IndependenceResult(**vars(result), effect=effect)
 
 
+def _resampled(
+    first: Features,
+    second: Features,
+    units: np.ndarray,
+    strata: np.ndarray,
+    serial: bool,
+    count: int,
+    key: Key,
+) -> tuple[Array, Resamples, str]:
+    """Units of one size are permuted, and others flipped. Blocks of time are cut to one size."""
+    sizes = np.bincount(units)
+    if np.ptp(sizes) and not serial:
+        return *flipped_between_units(first, second, units, count, key), "sign flips of"
+    rows = np.flatnonzero(ranks_within(units) < sizes.min())
+    layout = rows[np.argsort(units[rows], kind="stable")].reshape(len(sizes), -1)
+    statistics, resamples, how = permuted_norms(
+        first, second, layout, strata[layout[:, 0]], count, key
+    )
+    if serial:
+        observed = np.arange(statistics.shape[1]) == 0
+        statistics = statistics - across_boundaries(first, second, layout)[:, None] * observed
+    return statistics, resamples, how
+
+
 def _effect(variables: tuple[Variable, Variable], units: np.ndarray) -> Effect:
     (x, _, _), (y, _, _) = variables
-    kernels, size = (variables[0].kernel(), variables[1].kernel()), int(units.max()) + 1
+    kernels = variables[0].kernel(), variables[1].kernel()
     whole = len(x) <= _EFFECT_ROWS or is_traced(x, y, kernels)
-    parts = disjoint_parts(units, 1 if whole else min(-(-len(x) // _PART_ROWS), size // 4))
-    return Effect.average(
-        [
-            hsic_effect(kernels, x[rows], y[rows], np.unique(units[rows], return_inverse=True)[1])
-            for rows in parts
-        ]
-    )
+    parts = Parts.deal(units, units, 0 * units, 1 if whole else -(-len(x) // _PART_ROWS))
+    effects = [hsic_effect(kernels, x[at], y[at], renumbered(units[at])) for at in parts.rows]
+    return Effect.average(effects, parts, int(units.max()))

@@ -8,21 +8,22 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design
 from bayeskme.discrepancy.location_search import search_locations
+from bayeskme.discrepancy.samples import Samples
+from bayeskme.discrepancy.wording import describe_rows
 from bayeskme.interop.plots import axes, plain
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.families import Listed
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read_samples
+from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.pooling import pooled_sections
 from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key, generator, subset
 from bayeskme.numerics.resampling import p_value, relabellings
-from bayeskme.numerics.robust import standardize
 
 _SCALES = (1.0, 0.5, 0.25, 0.125, 0.0625)  # multiples of the default lengthscale
-_SHOWN_COLUMNS = 4
+_SCALED_ROWS = 20_000  # enough to choose it
 _SHOWN_ROWS = 500
 
 
@@ -36,6 +37,7 @@ class WitnessLocations(eqx.Module):
         kernel: The chosen kernel. Its lengthscale says how far "nearby" reaches.
         points: The locations as a matrix, with codes for categories.
         samples: Some rows of x and of y, for the plot.
+        names: What x and y are called: under `by`, its two values in sorted order.
     """
 
     p_values: np.ndarray
@@ -44,6 +46,7 @@ class WitnessLocations(eqx.Module):
     points: np.ndarray
     samples: tuple[np.ndarray, ...]
     schema: Schema = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True)
 
     @property
     def locations(self) -> dict[Hashable, np.ndarray]:
@@ -72,7 +75,9 @@ class WitnessLocations(eqx.Module):
 
     def _plot_shares(self, ax: Any) -> None:
         at = np.arange(len(self.points))
-        for offset, name, shares in zip((-0.2, 0.2), "xy", self.shares.T, strict=True):
+        for offset, name, shares in zip(
+            (-0.2, 0.2), map(plain, self.names), self.shares.T, strict=True
+        ):
             ax.barh(at + offset, shares, 0.4, label=name)
         ax.set_yticks(at, [plain("\n".join(terms)) for terms in self._descriptions()], size="small")
         ax.bar_label(ax.containers[-1], [f"p = {p:.2g}" for p in self.p_values], padding=3)
@@ -83,7 +88,7 @@ class WitnessLocations(eqx.Module):
         flat, pooled = self.schema.width == 1, np.concatenate([*self.samples, self.points])
         low, high = np.quantile(pooled, [0.005, 0.995], axis=0, method="nearest")
         low, high = np.minimum(low, self.points.min(0)), np.maximum(high, self.points.max(0))
-        for name, rows in zip("xy", self.samples, strict=True):
+        for name, rows in zip(map(plain, self.names), self.samples, strict=True):
             rows = rows[((low <= rows) & (rows <= high)).all(axis=1)]
             if flat:
                 weights = np.full(len(rows), 1 / max(len(rows), 1))
@@ -97,49 +102,35 @@ class WitnessLocations(eqx.Module):
         ):
             at = (point[0], ax.get_ylim()[1] * (0.75 - 0.2 * (i % 4))) if flat else tuple(point)
             ax.plot(*at, "o", color="k", markerfacecolor="k" if p <= 0.05 else "w")
-            note = f"more {side}\np = {p:.2g}"
+            note = f"more {plain(side)}\np = {p:.2g}"
             ax.annotate(note, at, (0, 6), textcoords="offset points", ha="center", size="small")
         ax.margins(0.1)
         labels = [*map(plain, self.schema.labels), "share of rows"]
         ax.set(xlabel=labels[0], ylabel=labels[1])
 
     def _sides(self) -> list[str]:
-        return ["x" if d > 0 else "y" if d < 0 else "-" for d in self.differences]
+        return [self.names[int(d < 0)] if d else "-" for d in self.differences]
 
     def _descriptions(self) -> list[list[str]]:
-        """Each location in words, by the columns in which it is least typical."""
-        rows = np.concatenate([self.points, *self.samples])
-        unusual = np.abs(standardize(rows).values[: len(self.points)])
-        unusual = np.where(self.schema.categorical, 1.0, unusual)
-        columns = [
-            [f"{label} = {value if levels else format(value, '.5g')}" for value in values]
-            for label, levels, values in zip(
-                self.schema.labels, self.schema.levels, self.locations.values(), strict=True
-            )
-        ]
-        shown = np.sort(np.argsort(-unusual, axis=1)[:, :_SHOWN_COLUMNS], axis=1)
-        more = ["..."] * (self.schema.width > _SHOWN_COLUMNS)
-        return [[columns[j][i] for j in chosen] + more for i, chosen in enumerate(shown)]
+        return describe_rows(self.points, np.concatenate(self.samples), self.schema)
 
     def __repr__(self) -> str:
-        table = zip(self.p_values, self._sides(), self.shares, self._descriptions(), strict=True)
-        return "\n  ".join(
-            [
-                "Where x and y differ most (found on one half, tested on the other)",
-                "adjusted p  more in  share of x  share of y  near",
-                *(
-                    f"{p:<12.3g}{side:<9}{x:<12.3g}{y:<12.3g}{', '.join(terms)}"
-                    for p, side, (x, y), terms in table
-                ),
-                f"kernel  {self.kernel}",
-            ]
-        )
+        table = [["adjusted p", "more in", *(f"share of {name}" for name in self.names), "near"]]
+        for p, side, (x, y), terms in zip(
+            self.p_values, self._sides(), self.shares, self._descriptions(), strict=True
+        ):
+            table.append([f"{p:.3g}", side, f"{x:.3g}", f"{y:.3g}", ", ".join(terms)])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        title = "Where {} and {} differ most (found on one half, tested on the other)"
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        return "\n  ".join([title.format(*self.names), *lines, f"kernel  {self.kernel}"])
 
 
 def witness_locations(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
+    by: Any = None,
     num_locations: int = 3,
     kernel: Kernel | None = None,
     groups: Any = None,
@@ -149,23 +140,24 @@ def witness_locations(
     """Find the few places where two samples differ most, and test each on held-out rows.
 
     Args:
-        x: The first sample.
-        y: The second, with the same columns.
+        x: The first sample, or one long table of both.
+        y: The second sample, with the same columns.
+        by: For a long table, the column that says which sample a row is in, or those labels.
         num_locations: Fewer are returned if the data has no more distinct places.
         kernel: None also searches the lengthscale, free of units.
-        groups: A pair of label arrays or a block length, as in `two_sample_test`.
+        groups: The independent units, as in `compare`.
         num_permutations: All are used if there are fewer.
         key: Seeds the split into halves, and the permutations.
     """
     count = checks.count(num_locations, "num_locations")
     permutations = checks.count(num_permutations, "num_permutations")
-    samples, schema = read_samples({"x": x, "y": y})
+    samples, schema, design, names, _ = Samples.read([x, y], by, groups).as_pair()
     if is_traced(samples, kernel):
         raise TypeError("`witness_locations` needs concrete data. Call it outside `jit`.")
-    design = Design.read([len(sample) for sample in samples], ["x", "y"], groups)
-    rows, (found, held) = np.concatenate(samples), _halves(design, key)
+    rows, (found, held) = np.concatenate(samples, dtype=float), _halves(design, names, key)
+    some = [rows[subset(len(rows), _SCALED_ROWS)]]
     scales = _SCALES if kernel is None else _SCALES[:1]
-    kernels = [choose_kernel(kernel, [rows], schema, scale=scale) for scale in scales]
+    kernels = [choose_kernel(kernel, some, schema, scale=scale) for scale in scales]
     chosen, points = search_locations(
         kernels, rows[found], design.take(found), ~schema.categorical, count
     )
@@ -173,21 +165,24 @@ def witness_locations(
         chosen, points, rows[held], design.take(held), permutations, key
     )
     # Each location is ranked against the strongest of all of them (Westfall and Young, 1993).
-    p_values = np.array([p_value(np.r_[s, scores[:, 1:].max(axis=0)], 1e-6) for s in scores[:, 0]])
+    strongest = scores[:, 1:].max(axis=0)
+    p_values = np.array([p_value(np.append(s, strongest), 1e-6) for s in scores[:, 0]])
     order = np.argsort(-scores[:, 0].round(6), kind="stable")
     shown = tuple(sample[subset(len(sample), _SHOWN_ROWS)] for sample in samples)
-    return WitnessLocations(p_values[order], shares[order], chosen, points[order], shown, schema)
+    return WitnessLocations(
+        p_values[order], shares[order], chosen, points[order], shown, schema, names
+    )
 
 
-def _halves(design: Design, key: Key) -> tuple[np.ndarray, np.ndarray]:
+def _halves(design: Design, names: tuple[str, ...], key: Key) -> tuple[np.ndarray, np.ndarray]:
     """The rows of two random halves of the units of x alone, of y alone, and of both."""
-    for name, units in zip("xy", design.overlap.diagonal(), strict=True):
+    for name, units in zip(names, design.overlap.diagonal(), strict=True):
         if units < 4:
             raise ValueError(
                 f"`{name}` has {units} independent rows or groups, but splitting it needs at "
                 "least 4. Use `compare`, which does not split."
             )
-    kinds = design.presence @ np.array([1, 2])
+    kinds = design.kinds
     order = generator(key, 1).permutation(len(kinds))
     first = (ranks_within(kinds[order]) < np.bincount(kinds)[kinds[order]] // 2)[order.argsort()]
     return np.flatnonzero(first[design.unit]), np.flatnonzero(~first[design.unit])
@@ -200,7 +195,8 @@ def _relabelled_scores(
     slots, sizes = design.slots(), design.overlap.diagonal()
     sums = pooled_sections(Listed((kernel,)), points, rows, design.row_weights, slots.of_row)[0]
     labels = relabellings(slots.sample, slots.stratum, count, key).columns
-    x, y = (sums @ (labels == sample) / size for sample, size in enumerate(sizes))
+    second = sums @ labels.astype(float)
+    x, y = (sums.sum(axis=1, keepdims=True) - second) / sizes[0], second / sizes[1]
     gaps = x - y - (x - y).mean(axis=1, keepdims=True)
     noise = gaps.std(axis=1) + 1e-8 * np.abs(x).max(axis=1) + 1e-300
     return np.column_stack([x[:, 0], y[:, 0]]), np.abs(gaps) / noise[:, None]

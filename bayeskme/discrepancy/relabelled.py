@@ -6,8 +6,8 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
 from bayeskme.numerics.partition import centre_within
-from bayeskme.numerics.precision import Array, matmul, namespace
-from bayeskme.numerics.resampling import Resamples
+from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.resampling import Resamples, quadratic_forms
 
 _FLOAT64_SLOTS, _FLOAT64_KERNELS = 64, 4  # with more of both, products are taken in float32
 
@@ -39,13 +39,17 @@ def relabelled_mmd_squared(
 
 def _rounding(gram: Array, centred: Array, slots: Slots, smallest: float, dtype: Any) -> Array:
     """The error from the kernel values, from summing them, and from the resamples' products."""
-    xp, pairs = namespace(gram), np.outer(slots.mass, slots.mass)
-    magnitude = xp.abs(gram / pairs).max(axis=(1, 2))
+    xp, inverse = namespace(gram), 1 / np.outer(slots.mass, slots.mass)
+    magnitude = _largest(gram, inverse)
     values = 8 * xp.finfo(dtype).eps / smallest
     sums = 50 * xp.finfo(gram.dtype).eps / slots.mass.sum() ** 0.5
-    spread = xp.abs(centred / pairs * (1 - np.eye(len(pairs)))).max(axis=(1, 2))
+    spread = _largest(centred, inverse * (1 - np.eye(len(inverse))))
     products = 128 * xp.finfo(_product_type(gram)).eps * slots.mass.sum() ** 0.5 / smallest
     return magnitude * (values + sums) + spread * products
+
+
+def _largest(grams: Array, factors: np.ndarray) -> Array:
+    return namespace(grams).stack([abs(gram * factors).max() for gram in grams])
 
 
 def _against_rest(
@@ -87,12 +91,12 @@ def _like_with_like(centred: Array, member: Array, slots: Slots) -> Array:
 def _quadratic_forms(gram: Array, labels: Array) -> Array:
     """lᵀ G l for each kernel and column of labels; the observed column in full precision."""
     xp, fast = namespace(gram, labels), _product_type(gram)
-    short, diagonal = labels[:, 1:].astype(fast), xp.diagonal(gram, axis1=1, axis2=2)
     # The diagonal's terms share a sign, so in float32 their rounding errors would add up.
-    hollow = xp.where(np.eye(len(labels), dtype=bool), 0, gram.astype(fast))
-    products = matmul(hollow.reshape(-1, len(labels)), short).reshape(len(gram), *short.shape)
-    resampled = xp.einsum("ksb,sb->kb", products, short) + diagonal @ labels[:, 1:] ** 2
-    return xp.column_stack([gram @ labels[:, 0] @ labels[:, 0], resampled])
+    hollow = gram.astype(fast)
+    hollow *= ~np.eye(len(labels), dtype=bool)
+    diagonal = xp.diagonal(gram, axis1=1, axis2=2)
+    forms = quadratic_forms(hollow, labels) + diagonal @ (labels * labels)
+    return xp.column_stack([gram @ labels[:, 0] @ labels[:, 0], forms[:, 1:]])
 
 
 def _product_type(gram: Array) -> Any:

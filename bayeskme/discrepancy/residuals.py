@@ -9,7 +9,7 @@ import numpy as np
 from bayeskme.discrepancy.features import Features
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.kernels.tuning import Problem, tuned_smoother
-from bayeskme.numerics.partition import cell_members
+from bayeskme.numerics.partition import cell_members, centre_within
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.smoother import Smoother, fit_smoother
@@ -47,7 +47,7 @@ def residualize(
 
     def regression(targets: np.ndarray, pooled: bool = False) -> Step:
         if strata is not None:
-            return partial(_less_stratum_means, strata)
+            return partial(centre_within, cells=strata)
         return partial(_studentized, _undersmoothed(z, targets, pooled))
 
     sides = [_centred_features(variable, regression) for variable in (x, y)]
@@ -79,8 +79,10 @@ def inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
             probe = step(probe)
         probes.append(probe)
     left, right = probes
-    members = cell_members(units % 512)
-    flipped = sum(((left[rows].T @ right[rows]) ** 2).sum() for rows in members)
+    if size == len(units):
+        flipped = (left**2).sum(axis=1) @ (right**2).sum(axis=1)
+    else:
+        flipped = sum(((left[at].T @ right[at]) ** 2).sum() for at in cell_members(units % 512))
     return max(((left.T @ right) ** 2).sum() / flipped, 1.0) if flipped else 1.0
 
 
@@ -110,11 +112,6 @@ def _studentized(smoother: Smoother, targets: np.ndarray) -> np.ndarray:
     """Leave-one-out residuals, scaled down where few neighbours make them uncertain."""
     weights = np.sqrt(np.maximum(1 - smoother.leverage, 0))
     return smoother.residuals(targets.astype(float)) * weights[:, None]
-
-
-def _less_stratum_means(strata: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    sums = np.column_stack([np.bincount(strata, column) for column in targets.T])
-    return targets - (sums / np.bincount(strata)[:, None])[strata]
 
 
 def _unit_variance(values: np.ndarray) -> np.ndarray:

@@ -41,19 +41,10 @@ class TestResult(eqx.Module):
     def plot(self, ax: Any = None) -> Any:
         """Draw the null distribution and the observed statistic."""
         ax = axes(ax)
-        limits = (
-            min(self.null.min(initial=np.inf), self.statistic),
-            self.null.max(initial=self.statistic),
-        )
-        ax.hist(
-            self.null,
-            60,
-            range=limits
-            if limits[1] - limits[0] > 1e-12 * abs(limits[0])
-            else (limits[0] - 1, limits[1] + 1),
-            color="0.7",
-            label="resampled",
-        )
+        values = np.append(self.null, self.statistic)
+        low, high = values.min(), values.max()
+        margin = high - low <= 1e-12 * abs(low)
+        ax.hist(self.null, 60, range=(low - margin, high + margin), color="0.7", label="resampled")
         ax.axvline(self.statistic, color="C3", label=f"observed (p = {self.p_value:.3g})")
         ax.set(xlabel="statistic", ylabel="resamples", title=f"Null: {self.hypothesis}")
         ax.legend()
@@ -66,12 +57,20 @@ class TestResult(eqx.Module):
         kernel = self.kernels[int(np.argmax(self.scores))]
         return [
             f"Test of the null hypothesis that {self.hypothesis}",
-            f"p-value     {self.p_value:.3g}",
+            f"p-value     {self.p_value:.3g}{floor_note(self)}",
             f"statistic   {self.statistic:.3g} ({self.method})",
             f"resampling  {self.resampling}",
             f"kernel      {kernel}"
             + f", the strongest of {len(self.kernels)}" * (len(self.kernels) > 1),
         ]
+
+
+def floor_note(test: TestResult) -> str:
+    """A remark for a design with so few distinct resamples that it can never reject at 0.05."""
+    values = np.append(test.null, test.statistic)
+    floor = np.mean(values >= values.max() - 1e-6 * np.ptp(values))
+    few = 0.05 < floor <= test.p_value + 1e-6 and len(values) < 100 and np.ptp(values) > 0
+    return f"; so few units allow none below {floor:.3g}" if few else ""
 
 
 class Moments(NamedTuple):
@@ -89,11 +88,8 @@ class Moments(NamedTuple):
         capped = xp.minimum(statistics, cap)
         mean = capped.mean(axis=1, keepdims=True)
         deviation = safe_sqrt(((capped - mean) ** 2).mean(axis=1, keepdims=True))
-        return Moments(
-            mean,
-            deviation,
-            (safe_divide(capped - mean, deviation) ** 3).mean(axis=1, keepdims=True),
-        )
+        standard = safe_divide(capped - mean, deviation)
+        return Moments(mean, deviation, (standard**2 * standard).mean(axis=1, keepdims=True))
 
 
 def conclude(

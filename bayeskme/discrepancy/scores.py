@@ -17,6 +17,7 @@ from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.precision import Array, float64_scope, in_float64, is_traced
 
 _BATCH = 256  # draws whose gradients are in memory at once
+_EAGER_DRAWS = 1024  # up to here, compiling a log density takes longer than running it
 _MAX_CHAINS = 16  # without known shapes, a first axis this short is taken for chains
 
 
@@ -54,7 +55,7 @@ def read_scored(
         density, score = jax.value_and_grad(log_density)(point)
         return ravel_pytree(point)[0], ravel_pytree(score)[0], density
 
-    points, scores, densities = _map(evaluate, values)
+    points, scores, densities = _map(evaluate, values, model is None)
     if bad := (~np.isfinite(np.column_stack([points, scores, densities])).all(axis=1)).sum():
         raise ValueError(
             f"`target` has no finite log density and gradient at {bad} of the `draws`. They lie "
@@ -63,10 +64,12 @@ def read_scored(
     return Scored(points, scores, schema or Schema.numeric(points.shape[1]))
 
 
-def _map(function: Callable, values: Any) -> tuple[np.ndarray, ...]:
-    size, compiled = len(jax.tree.leaves(values)[0]), jax.jit(jax.vmap(function))
+def _map(function: Callable, values: Any, few_steps: bool) -> tuple[np.ndarray, ...]:
+    # Nothing is compiled for later calls, by when the target may close over other values.
+    size, mapped = len(jax.tree.leaves(values)[0]), jax.vmap(function)
+    mapped = mapped if few_steps and size <= _EAGER_DRAWS else jax.jit(mapped)
     batches = np.minimum(np.arange(-(-size // _BATCH) * _BATCH), size - 1).reshape(-1, _BATCH)
-    parts = [in_float64(compiled, jax.tree.map(lambda a, at=at: a[at], values)) for at in batches]
+    parts = [in_float64(mapped, jax.tree.map(lambda a, at=at: a[at], values)) for at in batches]
     return tuple(np.concatenate(pieces)[:size] for pieces in zip(*parts, strict=True))
 
 

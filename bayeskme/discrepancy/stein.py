@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.discrepancy.design import read_units
+from bayeskme.discrepancy.effect import require_few_pairs
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.discrepancy.scores import Scored, read_scored
+from bayeskme.discrepancy.serial import autocorrelation_time, memory, share_within
 from bayeskme.discrepancy.stein_kernel import SteinKernels
 from bayeskme.numerics import checks
 from bayeskme.numerics.pooling import pooled_gram
 from bayeskme.numerics.randomness import Key
-from bayeskme.numerics.resampling import sign_flips
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.resampling import quadratic_forms, sign_flips
 
 _MULTIPLES = (2.0, 0.8, 0.3)  # of the median distance
 _EXACT_ROWS = 5_000  # past this, the statistic uses landmarks
+_MAX_ROWS = 200_000  # of `ksd_squared`
 _LEAST_ROWS = 20
 _LEAST_BLOCKS = 12
 _MAX_SLOTS = 256
@@ -37,10 +39,12 @@ def ksd_squared(
 
     The arguments are those of `stein_test`; the default kernel is the inverse multiquadric at the
     median distance. The estimate is unbiased only for independent draws, and can be negative.
+    Time grows with the square of the draws, which are limited to 200,000.
     """
     scored = read_scored(draws, target, model_args, model_kwargs)
     n = len(scored.points)
     checks.enough_rows(n, "draws", 1 + unbiased, "this estimate of the Stein discrepancy")
+    require_few_pairs(n, "`ksd_squared`", _MAX_ROWS, "Thin the draws, or use `stein_test`.")
     family, rows, _ = SteinKernels.of(scored, kernel, (1.0,))
     apart = pooled_gram(family, rows, np.ones(n), np.zeros(n, dtype=int), np.arange(n)).sum()
     return float(
@@ -65,7 +69,8 @@ def stein_test(
         draws: An array, a frame, a dict of arrays or ArviZ output, with or without a leading axis
             of chains. Keep them in the order in which they were drawn.
         target: A NumPyro model or distribution, tested in unconstrained space; or a JAX function
-            from one draw to its log density, smooth on all real numbers.
+            from one draw to its log density, smooth on all real numbers. It gets a dict if the
+            draws are a dict or ArviZ output, and otherwise an array in the order of the columns.
         model_args: The model's arguments, observed data included.
         model_kwargs: Its keyword arguments.
         kernel: An `InverseMultiquadric` or a `Gaussian`. None fuses three inverse multiquadrics,
@@ -96,7 +101,7 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
     apart = np.abs(np.subtract.outer(*[np.arange(len(sizes))] * 2)) > blocks.reach
     gram = gram * apart / (sizes @ apart @ sizes)
     signs = sign_flips(len(sizes), count, key)
-    statistics = (gram @ signs.columns * signs.columns).sum(axis=1)
+    statistics = quadratic_forms(gram, signs.columns)
     statistics[:, 1:] /= blocks.share
     return conclude(
         statistics,
@@ -120,14 +125,12 @@ class _Blocks(NamedTuple):
     @staticmethod
     def choose(rows: np.ndarray) -> "_Blocks":
         n, time = len(rows), autocorrelation_time(rows)
-        memory = time - 1 / time + 1e-9
-        size = int(np.clip(n / (_BLOCK_TIMES * memory), _LEAST_BLOCKS, min(n, _MAX_SLOTS)))
-        spans = 2 * n / size / memory
-        share = 1 + np.expm1(-spans) / spans  # as for an autoregression of order one
+        blocks = n / (_BLOCK_TIMES * memory(time))
+        size = int(np.clip(blocks, _LEAST_BLOCKS, min(n, _MAX_SLOTS)))
         description = (
             f"{size} blocks of about {n / size:.0f} draws (autocorrelation time {time:.3g})"
         )
-        return _Blocks(np.arange(n) * size // n, 1, share, description)
+        return _Blocks(np.arange(n) * size // n, 1, share_within(n / size, time), description)
 
     @staticmethod
     def read(groups: Any, n: int) -> "_Blocks":
@@ -140,19 +143,3 @@ class _Blocks(NamedTuple):
         size = min(found, _MAX_SLOTS)
         what = f"blocks of about {n / size:.0f} draws" if serial else "sets of whole groups"
         return _Blocks(units * size // found, int(serial), 1.0, f"{size} {what}")
-
-
-def autocorrelation_time(rows: np.ndarray) -> float:
-    """The longest integrated autocorrelation time of any column or of its distance from the middle.
-
-    Autocorrelations are summed in pairs while those stay positive and falling (Geyer, 1992).
-    """
-    n, longest = len(rows), 1.0
-    for column in np.arcsinh(standardize(rows).values.T):
-        series = np.stack([column, np.abs(column)])
-        spectrum = np.fft.rfft(series - series.mean(axis=1, keepdims=True), 2 << n.bit_length())
-        covariances = np.fft.irfft(np.abs(spectrum) ** 2)[:, : n - n % 2]
-        pairs = np.minimum.accumulate(covariances[:, ::2] + covariances[:, 1::2], axis=1)
-        times = 2 * np.maximum(pairs, 0).sum(axis=1) / (covariances[:, 0] + 1e-300) - 1
-        longest = max(longest, times.max())
-    return float(longest)

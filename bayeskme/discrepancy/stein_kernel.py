@@ -74,7 +74,7 @@ class SteinKernels(eqx.Module):
         for rate in self.multiples**-2.0:
             value, slope, curvature = self._profile(rate * distances)
             blocks.append(value * agreement + rate * (slope * drift - rate * curvature * bends))
-        return blocks
+        return [block[None] for block in blocks]
 
     def diagonal(self, rows: np.ndarray) -> np.ndarray:
         """Each kernel's value between each row and itself."""

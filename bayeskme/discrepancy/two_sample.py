@@ -1,6 +1,5 @@
 """Do these samples come from the same distribution?"""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,23 +7,34 @@ import numpy as np
 from bayeskme.discrepancy.design import Design, Slots
 from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
 from bayeskme.discrepancy.result import Moments, TestResult, conclude
-from bayeskme.kernels.families import Ladder, Listed
+from bayeskme.discrepancy.samples import Samples
+from bayeskme.discrepancy.serial import autocorrelation_time, share_within, without_neighbours
+from bayeskme.kernels.families import Ladder, Listed, Rungs
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read_samples
+from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
 from bayeskme.numerics.precision import Array, in_float64, is_traced, namespace, safe_divide
-from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.numerics.robust import standardize
 
 _EXACT_VALUES = 2e9  # kernel values; past this, the statistic uses landmarks
 _PROBE_ROWS = 512
+# By whether they are aggregated, and exact. L1 distances to landmarks are slow in many columns.
+_RUNGS = {
+    (False, True): Rungs(5, 3, ranked=True, depth=True),
+    (False, False): Rungs(6, depth=True),
+    (True, True): Rungs(10, 10),
+    (True, False): Rungs(11),
+}
+_SCALED_ROWS = 2**15  # enough to set the columns' scales and to draw the probe from
 
 
 def two_sample_test(
     x: Any,
-    y: Any,
+    y: Any = None,
     *more: Any,
+    by: Any = None,
     kernel: Any = None,
     method: str = "fuse",
     num_permutations: int = 1999,
@@ -35,58 +45,56 @@ def two_sample_test(
     """Test whether two or more samples come from the same distribution. The level is exact.
 
     Args:
-        x: The first sample.
-        y: The second, with the same columns.
+        x: The first sample, or one long table of all samples.
+        y: The second sample, with the same columns.
         more: Further samples.
+        by: For a long table, the column that says which sample a row is in, or those labels.
         kernel: One kernel or a list. None is Gaussian and Laplace kernels over a range of
-            lengthscales, free of units.
+            lengthscales, one on ranks and one for changes of spread, all free of units.
         method: How kernels are combined: "fuse" (MMD-FUSE, a soft maximum) or "agg" (MMDAgg,
-            the smallest p-value, over twice as many kernels).
+            the smallest p-value, over 20 kernels).
         num_permutations: All are used if there are fewer.
-        groups: One array of labels per sample; whole groups are then permuted, and a label in
-            several samples is matched. An integer cuts each sample into blocks of that many
-            consecutive rows, for time series.
+        groups: The independent units: a column's name, or one array of labels per table. Whole
+            groups are then permuted, and a label in several samples is matched. An integer cuts
+            each sample into blocks of that many consecutive rows, for time series; the level is
+            then approximate.
         within_groups: Permute rows within each label instead, to compare like with like.
         key: Seeds the permutations.
     """
-    named = {"x": x, "y": y} | {f"sample {i}": data for i, data in enumerate(more, 3)}
-    samples, schema = read_samples(named, keep_float32=True)
-    design = Design.read([len(sample) for sample in samples], list(named), groups, within_groups)
     checks.one_of(method, "method", ("fuse", "agg"))
-    return run_two_sample_test(
-        samples, schema, design, kernel, method == "agg", num_permutations, key
-    )
+    samples = Samples.read([x, y, *more], by, groups, within_groups)
+    return run_two_sample_test(samples, kernel, method == "agg", num_permutations, key)
 
 
 def run_two_sample_test(
-    samples: Sequence[Array],
-    schema: Schema,
-    design: Design,
-    kernel: Any,
-    aggregate: bool,
-    count: int,
-    key: Key,
+    samples: Samples, kernel: Any, aggregate: bool, count: int, key: Key
 ) -> TestResult:
     """`two_sample_test` for clean samples."""
+    design = samples.design
     slots = design.slots()
     resamples = relabellings(
         slots.sample, slots.stratum, checks.count(count, "num_permutations"), key
     )
-    family, rows, probe, exact = _prepare(
-        namespace(samples).concatenate(samples), schema, kernel, aggregate
-    )
+    family, rows, probe, exact = _prepare(samples.pooled(), samples.schema, kernel, aggregate)
     if exact:
         gram = pooled_gram(family, rows, design.row_weights, slots.of_row, design.unit)
     else:
         gram = _landmark_gram(family, probe, rows, design, slots)
-    statistics, rounding = relabelled_mmd_squared(gram, design, slots, resamples, rows.dtype)
+    moments = None
     # For independent rows, moments from the rows themselves do not depend on order or key.
-    moments = (
-        _null_moments(family, probe, design)
-        if exact and design.pieces == "rows" and len(family) > 1
-        else None
-    )
+    if exact and design.pieces == "rows" and len(family) > 1:
+        whole = len(gram[0]) == len(probe) == len(rows)
+        moments = _null_moments(
+            gram if whole else _dense(family, probe), np.bincount(design.sample)
+        )
+    if design.serial:
+        gram = without_neighbours(gram, slots.of_row, slots.mass)
+    statistics, rounding = relabelled_mmd_squared(gram, design, slots, resamples, rows.dtype)
+    if design.serial:
+        share = _share_within_slots(samples, slots)
+        statistics = statistics / namespace(share).where(np.arange(len(statistics[0])), share, 1)
     single = "within-group MMD²" if design.within else "unbiased MMD²"
+    single = "MMD² without neighbouring blocks" if design.serial else single
     name = single if len(family) == 1 else "MMDAgg" if aggregate else "MMD-FUSE"
     return conclude(
         statistics,
@@ -102,38 +110,50 @@ def run_two_sample_test(
     )
 
 
+def _share_within_slots(samples: Samples, slots: Slots) -> Array:
+    """How much of the statistic's spread the permutations of blocks of time reproduce."""
+    times = [autocorrelation_time(table) for table in samples.tables]
+    return share_within(np.median(np.bincount(slots.of_row)), sum(times) / len(times))
+
+
 def _prepare(
     pooled: Array, schema: Schema, kernel: Any, aggregate: bool
 ) -> tuple[Ladder | Listed, Array, Array, bool]:
     """The kernels, the rows that they read, a label-blind subset, and whether to be exact."""
-    xp, n = namespace(pooled), len(pooled)
-    size = 20 if aggregate else 10
-    listed = None if kernel is None else Listed.of(kernel, schema)
-    exact = (size if listed is None else len(listed)) * n**2 / 2 <= _EXACT_VALUES or is_traced(
-        pooled, listed
-    )
+    n, listed = len(pooled), None if kernel is None else Listed.of(kernel, schema)
+    size = len(listed) if listed is not None else 20 if aggregate else 10
+    exact = size * n**2 / 2 <= _EXACT_VALUES or is_traced(pooled, listed)
     if listed is not None:
         rows = pooled if all(k.stationary for k in listed.kernels) else pooled.astype(float)
-        needs_probe = len(listed) > 1 or not exact
-        return (
-            listed,
-            rows,
-            rows[standardize(rows).representatives(_PROBE_ROWS)] if needs_probe else rows[:0],
-            exact,
-        )
-    table = standardize(pooled)
-    rows = (
-        xp.where(schema.categorical, pooled, table.values)
-        if schema.categorical.any()
-        else table.values
-    )
-    probe = rows[table.representatives(_PROBE_ROWS)]
-    # L1 distances are too slow to take between every row and landmark in many columns.
-    laplaces = size // 2 if exact else 0
-    ladder = Ladder.spanning(probe, schema, n, size // 2 + (not exact), laplaces)
-    if xp is np and n > _PROBE_ROWS and np.abs(rows).max() < 1e3:
+        if exact and size == 1:
+            return listed, rows, rows[:0], exact
+        some = rows[subset(n, _SCALED_ROWS)]
+        return listed, rows, some[standardize(some).representatives(_PROBE_ROWS)], exact
+    rows, probe = _standardized(pooled, schema)
+    ladder = Ladder.spanning(probe, schema, n, _RUNGS[aggregate, exact])
+    rows, probe = (ladder.with_ranks(points, probe) for points in (rows, probe))
+    if not is_traced(rows) and n > _PROBE_ROWS and max(rows.max(), -rows.min()) < 1e3:
         rows = rows.astype(np.float32, order="C")
     return ladder, rows, probe, exact
+
+
+def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
+    """The rows in robust scales, with categories as they were, and a few that stand for them."""
+    xp, some = namespace(pooled), subset(len(pooled), _SCALED_ROWS)
+    table = standardize(pooled[some])
+    rows = table.values
+    if len(some) < len(pooled):
+        rows, scale = pooled - table.centre, table.scale.copy()
+        # A column can vary in too few rows for the subset to show it.
+        scale[scale == 0] = standardize(pooled[:, scale == 0]).scale
+        rows *= safe_divide(1.0, scale)
+    if schema.categorical.any():
+        rows = xp.where(schema.categorical, pooled, rows)
+    return rows, rows[some][table.representatives(_PROBE_ROWS)]
+
+
+def _dense(family: Family, rows: Array) -> Array:
+    return namespace(family, rows).concatenate(in_float64(family.blocks, rows, rows))
 
 
 def _landmark_gram(
@@ -144,9 +164,7 @@ def _landmark_gram(
         family, landmarks.astype(rows.dtype), rows, design.row_weights, slots.of_row
     )
     mean = sums.sum(axis=2, keepdims=True) / slots.mass.sum()
-    values, vectors = np.linalg.eigh(
-        np.stack(in_float64(family.blocks, *[landmarks.astype(float)] * 2))
-    )
+    values, vectors = np.linalg.eigh(_dense(family, landmarks.astype(float)))
     scaling = (np.maximum(values, 0) + 1e-7 * values[:, -1:] + 1e-300) ** -0.5
     features = scaling[..., None] * (vectors.swapaxes(1, 2) @ (sums - mean * slots.mass))
     gram = features.swapaxes(1, 2) @ features
@@ -160,18 +178,19 @@ def _landmark_gram(
     return gram - np.multiply.outer(scatter / (len(slots.mass) - c - 1), np.diag(slots.mass))
 
 
-def _null_moments(family: Family, probe: Array, design: Design) -> Moments:
-    """The null's moments, from the spectrum of the centred Gram matrix of the probe rows."""
-    xp, m, sizes = namespace(family, probe), len(probe), np.bincount(design.sample)
-    off_diagonal = 1 - np.eye(m)
-    blocks = xp.stack(in_float64(family.blocks, probe, probe)) * off_diagonal
-    means = blocks.sum(axis=2, keepdims=True) / (m - 1)
-    centred = (
-        blocks - means - means.swapaxes(1, 2) + means.mean(axis=1, keepdims=True)
-    ) * off_diagonal
-    second, third = (centred**2).sum(axis=(1, 2)), (centred @ centred * centred).sum(axis=(1, 2))
+def _null_moments(blocks: Array, sizes: np.ndarray) -> Moments:
+    """The null's moments, from the spectra of the probe rows' centred Gram matrices."""
+    xp, m, sums = namespace(blocks), blocks.shape[1], []
+    for block in blocks:
+        means = (block.sum(axis=1) - block.diagonal()) / (m - 1)
+        centred = (block - means[:, None] - (means - means.mean())) * ~np.eye(m, dtype=bool)
+        norm = xp.sqrt(xp.vdot(centred, centred))
+        centred = (centred / (norm + 1e-30)).astype(np.float32 if m > 64 else block.dtype)
+        # The floor keeps clear of subnormal numbers, which are slow.
+        centred = centred * (xp.abs(centred) > 1e-12)
+        sums.append([norm, xp.vdot(centred @ centred.T, centred)])
+    norms, cubes = xp.asarray(sums).T
     freedom, total = len(sizes) - 1, sizes.sum()
     scale = total * freedom / (sizes * (total - sizes)).sum() * 2
-    deviation = scale * xp.sqrt(2 * second / (freedom * m * (m - 1)))
-    skewness = 8 * safe_divide(third, (2 * second) ** 1.5) / freedom**0.5
-    return Moments(0.0, deviation[:, None], skewness[:, None])
+    deviation = scale * norms * np.sqrt(2 / (freedom * m * (m - 1)))
+    return Moments(0.0, deviation[:, None], cubes[:, None] * np.sqrt(8 / freedom))

@@ -1,15 +1,18 @@
 """Families of kernels, for tests that look at several scales at once."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
+import scipy
 
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.numerics.distances import squared_distances, summed_differences
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, constant, is_traced, namespace, safe_divide
+
+_LOOPED_COLUMNS = 24  # beyond this, SciPy's L1 distance is worth its import
 
 
 class Listed(eqx.Module):
@@ -30,7 +33,7 @@ class Listed(eqx.Module):
         return all(kernel.numpy_safe for kernel in self.kernels)
 
     def blocks(self, x: Array, y: Array) -> Sequence[Array]:
-        return [kernel.pairwise(x, y) for kernel in self.kernels]
+        return [kernel.pairwise(x, y)[None] for kernel in self.kernels]
 
     @property
     def handicaps(self) -> Array:
@@ -40,44 +43,55 @@ class Listed(eqx.Module):
         return [repr(kernel) for kernel in self.kernels]
 
 
-class Ladder(eqx.Module):
-    """Gaussian and Laplace kernels at a range of lengthscales, on standardised rows.
+class Rungs(NamedTuple):
+    """Which kernels a `Ladder` has."""
 
-    The Laplace kernels measure each column in its `extent`, a capped range, which suits columns
-    that are mostly at one value. Two different categories are 2 apart.
+    gaussian: int
+    laplace: int = 0
+    ranked: bool = False
+    depth: bool = False
+
+
+class Ladder(eqx.Module):
+    """Kernels at a range of lengthscales, on standardised rows. Two categories are 2 apart.
+
+    Attributes:
+        gaussian: Lengthscales of Gaussian kernels.
+        laplace: Those of Laplace kernels. They measure each column in its `extent`, a capped
+            range, which suits columns that are mostly at one value.
+        ranked: Those of Gaussian kernels on ranks, in which skewed and sparse columns count like
+            any others. Rows then need `with_ranks`.
+        depth: Those of kernels that only see how far a row is from the middle. They gather a
+            change of spread into one direction, where the others scatter it over every column.
     """
 
     gaussian: Array
     laplace: Array
+    ranked: Array
+    depth: Array
     extent: Array
     categorical: tuple[int, ...] = eqx.field(static=True)
 
     @staticmethod
-    def spanning(
-        probe: Array, schema: Schema, rows: int, gaussians: int, laplaces: int
-    ) -> "Ladder":
+    def spanning(probe: Array, schema: Schema, rows: int, sizes: Rungs) -> "Ladder":
         """Lengthscales from below the nearest pairs of the probe rows to beyond typical ones."""
-        xp, categorical = namespace(probe), tuple(schema.categorical.nonzero()[0].tolist())
+        xp, none, numeric = namespace(probe), np.zeros(0), not schema.categorical.all()
         extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
-        empty = Ladder(np.zeros(0), np.zeros(0), extent, categorical)
-        # More rows resolve finer detail.
-        levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.75])
+        categorical = tuple(schema.categorical.nonzero()[0].tolist())
+        empty = Ladder(none, none, none, none, extent, categorical)
 
-        def span(distances: Array, size: int) -> Array:
-            """One fine scale, the anchor, then evenly in logs up to a wide one."""
-            ordered = xp.sort(constant(distances).ravel())
-            tied = (ordered <= (1e-4 if ordered.dtype == np.float64 else 1e-2)).sum()
-            at = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1).astype(int)
-            nearest, near, typical, far = xp.where(tied < len(ordered), ordered[at], 1)
-            high = xp.clip(far, 1.3 * typical, 10 * typical)
-            rest = high * (near / 2 / high) ** np.linspace(1, 0, size - 1)
-            return xp.concatenate([xp.minimum(nearest / 2, near / 3)[None], rest])
+        def span(points: Array, power: int, size: int) -> Array:
+            return _span(empty._distances(points, points, power), power, rows, size)
 
-        gaussian = span(xp.sqrt(empty._distances(probe, probe, 2)), gaussians)
-        if not laplaces:
-            return Ladder(gaussian, np.zeros(0), extent, categorical)
-        laplace = span(empty._distances(probe, probe, 1), laplaces + 1)[1:] / 2**0.5
-        return Ladder(gaussian, laplace, extent, categorical)
+        gaussian = span(probe, 2, sizes.gaussian)
+        laplace = span(probe, 1, sizes.laplace + 1)[1:] / 2**0.5 if sizes.laplace else none
+        ranked = span(empty._ranks(probe, probe), 2, 3)[1:2] if sizes.ranked and numeric else none
+        depth = gaussian[-1:] if sizes.depth and numeric else none
+        return Ladder(gaussian, laplace, ranked, depth, extent, categorical)
+
+    def with_ranks(self, x: Array, probe: Array) -> Array:
+        """The rows as `blocks` reads them: followed, if need be, by their ranks in the probe."""
+        return namespace(x).hstack([x, self._ranks(x, probe)]) if len(self.ranked) else x
 
     @property
     def handicaps(self) -> Array:
@@ -89,46 +103,89 @@ class Ladder(eqx.Module):
         if not len(self.laplace):
             return 0.0
         # Wide Laplace kernels add little to wide Gaussian ones.
-        handicaps = np.repeat([0.6, 1.2], [len(self.gaussian), len(self.laplace)])
+        handicaps = np.repeat([0.6, 1.2, 0, 0.6], [len(scales) for scales in self._kinds.values()])
         handicaps[[1, len(self.gaussian)]] = 0
         return handicaps[:, None]
 
     def __len__(self) -> int:
-        return len(self.gaussian) + len(self.laplace)
+        return sum(map(len, self._kinds.values()))
 
     @property
     def numpy_safe(self) -> bool:
         return True
 
     def blocks(self, x: Array, y: Array) -> Sequence[Array]:
-        xp, blocks = namespace(self, x, y), []
-        for power, scales in ((2, self.gaussian), (1, self.laplace)):
+        xp, width, blocks = namespace(self, x, y), len(self.extent) + len(self.categorical), []
+        for scales, power, at in (
+            (self.gaussian, 2, 0),
+            (self.laplace, 1, 0),
+            (self.ranked, 2, width),
+        ):
             if len(scales):
-                distances = self._distances(x, y, power, scales[0])
+                a, b = x[:, at : at + width], y[:, at : at + width]
+                distances = self._distances(a, b, power, scales[0])
                 rates = safe_divide(-1.0, power * (scales / scales[0]) ** power).astype(x.dtype)
                 # The floor keeps clear of subnormal numbers, which are slow.
-                blocks += [xp.exp(xp.maximum(rate * distances, -60)) for rate in rates]
+                blocks.append(xp.exp(xp.maximum(rates[:, None, None] * distances, -60)))
+        for scale in self.depth:
+            a, b = self._depths(x[:, :width], scale), self._depths(y[:, :width], scale)
+            blocks.append(a[None, :, None] * b)
         return blocks
 
     def names(self) -> list[str]:
-        kinds = {"Gaussian": self.gaussian, "Laplace": self.laplace}
         return [
             kind if is_traced(s) else f"{kind}({s:.3g} robust scales)"
-            for kind, scales in kinds.items()
+            for kind, scales in self._kinds.items()
             for s in scales
         ]
 
+    @property
+    def _kinds(self) -> dict[str, Array]:
+        names = "Gaussian", "Laplace", "Gaussian on ranks", "Depth"
+        return dict(zip(names, (self.gaussian, self.laplace, self.ranked, self.depth), strict=True))
+
+    def _ranks(self, x: Array, probe: Array) -> Array:
+        """Each value's midrank among the probe's, from -2 to 2, which is a robust scale of 1."""
+        xp = namespace(x, probe)
+        sums = [
+            ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")
+            for ordered, column in zip(xp.sort(constant(probe).T), constant(x).T, strict=True)
+        ]
+        categorical = np.isin(np.arange(x.shape[1]), self.categorical)
+        return xp.where(categorical, x, 2 * xp.stack(sums, axis=1) / len(probe) - 2)
+
+    def _depths(self, x: Array, scale: Array) -> Array:
+        xp, numeric = namespace(x, scale), np.delete(np.arange(x.shape[1]), self.categorical)
+        squares = xp.square(x[:, numeric] if self.categorical else x).sum(axis=1)
+        return xp.exp(xp.maximum(squares * (-0.5 / scale**2).astype(x.dtype), -30))
+
     def _distances(self, x: Array, y: Array, power: int, scale: Array = 1.0) -> Array:
         xp, scale = namespace(x, y, scale), namespace(scale).asarray(scale)
-        numeric = np.setdiff1d(np.arange(x.shape[1]), self.categorical)
+        numeric = np.delete(np.arange(x.shape[1]), self.categorical)
         step = ((2 / scale) ** power).astype(x.dtype)
         total = sum(step * (x[:, j, None] != y[:, j]) for j in self.categorical)
         if not len(numeric):
             return xp.asarray(total)
         x, y = (x[:, numeric], y[:, numeric]) if self.categorical else (x, y)
-        distances = (
-            squared_distances(x, y, scale)
-            if power == 2
-            else summed_differences(abs, x, y, scale * self.extent)
-        )
+        if power == 2:
+            distances = squared_distances(x, y, scale)
+        elif xp is np and len(numeric) > _LOOPED_COLUMNS:
+            x, y, dtype = x / (scale * self.extent), y / (scale * self.extent), x.dtype
+            distances = scipy.spatial.distance.cdist(x, y, "cityblock").astype(dtype)
+        else:
+            distances = summed_differences(abs, x, y, scale * self.extent)
         return distances + total if self.categorical else distances
+
+
+def _span(distances: Array, power: int, rows: int, size: int) -> Array:
+    """From powers of distances: a fine scale, the anchor, then evenly in logs to a wide one."""
+    xp = namespace(distances)
+    # More rows resolve finer detail.
+    levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.75])
+    ordered = xp.sort(constant(distances).ravel())
+    tied = (ordered <= (1e-4 if ordered.dtype == np.float64 else 1e-2) ** power).sum()
+    at = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1).astype(int)
+    nearest, near, typical, far = xp.where(tied < len(ordered), ordered[at], 1) ** (1 / power)
+    high = xp.clip(far, 1.3 * typical, 10 * typical)
+    rest = high * (near / 2 / high) ** np.linspace(1, 0, size - 1)
+    return xp.concatenate([xp.minimum(nearest / 2, near / 3)[None], rest])

@@ -1,8 +1,9 @@
 """Work on entries that are sorted into cells, numbered from 0."""
 
+import jax
 import numpy as np
 
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.precision import Array, is_traced
 
 
 def _order(cells: np.ndarray) -> np.ndarray:
@@ -23,14 +24,41 @@ def ranks_within(cells: np.ndarray) -> np.ndarray:
     return ranks
 
 
+def cell_sums(values: Array, cells: np.ndarray) -> Array:
+    """The sum of each cell's entries or rows, in float64. No cell may be empty."""
+    counts = np.bincount(cells)
+    if is_traced(values):
+        return jax.ops.segment_sum(values.astype(float), cells, len(counts))
+    ordered = values[_order(cells)].astype(float, copy=False)
+    if len(counts) == len(cells):
+        return ordered
+    return np.add.reduceat(ordered, counts.cumsum() - counts)
+
+
 def cell_means(values: Array, cells: np.ndarray) -> Array:
     """The mean row of each cell. No cell may be empty."""
-    xp, counts = namespace(values), np.bincount(cells)
-    running = xp.cumsum(values[_order(cells)], axis=0, dtype=float)[counts.cumsum() - 1]
-    return xp.diff(running, axis=0, prepend=0.0) / counts[:, None]
+    return cell_sums(values, cells) / np.bincount(cells)[:, None]
+
+
+def renumbered(labels: np.ndarray) -> np.ndarray:
+    """Cells 0, 1, ... for any labels, in their sorted order."""
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def effects_between(sums: Array, cells: np.ndarray) -> Array:
+    """The a for which a[i] + a[j] best fits a symmetric matrix, over pairs in different cells.
+
+    `sums` are the matrix's row sums over those pairs.
+    """
+    sizes = np.bincount(cells)
+    others = len(cells) * (1 + 1e-9) - sizes  # nudged, since a cell can hold exactly half
+    totals, slack = cell_sums(sums, cells), others - sizes
+    whole = (totals / slack).sum() / (1 + (sizes / slack).sum())
+    means = (totals / sizes - whole) / slack
+    return means[cells] + (sums - (totals / sizes)[cells]) / others[cells]
 
 
 def centre_within(values: Array, cells: np.ndarray) -> Array:
     """Each row less the mean row of its cell. Cells may have any labels."""
-    cells = np.unique(cells, return_inverse=True)[1]
+    cells = renumbered(cells)
     return values - cell_means(values, cells)[cells]

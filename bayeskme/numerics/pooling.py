@@ -9,13 +9,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bayeskme.numerics import checks
-from bayeskme.numerics.partition import cell_members
+from bayeskme.numerics.partition import cell_members, cell_sums
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
 
+_NUMPY_PAIRS = 2**19  # up to here, NumPy is about as fast as a tile, and has nothing to compile
+
 
 class Family(Protocol):
-    """Several kernels, which may share the work of a tile."""
+    """Several kernels, which may share the work of a tile.
+
+    `blocks` gives `(kernels, len(x), len(y))` stacks, each of which XLA reduces in one pass.
+    """
 
     @property
     def numpy_safe(self) -> bool: ...
@@ -37,13 +42,18 @@ def pooled_gram(
     """
     size, order = int(slots.max()) + 1, np.argsort(slots, kind="stable")
     x, weights, slots, units = x[order], weights[order], slots[order], units[order].astype(np.int32)
+    small = family.numpy_safe and len(x) ** 2 <= _NUMPY_PAIRS
     if is_traced(family, x):
         checks.dense_size(len(x), "A test on traced data", "Run it outside `jit`.")
         rows = (namespace(family, x).asarray(x, float), weights, units, slots)
         return _pool(_Pooler(family, np.arange(size)), rows, rows)
-    if size == len(x) <= TILE // 2 and family.numpy_safe:
-        mask = np.outer(weights, weights) * (units[:, None] != units)
-        return np.stack(family.blocks(x, x)) * mask
+    if small and size == len(x):
+        grams = np.concatenate(family.blocks(x, x), dtype=float)
+        grams *= np.outer(weights, weights) * (units[:, None] != units)
+        return grams
+    if small:
+        rows = x, weights, units, slots
+        return _pool(_Pooler(family, np.arange(size)), rows, rows).astype(float)
     tile = TILE if len(x) >= 16 * size and len(family) == 1 else TILE // 2
     starts = slots[::tile]
     local = (slots - np.repeat(starts, tile)[: len(x)]).astype(np.int32)
@@ -62,6 +72,9 @@ def pooled_sections(
     family: Family, z: Array, x: Array, weights: np.ndarray, slots: np.ndarray
 ) -> np.ndarray:
     """Σ weights[i] k(z, x[i]) over each slot: `(kernels, len(z), S)`. Linear in the rows of x."""
+    if family.numpy_safe and len(z) * len(x) <= _NUMPY_PAIRS:
+        blocks = np.concatenate(family.blocks(x, z)) * weights[:, None]
+        return cell_sums(blocks.swapaxes(0, 1), slots).transpose(1, 2, 0)
     sums = []
     for rows in cell_members(slots):
         tiling = Tiling(family, (z,), (x[rows], weights[rows]), numpy_safe=family.numpy_safe)
@@ -76,11 +89,11 @@ def _pool(pooler: _Pooler, left: Tile, right: Tile) -> Array:
         for _, weights, _, local in (left, right)
     )
     apart = left[2][:, None] != right[2]
-    blocks = pooler.family.blocks(left[0], right[0])
+    blocks = (block for stack in pooler.family.blocks(left[0], right[0]) for block in stack)
     return xp.stack([matmul(matmul(a, xp.where(apart, block, 0)), b.T) for block in blocks])
 
 
 def _add_sums(family: Family, total: Array, left: Tile, right: Tile) -> Array:
     weights = right[1].astype(right[0].dtype)
-    sums = [(block * weights).sum(axis=1) for block in family.blocks(left[0], right[0])]
-    return total + namespace(sums).stack(sums, axis=1)
+    sums = [(stack * weights).sum(axis=2) for stack in family.blocks(left[0], right[0])]
+    return total + namespace(sums).concatenate(sums).T

@@ -6,14 +6,15 @@ few enough distinct resamples, each appears exactly once.
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.numerics.partition import cell_members
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.partition import cell_members, renumbered
+from bayeskme.numerics.precision import Array, matmul, namespace
 from bayeskme.numerics.randomness import Key, draw
+
+_STEP = 500  # shuffles at a time
 
 
 class Resamples(NamedTuple):
@@ -23,7 +24,7 @@ class Resamples(NamedTuple):
 
 def relabellings(labels: np.ndarray, strata: np.ndarray, count: int, key: Key) -> Resamples:
     """The labels, shuffled within each stratum `count` times."""
-    cells = cell_members(np.unique(strata, return_inverse=True)[1])
+    cells = cell_members(renumbered(strata))
     cells = [cell for cell in cells if np.ptp(labels[cell])]
     possible = 1
     for cell in cells:
@@ -33,24 +34,44 @@ def relabellings(labels: np.ndarray, strata: np.ndarray, count: int, key: Key) -
     exhaustive, total = possible <= count + 1, min(possible, count + 1)
 
     def relabel(rng: np.random.Generator) -> np.ndarray:
-        rows = np.tile(labels.astype(np.min_scalar_type(labels.max())), (total, 1))
+        columns = np.tile(labels.astype(np.min_scalar_type(labels.max()))[:, None], total)
+        if not exhaustive:
+            moving = np.concatenate(cells)
+            for at in range(1, total, _STEP):
+                size = min(_STEP, total - at)
+                columns[moving, at : at + size] = _shuffles(labels, cells, size, rng).T
+            return columns
         period = 1
         for cell in cells:
-            if exhaustive:
-                options = _arrangements(labels[cell])
-                rows[:, cell] = options[np.arange(total) // period % len(options)]
-                period *= len(options)
-            else:
-                rows[1:, cell] = rng.permuted(rows[1:, cell], axis=1)
-        return rows.T
+            options = _arrangements(labels[cell])
+            columns[cell] = options[np.arange(total) // period % len(options)].T
+            period *= len(options)
+        return columns
 
     return Resamples(draw(key, (len(labels), total), relabel), exhaustive)
 
 
 def sign_flips(size: int, count: int, key: Key) -> Resamples:
-    """The wild bootstrap's signs ±1, by swapping each of `size` units with its mirror image."""
-    pairs = relabellings(np.tile([1, 0], size), np.arange(2 * size) // 2, count, key)
-    return pairs._replace(columns=2 * pairs.columns[::2].astype(np.float32) - 1)
+    """The wild bootstrap's signs ±1 for `size` units, flipped at random `count` times."""
+    possible = 2 ** int(size)
+    exhaustive, total = possible <= count + 1, min(possible, count + 1)
+
+    def flip(rng: np.random.Generator) -> np.ndarray:
+        if exhaustive:
+            flipped = np.arange(total) >> np.arange(size)[:, None] & 1
+        else:
+            flipped = rng.integers(2, size=(size, total), dtype=bool)
+            flipped[:, 0] = False
+        return 1 - 2 * flipped.astype(np.float32)
+
+    return Resamples(draw(key, (size, total), flip), exhaustive)
+
+
+def quadratic_forms(grams: Array, columns: Array) -> Array:
+    """cᵀ G c for each of the `(kernels, S, S)` matrices and each column: `(kernels, columns)`."""
+    xp = namespace(grams, columns)
+    columns = columns.astype(grams.dtype, copy=False)
+    return xp.stack([xp.einsum("sb,sb->b", matmul(gram, columns), columns) for gram in grams])
 
 
 def p_value(statistics: Array, tolerance: Array = 0.0) -> Array:
@@ -63,6 +84,24 @@ def p_value(statistics: Array, tolerance: Array = 0.0) -> Array:
     return xp.where(xp.isnan(statistics).any(), xp.nan, reached)[()]
 
 
+def _shuffles(
+    labels: np.ndarray, cells: list[np.ndarray], count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The cells' labels side by side, each cell shuffled.
+
+    One sort of words that hold the cell, random bits and the label is three times as fast as
+    NumPy's own shuffle, and needs no loop over cells.
+    """
+    low, high = int(labels.max()).bit_length(), len(cells).bit_length()
+    fixed = np.repeat(np.arange(len(cells), dtype=np.uint64), [len(cell) for cell in cells])
+    fixed = fixed << np.uint64(64 - high) | labels[np.concatenate(cells)].astype(np.uint64)
+    words = rng.bit_generator.random_raw((count, len(fixed)))
+    words &= np.uint64(2 ** (64 - high) - 2**low)
+    words |= fixed
+    words.sort(axis=1)
+    return words.astype(np.min_scalar_type(labels.max())) & (2**low - 1)
+
+
 def _arrangement_count(labels: np.ndarray) -> int:
     counts = np.unique(labels, return_counts=True)[1]
     return math.prod(map(math.comb, counts.cumsum().tolist(), counts.tolist()))
@@ -70,17 +109,12 @@ def _arrangement_count(labels: np.ndarray) -> int:
 
 def _arrangements(labels: np.ndarray) -> np.ndarray:
     """Every distinct order of the labels, starting with their own."""
-
-    def fill(row: np.ndarray, free: tuple[int, ...], values: list) -> Iterator[np.ndarray]:
-        if not values:
-            yield row.copy()
-            return
-        for chosen in itertools.combinations(free, int((labels == values[0]).sum())):
-            row[list(chosen)] = values[0]
-            yield from fill(row, tuple(set(free) - set(chosen)), values[1:])
-
     values, counts = np.unique(labels, return_counts=True)
-    rows = np.array(
-        list(fill(labels.copy(), tuple(range(len(labels))), values[counts.argsort()].tolist()))
-    )
+    *placed, commonest = counts.argsort()
+    rows, free = np.full((1, len(labels)), values[commonest]), len(labels)
+    for value, count in zip(values[placed], counts[placed], strict=True):
+        choices = np.array(list(itertools.combinations(range(free), count)))
+        places = (rows == values[commonest]).nonzero()[1].reshape(-1, free)[:, choices]
+        rows, free = np.repeat(rows, len(choices), axis=0), free - count
+        np.put_along_axis(rows, places.reshape(-1, count), value, axis=1)
     return np.roll(rows, -(rows == labels).all(axis=1).argmax(), axis=0)

@@ -16,11 +16,12 @@ from bayeskme.posteriors.units import Units
 class Witness(GaussianProcess):
     """The posterior over μ_x - μ_y: positive where x has more mass, negative where y has.
 
-    `matched` lists, for each sample, the positions of the units that appear in both.
+    Trust its sign where `band` excludes 0. `first` and `second` are each sample's own posterior.
     """
 
     first: DirichletPosterior
     second: DirichletPosterior
+    # For each sample, the positions of the units that appear in both.
     matched: tuple[tuple[int, ...], ...] | None = eqx.field(static=True)
 
     @staticmethod
@@ -45,6 +46,7 @@ class Witness(GaussianProcess):
 
     @property
     def kernel(self) -> Kernel:
+        """The kernel of both embeddings."""
         return self.first.kernel
 
     @property

@@ -3,9 +3,10 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import bayeskme as bk
-from bayeskme.discrepancy import features, independence
+from bayeskme.discrepancy import independence, permuted
 from tests.oracles import assert_level, assert_rate_at_least, close, gaussian, holds
 
 K = bk.kernels.Gaussian()
@@ -50,7 +51,7 @@ def test_tracing(rng, quick_compile):
 def test_against_enumeration(rng, size):
     x, y = rng.normal(size=(2, 4, size)) * 2
     statistics = [biased(x.ravel(), y[list(p)].ravel()) for p in itertools.permutations(range(4))]
-    result = bk.independence_test(x.ravel(), y.ravel(), kernel=K, groups=size)
+    result = bk.independence_test(x.ravel(), y.ravel(), kernel=K, groups=np.arange(4).repeat(size))
     close(result.statistic, statistics[0], 1e-6)
     close(np.sort(result.null), np.sort(statistics[1:]), 1e-6)
     close(result.p_value, np.mean(np.array(statistics) >= statistics[0]))
@@ -89,18 +90,60 @@ def test_within_groups_sees_through_simpsons_paradox(rng):
     assert_level([bk.independence_test(*pair, kernel=K, **options).p_value for pair in nulls])
 
 
-def test_unequal_groups_keep_the_level(rng):
+@pytest.mark.parametrize("columns", [1, 10])
+def test_unequal_groups_keep_the_level(rng, columns):
     unit = np.repeat(np.arange(15), 1 + np.arange(15) % 4)
-    pairs = rng.normal(rng.normal(size=(60, 2, 15))[..., unit], 0.2)
+    pairs = rng.normal(rng.normal(size=(40, 2, 15, columns))[:, :, unit], 0.2)
     options = {"kernel": K, "groups": unit, "num_permutations": 99}
-    assert_level([bk.independence_test(x, y, **options).p_value for x, y in pairs])
+    results = [bk.independence_test(x, y, **options) for x, y in pairs]
+    assert_level([result.p_value for result in results])
+    assert_rate_at_least([holds(result.interval(), 0) for result in results], 0.95)
+    x = pairs[0, 0, :, 0]
+    assert bk.independence_test(x, x, **options).p_value <= 0.02
+
+
+def test_flipped_groups_are_centred_on_the_other_groups(rng):
+    unit = np.repeat(np.arange(4), [1, 1, 2, 4])
+    x, y, apart = *rng.normal(0, 3, (2, 8)), unit[:, None] != unit
+
+    def centred(gram):
+        design = sum(np.eye(8)[side] for side in apart.nonzero())
+        return gram[apart] - design @ np.linalg.lstsq(design, gram[apart])[0]
+
+    statistic = np.mean(centred(gaussian(x)) * centred(gaussian(y)))
+    close(bk.independence_test(x, y, kernel=K, groups=unit).statistic, statistic, 1e-6)
+
+
+def test_blocks_of_time_allow_for_what_neighbours_share(rng):
+    def p_value(link):
+        x, y = lfilter([1], [1, -0.8], rng.normal(size=(2, 125, 10)), axis=1)
+        return bk.independence_test(x, y + link * x, groups=15, num_permutations=39).p_value
+
+    assert_level([p_value(0) for _ in range(20)])
+    assert p_value(2) == 0.025
+
+
+def test_many_small_strata_are_flipped(rng, monkeypatch):
+    for name in ("_DIRECT_ROWS", "_UNBATCHED_ROWS"):
+        monkeypatch.setattr(permuted, name, 0)
+    pair = np.arange(60) // 2
+    options = {"kernel": K, "groups": pair, "within_groups": True, "num_permutations": 99}
+    nulls = rng.normal(rng.normal(size=(30, 1, 30))[..., pair], 0.3, (30, 2, 60))
+    assert_level([bk.independence_test(x, y, **options).p_value for x, y in nulls])
+    result = bk.independence_test(nulls[0, 0], nulls[0, 0], **options)
+    assert result.p_value == 0.01 and "sign flips" in result.resampling
+
+
+def test_hsic_refuses_too_many_pairs():
+    with pytest.raises(ValueError, match=r"limited to 500,000.*independence_test"):
+        bk.hsic(*np.zeros((2, 500_001)))
 
 
 @pytest.mark.parametrize("rho", [0, 0.8])
 @pytest.mark.parametrize("large", [False, True])
 def test_level_power_and_coverage(rng, monkeypatch, rho, large):
     if large:
-        monkeypatch.setattr(features, "_DIRECT_ROWS", 0)
+        monkeypatch.setattr(permuted, "_DIRECT_ROWS", 0)
         for name, value in {"_EFFECT_ROWS": 0, "_PART_ROWS": 40}.items():
             monkeypatch.setattr(independence, name, value)
     covariance = np.array([[1, rho], [rho, 1]])

@@ -73,6 +73,17 @@ def test_ksd_matches_the_definition(kind, rng):
         assert value == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_log_density_is_read_afresh_in_every_call(rng):
+    x, centre = rng.normal(size=50), [0.0]
+
+    def target(draw):
+        return standard(draw - centre[0])
+
+    right = bk.ksd_squared(x, target)
+    centre[0] = 3.0
+    assert bk.ksd_squared(x, target) > right + 1
+
+
 def test_stein_level_on_autocorrelated_draws():
     assert rejections(STEIN["autoregression"], 0.0, 30) <= 6  # exceeded once in 1,700 at 0.05
     assert rejections(STEIN["autoregression"], 2.0, 3) == 3
@@ -102,6 +113,8 @@ def test_many_draws_use_landmarks(rng):
 
 def test_stein_refusals(rng):
     x = rng.normal(size=50)
+    with pytest.raises(ValueError, match=r"limited to 200,000.*stein_test"):
+        bk.ksd_squared(np.zeros(200_001), standard)
     with pytest.raises(ValueError, match="discrete"):
         bk.stein_test(x, dist.Poisson(1.0))
     with pytest.raises(ValueError, match="outside its support"):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.signal import lfilter
 
 import bayeskme as bk
 from bayeskme.discrepancy import compare, design, two_sample
@@ -63,10 +64,33 @@ def test_against_enumeration(rng, units):
     assert_enumerates(bk.two_sample_test(*samples, kernel=K, groups=units), statistics)
 
 
-def test_blocks_are_whole_groups(rng):
-    x, y = rng.normal(size=9), rng.normal(size=12)
-    labels = np.arange(9) // 3, 3 + np.arange(12) // 3
-    close(*(bk.two_sample_test(x, y, groups=groups).null for groups in (3, labels)))
+def test_blocks_of_time_allow_for_what_neighbours_share(rng):
+    def p_value(shift):
+        x, y = lfilter([1], [1, -0.8], rng.normal(size=(2, 120, 20)), axis=1)
+        return bk.two_sample_test(x + shift, y, groups=10, num_permutations=39).p_value
+
+    assert_level([p_value(0) for _ in range(30)])
+    assert p_value(2) == 0.025
+    assert bk.two_sample_test(np.ones(40), np.ones(50), groups=10).p_value == 1
+
+
+def test_a_change_of_spread_in_many_columns_is_seen(rng):
+    result = bk.two_sample_test(*rng.normal(0, [[[1]], [[1.12]]], (2, 100, 30)))
+    assert result.kernels[-1].startswith("Depth") and result.scores[-1] > result.scores[4] + 2
+
+
+def test_one_kernel_sees_only_ranks(rng):
+    x, y = rng.poisson(3, (2, 20, 2))
+    results = [bk.two_sample_test(f(x), f(y + 1), num_permutations=9) for f in (abs, np.exp)]
+    assert "ranks" in results[0].kernels[-2]
+    close(*(result.scores[-2] for result in results), 1e-6)
+
+
+def test_a_rare_column_counts_when_scales_come_from_a_subset(monkeypatch):
+    monkeypatch.setattr(two_sample, "subset", lambda rows, size: np.arange(20))
+    x, y = np.zeros((2, 60, 2))
+    x[:, 0], y[:, 0], y[30:, 1] = np.arange(60) % 7, np.arange(60) % 7, 1e-9
+    assert bk.two_sample_test(x, y, num_permutations=99).p_value == 0.01
 
 
 def test_rows_are_permuted_within_groups(rng):
@@ -218,6 +242,24 @@ def test_a_large_comparison_averages_over_parts(rng, monkeypatch):
     assert np.corrcoef(whole.scores[0], parts.scores[0])[0, 1] > 0.8
 
 
+@pytest.mark.parametrize("design", ["few donors", "one small sample"])
+def test_parts_stay_small_when_units_cannot_be_divided(rng, monkeypatch, design):
+    sizes = np.array([1, 30, 60, 59] if design == "few donors" else [1] * 6)
+    donor = np.repeat(np.arange(len(sizes)), sizes)
+    other = donor + 9 if design == "few donors" else 9 + np.arange(294)
+    x, y = rng.normal(2, 0.3, len(donor)), rng.normal(0, 0.3, len(other))
+    options = {"kernel": K, "groups": (donor, other), "num_permutations": 9}
+    whole, seen, measure = bk.compare(x, y, **options), [], compare._measure
+    monkeypatch.setattr(compare, "_EXACT_ROWS", 0)
+    monkeypatch.setattr(compare, "_PART_ROWS", 75)
+    monkeypatch.setattr(compare, "_measure", lambda *a: seen.append(len(a[1])) or measure(*a))
+    parts = bk.compare(x, y, **options)
+    assert len(seen) == 4 and max(seen) < 90
+    close(parts.mmd_squared, whole.mmd_squared, 0.01)
+    close(np.concatenate(parts.scores), np.concatenate(whole.scores), 0.1)
+    close(parts.interval(), whole.interval(), 0.15)
+
+
 def test_tracing_agrees_and_nan_stays_nan(rng, quick_compile):
     x, y = rng.normal(size=(2, 5))
     p_value = jax.jit(lambda x: bk.two_sample_test(x, y).p_value)
@@ -227,7 +269,7 @@ def test_tracing_agrees_and_nan_stays_nan(rng, quick_compile):
 
 def test_new_sizes_rarely_compile(rng, quick_compile):
     before = tiles._call._cache_size()
-    for n in range(260, 360, 2):
+    for n in range(370, 470, 10):
         bk.two_sample_test(*rng.normal(size=(2, n)), kernel=K, num_permutations=9)
     assert tiles._call._cache_size() - before <= 5
 

@@ -23,6 +23,12 @@ def test_many_relabellings_are_uniform():
     assert len(counts) == 24 and stats.chisquare(counts).pvalue > 0.001
 
 
+def test_random_signs_are_fair_and_start_with_the_observed_ones():
+    signs = sign_flips(70, 999, 0).columns
+    assert (signs[:, 0] == 1).all() and set(signs.ravel()) == {-1, 1}
+    assert np.abs(np.corrcoef(signs) - np.eye(70)).max() < 0.16 and abs(signs.mean()) < 0.02
+
+
 def test_the_p_value_counts_ties_and_the_observation():
     assert p_value(np.array([1, 1 - 1e-12, 0, 0]), 1e-9) == 0.5
     assert np.isnan(p_value(np.array([np.nan, 0, 0])))

@@ -1,0 +1,108 @@
+"""The features' cross-covariance with one side's units permuted."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bayeskme.discrepancy.features import Features, flipped_norms
+from bayeskme.numerics.partition import ranks_within
+from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.resampling import Resamples, relabellings
+
+_BATCHES = 24
+_DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
+_UNBATCHED_ROWS = 10_000  # beyond this, strata too small for batches have their signs flipped
+_ENTRIES = 2**19  # worked on at once, so that they stay in the cache
+
+Covariances = Callable[[Array], Array]  # from `(resamples, units)` orders to `(resamples, i, j)`
+
+
+def permuted_norms(
+    first: Features, second: Features, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
+) -> tuple[Array, Resamples, str]:
+    """HSIC with y's units, the rows of `layout`, permuted within their strata.
+
+    Also returns how, in words that lead up to the units' name. If there are several strata, the
+    features must be centred in each.
+    """
+    xp, n = namespace(first.values, second.values), layout.size
+    a, b = first.values / n, xp.asarray(second.values)
+    batches = _deal(strata) if n > _DIRECT_ROWS else None
+    if batches is None and n > _UNBATCHED_ROWS:
+        return *flipped_norms(first, second, strata, count, key), "sign flips of the sets of"
+    if batches is None:
+        resamples = relabellings(np.arange(len(layout)), strata, count, key)
+        covariances = _direct(a, b, layout)
+        step = max(1, _ENTRIES // (b.shape[1] * max(n, a.shape[1])))
+    else:
+        size = len(batches)
+        resamples = relabellings(np.arange(size), np.zeros(size, dtype=int), count, key)
+        covariances, step = _tabulated(a, b, layout, batches), 250
+    orders = resamples.columns.T.astype(int)
+    norms = [
+        _squared_norms(covariances(orders[at : at + step]), first, second)
+        for at in range(0, len(orders), step)
+    ]
+    how = "permutations of" + " random batches of" * (len(resamples.columns) < len(layout))
+    return namespace(norms).concatenate(norms, axis=1), resamples, how
+
+
+def across_boundaries(first: Features, second: Features, layout: np.ndarray) -> Array:
+    """The part of each squared norm that comes from the facing halves of consecutive blocks.
+
+    Those rows are close in time, in x and in y, as observed but not after a permutation.
+    """
+    half, total = layout.shape[1] // 2, 0.0
+    step = max(1, _ENTRIES // (first.values.shape[1] * second.values.shape[1]))
+    for at in range(0, len(layout) - 1, step):
+        blocks = layout[at : at + step + 1]
+        before, after = (
+            matmul(first.values[rows].swapaxes(1, 2), second.values[rows])
+            for rows in (blocks[:-1, layout.shape[1] - half :], blocks[1:, :half])
+        )
+        total += (before * after).sum(axis=0)
+    return 2 * (first.members @ total @ second.members.T).ravel() / layout.size**2
+
+
+def _squared_norms(covariances: Array, first: Features, second: Features) -> Array:
+    """From `(resamples, i, j)` cross-covariances, each pair of kernels' squared norm."""
+    squares = covariances * covariances
+    norms = first.members @ matmul(squares, second.members.T.astype(squares.dtype))
+    return norms.reshape(len(norms), -1).T
+
+
+def _direct(a: Array, b: Array, layout: np.ndarray) -> Covariances:
+    left, right = a[layout.ravel()].T, b[layout]
+
+    def covariances(orders: Array) -> Array:
+        permuted = namespace(orders, right).asarray(right)[orders]
+        return matmul(left, permuted.reshape(len(orders), layout.size, -1))
+
+    return covariances
+
+
+def _tabulated(a: Array, b: Array, layout: np.ndarray, batches: np.ndarray) -> Covariances:
+    """Every batch of x against every batch of y; a permutation then only sums some of these."""
+    size = len(batches)
+    rows = layout[batches].reshape(size, -1)
+    fixed = np.delete(layout, batches.ravel(), axis=0).ravel()
+    left, right = (side[rows.T].reshape(rows.shape[1], -1) for side in (a, b))
+    table = matmul(left.T, right).reshape(size, a.shape[1], size, -1).swapaxes(1, 2)
+    table = (table + matmul(a[fixed].T, b[fixed]) / size).reshape(size**2, -1)
+
+    def covariances(orders: Array) -> Array:
+        chosen = (orders[:, :, None] == np.arange(size)).reshape(len(orders), -1)
+        return matmul(chosen.astype(table.dtype), table).reshape(len(orders), a.shape[1], -1)
+
+    return covariances
+
+
+def _deal(strata: np.ndarray) -> np.ndarray | None:
+    """Units as `(batches, size)`, each column in one stratum; None if many are left over."""
+    order, counts = generator(0).permutation(len(strata)), np.bincount(strata)
+    for size in range(min(_BATCHES, len(strata)), min(_BATCHES // 2, len(strata)) - 1, -1):
+        if (counts % size).sum() <= 0.1 * len(strata):
+            dealt = order[ranks_within(strata[order]) < (counts - counts % size)[strata[order]]]
+            return dealt[np.argsort(strata[dealt], kind="stable")].reshape(-1, size).T
+    return None

@@ -1,0 +1,127 @@
+"""The samples that a user wants compared: given apart, or as one long table."""
+
+import numbers
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayeskme.discrepancy.design import Design
+from bayeskme.numerics.inputs import Schema, read, read_groups, read_samples
+from bayeskme.numerics.partition import cell_members
+from bayeskme.numerics.precision import Array, is_traced, namespace
+
+_MOST_SAMPLES = 100
+_TELLING_ROWS = 5  # in fewer, a column can be constant by chance
+
+
+class Samples(NamedTuple):
+    """Clean samples. `positions` are their rows' places in the long table, if there was one."""
+
+    tables: list[Array]
+    schema: Schema
+    design: Design
+    names: tuple[str, ...]
+    positions: list[np.ndarray] | None
+
+    @staticmethod
+    def read(given: list[Any], by: Any, groups: Any, within: bool = False) -> "Samples":
+        """From `[x, y, ...]`, or from `[x, None]` split `by` a column or by labels."""
+        if (by is None) == (given[1] is None) or (by is not None and len(given) > 2):
+            raise TypeError(
+                "Give either the samples `x` and `y`, or one table `x` and, as `by`, the column "
+                "that says which sample each row is in."
+            )
+        positions = None
+        if by is None:
+            names = ("x", "y", *(f"sample {i}" for i in range(3, len(given) + 1)))
+            tables, schema = read_samples(dict(zip(names, given, strict=True)), keep_float32=True)
+            labelling = _named_columns(groups, "groups", schema, len(tables[0]))
+            groups = [_labels(t, labelling) for t in tables] if labelling else groups
+        else:
+            table, schema = read(given[0], "x", keep_float32=True)
+            splitting = _named_columns(by, "by", schema, len(table))
+            labelling = _named_columns(groups, "groups", schema, len(table))
+            names, positions = _split(table, schema, by, splitting)
+            if not (groups is None or isinstance(groups, numbers.Integral)):
+                labels = _labels(table, labelling) if labelling else groups
+                units = read_groups({"groups": (labels, len(table))})[0]
+                groups = [units[rows] for rows in positions]
+            tables, labelling = [table[rows] for rows in positions], labelling + splitting
+        if labelling:
+            kept = np.setdiff1d(np.arange(schema.width), labelling)
+            if not len(kept):
+                raise ValueError("`x` has no column to compare, besides `by` and `groups`.")
+            tables, schema = [table[:, kept] for table in tables], schema.select(kept)
+        _warn_of_sample_labels(tables, schema)
+        design = Design.read([len(table) for table in tables], names, groups, within)
+        return Samples(tables, schema, design, names, positions)
+
+    def as_pair(self) -> "Samples":
+        if len(self.names) > 2:
+            raise ValueError(
+                f"`by` makes {len(self.names)} samples, {list(self.names)}. Keep the rows of two, "
+                "or use `two_sample_test`, which takes any number."
+            )
+        return self
+
+    def pooled(self) -> Array:
+        return namespace(self.tables).concatenate(self.tables)
+
+
+def _named_columns(value: Any, name: str, schema: Schema, rows: int) -> list[int]:
+    """The positions of the columns that the argument names; none if it holds labels itself."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(v, str) for v in names):
+        return []
+    if names is value and len(names) == rows and not set(names) <= set(schema.names):
+        return []
+    return [schema.position(column, name) for column in names]
+
+
+def _labels(table: Array, columns: list[int]) -> Array:
+    labels = table[:, columns]
+    if not is_traced(labels) and np.abs(labels).max() >= 2**53:
+        raise ValueError("`groups` names ids too long to tell apart as numbers. Make them text.")
+    return labels
+
+
+def _split(
+    table: Array, schema: Schema, by: Any, columns: list[int]
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """Each sample's name and rows, in the sorted order of the labels."""
+    labels, kinds = (table[:, columns], schema.select(columns)) if columns else read(by, "by")
+    if is_traced(labels):
+        raise TypeError("`by` must be concrete: close over its labels instead of tracing them.")
+    sample = read_groups({"by": (labels, len(table))})[0]
+    if not 2 <= sample.max() + 1 <= _MOST_SAMPLES:
+        raise ValueError(
+            f"`by` takes {sample.max() + 1} value(s), but must make 2 to {_MOST_SAMPLES} samples. "
+            "To test against a measurement or many labels, use `independence_test`."
+        )
+    positions = cell_members(sample)
+    terms = kinds.decode(labels[[rows[0] for rows in positions]])
+    names = (", ".join(map(_name, terms, values)) for values in zip(*terms.values(), strict=True))
+    return tuple(names), positions
+
+
+def _name(column: Any, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    shown = format(value, "g") if isinstance(value, np.floating) else value
+    return f"{column if isinstance(column, str) else 'by'} = {shown}"
+
+
+def _warn_of_sample_labels(tables: list[Array], schema: Schema) -> None:
+    """A column that names the samples makes them differ, whatever was measured."""
+    if not schema.named or is_traced(tables) or min(map(len, tables)) < _TELLING_ROWS:
+        return
+    differing = np.ptp([table[0] for table in tables], axis=0) > 0
+    suspects = differing & np.all([table[0] == table[-1] for table in tables], axis=0)
+    found = [j for j in suspects.nonzero()[0] if not any(np.ptp(t[:, j]) for t in tables)]
+    if 0 < len(found) < schema.width:
+        warnings.warn(
+            f"Columns {[schema.names[j] for j in found]} only say which sample a row is in, so "
+            "they alone make the samples differ. Drop them, or pass one table and `by`.",
+            stacklevel=4,
+        )
