@@ -151,10 +151,12 @@ ALTERNATIVES = {
 }
 
 
-def power(repeats=300):
+def power(repeats=400, only=""):
     """Rejections at 0.05 with 150 + 150 rows and 199 permutations"""
     row("problem", "default", "published MMD-FUSE")
     for name, problem in ALTERNATIVES.items():
+        if only not in name:
+            continue
         rng, p_values = np.random.default_rng(1), []
         for key in range(repeats):
             x, y = problem(rng)

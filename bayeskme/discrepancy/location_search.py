@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def search_locations(
     """The kernel with the strongest place, and up to `count` distinct places under it."""
     kept = _from_each_sample(design, _SEARCH_ROWS)
     rows, design = rows[kept], design.take(kept)
-    starts = np.unique(rows[_from_each_sample(design, _STARTS)], axis=0)
+    starts = rows[_from_each_sample(design, _STARTS)]
     search = max((_Search(k, rows, design, numeric, starts) for k in kernels), key=_Search.peak)
     return search.kernel, search.places(count)
 
@@ -48,13 +49,18 @@ class _Search:
     ) -> None:
         self.kernel, self.rows, self.numeric, self.starts = kernel, rows, numeric, starts
         self.slots = design.slots(batched=False)
+        self.grouped = not np.array_equal(self.slots.of_row, np.arange(len(rows)))
         self.shares = (design.sample == np.arange(2)[:, None]) * design.row_weights
         self.contrast = centre_within(self.slots.sample[:, None] * 1.0, self.slots.stratum)[:, 0]
         self.start_values = self._values(starts)
         # The noise of one more unit, so that a place holding a row or two cannot win by luck.
-        reach = np.ptp(centre_within(self.start_values, self.slots.stratum))
+        reach = np.ptp(self._within(self.start_values))
         self.floor = reach**2 * np.mean(self.contrast**2)
         self.start_strengths = self._strengths(self.start_values)
+
+    @cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows.min(axis=0), self.rows.max(axis=0)
 
     def peak(self) -> float:
         return self.start_strengths.max()
@@ -75,23 +81,30 @@ class _Search:
 
     def _values(self, places: np.ndarray) -> np.ndarray:
         """Each piece's mean kernel value at each place, less the mean over pieces."""
-        values = cell_means(Gram(self.kernel, self.rows, places).dense(), self.slots.of_row)
-        return values - values.mean(axis=0)
+        values = Gram(self.kernel, self.rows, places).dense()
+        if self.grouped:
+            values = cell_means(values, self.slots.of_row)
+        values -= values.mean(axis=0)
+        return values
+
+    def _within(self, values: np.ndarray) -> np.ndarray:
+        stratum = self.slots.stratum
+        return centre_within(values, stratum) if np.ptp(stratum) else values
 
     def _strengths(self, values: np.ndarray) -> np.ndarray:
         """The difference between the samples, in standard deviations under relabelling."""
-        variance = self.contrast**2 @ centre_within(values, self.slots.stratum) ** 2
+        variance = self.contrast**2 @ np.square(self._within(values))
         return safe_divide(np.abs(self.contrast @ values), np.sqrt(variance + self.floor))
 
     def _climb(self, place: np.ndarray, taken: np.ndarray) -> np.ndarray:
         for _ in range(_STEPS):
             nearness = Gram(self.kernel, self.rows, place[None]).dense()[:, 0]
             weights = self.shares * (nearness - nearness.min())
-            offsets = (self.rows - place) * self.numeric
-            x, y = safe_divide(weights @ offsets, weights.sum(axis=1, keepdims=True))
-            centre = safe_divide(weights.sum(axis=0) @ offsets, weights.sum())
+            pulls = weights @ (self.rows - place) * self.numeric
+            x, y = safe_divide(pulls, weights.sum(axis=1, keepdims=True))
+            centre = safe_divide(pulls.sum(axis=0), weights.sum())
             moved = place + _MOVES @ np.array([centre, x - y])
-            moved = moved.clip(self.rows.min(axis=0), self.rows.max(axis=0))
+            moved = moved.clip(*self.limits)
             values = self._values(moved)
             strengths = self._strengths(values) * _distinct(values, taken)
             # Of moves that tie within rounding the first is made, whatever the units.
@@ -103,5 +116,5 @@ class _Search:
 
 
 def _distinct(values: np.ndarray, taken: np.ndarray) -> np.ndarray:
-    lengths = np.outer(np.linalg.norm(values, axis=0), np.linalg.norm(taken, axis=0))
+    lengths = np.outer(*(np.sqrt(np.einsum("ij,ij->j", v, v)) for v in (values, taken)))
     return (values.T @ taken <= _DISTINCT * lengths).all(axis=1)

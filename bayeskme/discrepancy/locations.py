@@ -23,7 +23,7 @@ from bayeskme.numerics.randomness import Key, generator, subset
 from bayeskme.numerics.resampling import p_value, relabellings
 
 _SCALES = (1.0, 0.5, 0.25, 0.125, 0.0625)  # multiples of the default lengthscale
-_SCALED_ROWS = 20_000  # enough to choose it
+_SCALED_ROWS = 2048  # enough to choose it
 _SHOWN_ROWS = 500
 
 

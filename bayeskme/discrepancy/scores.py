@@ -17,7 +17,7 @@ from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.precision import Array, float64_scope, in_float64, is_traced
 
 _BATCH = 256  # draws whose gradients are in memory at once
-_EAGER_DRAWS = 1024  # up to here, compiling a log density takes longer than running it
+_EAGER_DRAWS = 4096  # up to here, compiling a log density takes longer than running it
 _MAX_CHAINS = 16  # without known shapes, a first axis this short is taken for chains
 
 

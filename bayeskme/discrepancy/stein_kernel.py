@@ -25,7 +25,7 @@ class SteinKernels(eqx.Module):
     A row is a point followed by its score, the gradient of the log density.
     """
 
-    lengthscale: Array  # one per column
+    lengthscale: Array  # one for all columns, or one each
     multiples: Array
     gaussian: bool = eqx.field(static=True)
 
@@ -35,7 +35,7 @@ class SteinKernels(eqx.Module):
     ) -> tuple["SteinKernels", np.ndarray, list[str]]:
         """The family, its rows, and its names. The default works in coordinates without units."""
         points, scores, schema = scored
-        points, ones = points - np.median(points, axis=0), np.ones(schema.width)
+        points = points - np.median(points, axis=0)
         if kernel is None:
             scale = median_lengthscale(points)
             if np.isinf(scale).any():
@@ -45,14 +45,14 @@ class SteinKernels(eqx.Module):
                 )
             names = [f"InverseMultiquadric({m:g} median distances)" for m in multiples]
             rows = np.hstack([points / scale, scores * scale])
-            return SteinKernels(ones, np.array(multiples), False), rows, names
+            return SteinKernels(np.ones(1), np.array(multiples), False), rows, names
         bound = require_kernel(kernel).bind(schema)
         if not isinstance(bound, Gaussian | InverseMultiquadric):
             raise TypeError(
                 f"`kernel` must be an InverseMultiquadric or a Gaussian, not {kernel!r}: a Stein "
                 "discrepancy needs its second derivatives."
             )
-        family = SteinKernels(bound.lengthscale * ones, np.ones(1), isinstance(bound, Gaussian))
+        family = SteinKernels(np.ravel(bound.lengthscale), np.ones(1), isinstance(bound, Gaussian))
         return family, np.hstack([points, scores]), [repr(bound)]
 
     def __len__(self) -> int:
@@ -66,9 +66,10 @@ class SteinKernels(eqx.Module):
         xp, metric = namespace(self, x, y), self.lengthscale**-2.0
         (a, s), (b, t) = xp.split(x, 2, axis=1), xp.split(y, 2, axis=1)
         distances = squared_distances(a, b, self.lengthscale)
-        bends = squared_distances(a, b, self.lengthscale**2)
+        same = len(metric) == 1
+        bends = distances * metric if same else squared_distances(a, b, self.lengthscale**2)
         a, b, agreement = a * metric, b * metric, matmul(s, t.T)
-        drift = (s * a).sum(axis=1)[:, None] + (t * b).sum(axis=1) + metric.sum()
+        drift = (s * a).sum(axis=1)[:, None] + (t * b).sum(axis=1) + metric.mean() * a.shape[1]
         drift = drift - matmul(s, b.T) - matmul(a, t.T)
         blocks = []
         for rate in self.multiples**-2.0:
@@ -79,7 +80,8 @@ class SteinKernels(eqx.Module):
     def diagonal(self, rows: np.ndarray) -> np.ndarray:
         """Each kernel's value between each row and itself."""
         squares = (np.split(rows, 2, axis=1)[1] ** 2).sum(axis=1)
-        return squares + (self.lengthscale**-2.0).sum() / self.multiples[:, None] ** 2
+        trace = (self.lengthscale**-2.0).mean() * rows.shape[1] / 2
+        return squares + trace / self.multiples[:, None] ** 2
 
     def landmark_gram(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Like `pooled_gram`, for test functions in the span of a few landmarks. Linear in n."""

@@ -9,7 +9,7 @@ from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
 from bayeskme.discrepancy.result import Moments, TestResult, conclude
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.serial import autocorrelation_time, share_within, without_neighbours
-from bayeskme.kernels.families import Ladder, Listed, Rungs
+from bayeskme.kernels.families import Ladder, Listed, Rungs, with_ranks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
@@ -129,16 +129,17 @@ def _prepare(
             return listed, rows, rows[:0], exact
         some = rows[subset(n, _SCALED_ROWS)]
         return listed, rows, some[standardize(some).representatives(_PROBE_ROWS)], exact
-    rows, probe = _standardized(pooled, schema)
-    ladder = Ladder.spanning(probe, schema, n, _RUNGS[aggregate, exact])
-    rows, probe = (ladder.with_ranks(points, probe) for points in (rows, probe))
+    (rows, chosen), rungs = _standardized(pooled, schema), _RUNGS[aggregate, exact]
+    rows = with_ranks(rows, rows[chosen], schema) if rungs.ranked else rows
+    probe = rows[chosen]
+    ladder = Ladder.spanning(probe, schema, n, rungs)
     if not is_traced(rows) and n > _PROBE_ROWS and max(rows.max(), -rows.min()) < 1e3:
         rows = rows.astype(np.float32, order="C")
     return ladder, rows, probe, exact
 
 
 def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
-    """The rows in robust scales, with categories as they were, and a few that stand for them."""
+    """The rows in robust scales, with categories as they were, and the probe's places in them."""
     xp, some = namespace(pooled), subset(len(pooled), _SCALED_ROWS)
     table = standardize(pooled[some])
     rows = table.values
@@ -149,7 +150,7 @@ def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
         rows *= safe_divide(1.0, scale)
     if schema.categorical.any():
         rows = xp.where(schema.categorical, pooled, rows)
-    return rows, rows[some][table.representatives(_PROBE_ROWS)]
+    return rows, xp.asarray(some)[table.representatives(_PROBE_ROWS)]
 
 
 def _dense(family: Family, rows: Array) -> Array:

@@ -75,6 +75,7 @@ class Ladder(eqx.Module):
     @staticmethod
     def spanning(probe: Array, schema: Schema, rows: int, sizes: Rungs) -> "Ladder":
         """Lengthscales from below the nearest pairs of the probe rows to beyond typical ones."""
+        probe, ranks = probe[:, : schema.width], probe[:, schema.width :]
         xp, none, numeric = namespace(probe), np.zeros(0), not schema.categorical.all()
         extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
         categorical = tuple(schema.categorical.nonzero()[0].tolist())
@@ -85,13 +86,9 @@ class Ladder(eqx.Module):
 
         gaussian = span(probe, 2, sizes.gaussian)
         laplace = span(probe, 1, sizes.laplace + 1)[1:] / 2**0.5 if sizes.laplace else none
-        ranked = span(empty._ranks(probe, probe), 2, 3)[1:2] if sizes.ranked and numeric else none
+        ranked = span(ranks, 2, 3)[1:2] if sizes.ranked and numeric else none
         depth = gaussian[-1:] if sizes.depth and numeric else none
         return Ladder(gaussian, laplace, ranked, depth, extent, categorical)
-
-    def with_ranks(self, x: Array, probe: Array) -> Array:
-        """The rows as `blocks` reads them: followed, if need be, by their ranks in the probe."""
-        return namespace(x).hstack([x, self._ranks(x, probe)]) if len(self.ranked) else x
 
     @property
     def handicaps(self) -> Array:
@@ -144,16 +141,6 @@ class Ladder(eqx.Module):
         names = "Gaussian", "Laplace", "Gaussian on ranks", "Depth"
         return dict(zip(names, (self.gaussian, self.laplace, self.ranked, self.depth), strict=True))
 
-    def _ranks(self, x: Array, probe: Array) -> Array:
-        """Each value's midrank among the probe's, from -2 to 2, which is a robust scale of 1."""
-        xp = namespace(x, probe)
-        sums = [
-            ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")
-            for ordered, column in zip(xp.sort(constant(probe).T), constant(x).T, strict=True)
-        ]
-        categorical = np.isin(np.arange(x.shape[1]), self.categorical)
-        return xp.where(categorical, x, 2 * xp.stack(sums, axis=1) / len(probe) - 2)
-
     def _depths(self, x: Array, scale: Array) -> Array:
         xp, numeric = namespace(x, scale), np.delete(np.arange(x.shape[1]), self.categorical)
         squares = xp.square(x[:, numeric] if self.categorical else x).sum(axis=1)
@@ -175,6 +162,17 @@ class Ladder(eqx.Module):
         else:
             distances = summed_differences(abs, x, y, scale * self.extent)
         return distances + total if self.categorical else distances
+
+
+def with_ranks(x: Array, probe: Array, schema: Schema) -> Array:
+    """The columns, then their midranks among the probe's: -2 to 2, which is a robust scale of 1."""
+    xp = namespace(x, probe)
+    sums = [
+        ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")
+        for ordered, column in zip(xp.sort(constant(probe).T), constant(x).T, strict=True)
+    ]
+    ranks = 2 * xp.stack(sums, axis=1) / len(probe) - 2
+    return xp.hstack([x, xp.where(schema.categorical, x, ranks)])
 
 
 def _span(distances: Array, power: int, rows: int, size: int) -> Array:
