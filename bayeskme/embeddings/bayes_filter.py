@@ -7,14 +7,14 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.conditional import is_column, regression_problem
-from bayeskme.embeddings.density_ratio import (
-    fit_ratio,
+from bayeskme.embeddings.arguments import (
+    is_column,
     optional_kernel,
     optional_penalty,
-    read_distribution,
     require_concrete,
 )
+from bayeskme.embeddings.conditional import regression_problem
+from bayeskme.embeddings.density_ratio import fit_ratio, read_distribution
 from bayeskme.embeddings.extrapolation import Conditioned, ExtrapolationWarning
 from bayeskme.embeddings.filter_step import Features, Recursion, forecaster, run, run_in_numpy
 from bayeskme.interop.plots import axes, plain

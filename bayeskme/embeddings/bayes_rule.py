@@ -1,50 +1,38 @@
 """Kernel Bayes' rule: the distribution of a hidden quantity given a seen one, under a new prior."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.bayes_smoother import FOLDS, weighted_smoother
-from bayeskme.embeddings.conditional import ConditionalEmbedding, is_column, regression_problem
-from bayeskme.embeddings.density_ratio import (
-    DensityRatio,
-    condensed,
-    fit_ratio,
+from bayeskme.embeddings.arguments import (
+    is_column,
     optional_kernel,
     optional_penalty,
-    read_distribution,
     require_concrete,
+)
+from bayeskme.embeddings.bayes_smoother import FOLDS, weighted_smoother
+from bayeskme.embeddings.conditional import ConditionalEmbedding, regression_problem
+from bayeskme.embeddings.density_ratio import (
+    DensityRatio,
+    fit_ratio,
+    read_distribution,
     resampled,
 )
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.extrapolation import ExtrapolationWarning
-from bayeskme.embeddings.likelihood import Likelihood, learn_likelihood
+from bayeskme.embeddings.second_route import SecondRoute, second_route
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.tuning import Problem, kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
 from bayeskme.numerics.precision import Array, is_traced
-from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.numerics.smoother import Smoother
 
 _SQUARED_ROWS = 5000
 _SUMMARY_ROWS = 700
-_LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, both routes count equally
-_BENEFIT_OF_DOUBT = 1.5  # standard errors, in favour of the learnt likelihood
-
-
-class SecondRoute(NamedTuple):
-    """Moves the regression's mean towards a learnt likelihood's, where few rows are near."""
-
-    likelihood: Likelihood
-    nearby: Embedding  # counts the effective rows near a query
-    trust: Array = 1.0
-
-    def share(self, z: Array) -> Array:
-        """A column with the likelihood's part in the answer at each row."""
-        return self.trust * _LIKELIHOOD_WORTH / (_LIKELIHOOD_WORTH + self.nearby.at(z))[:, None]
 
 
 class BayesRule(ConditionalEmbedding):
@@ -145,7 +133,7 @@ def bayes_rule(
     smoother = weighted_smoother(problem, ratio, method, given, flatten=True)
     predictive, route = _predictive(problem, ratio), None
     if method == "importance" and kernel_x is None and regularization is None:
-        route = _second_route(target, y, problem, smoother, predictive)
+        route = second_route(target, y, problem, smoother, predictive)
     return BayesRule(
         smoother=smoother,
         y=y,
@@ -169,39 +157,3 @@ def _predictive(problem: Problem, ratio: DensityRatio) -> Embedding:
     points, shares, _ = resampled(problem.x, weights * (weights >= least), _SUMMARY_ROWS)
     kernel = kernel_with(starting_lengthscale(points, problem.schema), problem.schema)
     return Embedding(kernel, points, shares * ratio.effective_sample_size, problem.schema)
-
-
-def _second_route(
-    prior: Embedding, hidden: np.ndarray, problem: Problem, fit: Smoother, predictive: Embedding
-) -> SecondRoute | None:
-    """The learnt likelihood, trusted as far as the regression's held-out errors allow."""
-    if prior.schema.categorical.any() or problem.schema.categorical.any():
-        return None
-    if not (problem.importance.any() and np.ptp(problem.x, axis=0).any()):
-        return None
-    # All rows inform the likelihood, and those that the prior favours count more.
-    chances = (problem.shares + 1 / len(hidden)) / 2
-    seen, shares, counts = problem.x, problem.shares, chances
-    if len(hidden) > _SUMMARY_ROWS:
-        hidden, counts, rows = resampled(hidden, chances, _SUMMARY_ROWS)
-        seen, shares = seen[rows], counts * shares[rows] / chances[rows]
-        shares /= shares.sum()
-        fit = fit_smoother(fit.kernel, seen, fit.regularization, shares)
-    atoms = condensed(prior.discretized(1024))
-    positive = atoms.weights > 0
-    atoms = Embedding(atoms.kernel, atoms.points[positive], atoms.weights[positive], atoms.schema)
-    narrow = kernel_with(
-        starting_lengthscale(predictive.points, problem.schema) / 2, problem.schema
-    )
-    likelihood, held_out = learn_likelihood(atoms, hidden, seen, counts)
-    route = SecondRoute(likelihood, predictive.under(narrow))
-
-    errors = fit.residuals(hidden)
-    shifts = route.share(seen) * (held_out - hidden + errors)
-    precisions = (np.ptp(hidden, axis=0) > 0) / (shares @ errors**2 + 1e-300)
-    agreement, size = (shares * ((shifts * other) @ precisions) for other in (errors, shifts))
-    slope = agreement.sum() / (size.sum() + 1e-300)
-    doubt = np.linalg.norm(agreement - slope * size) / (size.sum() + 1e-300)
-    # In many columns the prior's points are too sparse to deserve the benefit of the doubt.
-    trust = np.clip(slope + _BENEFIT_OF_DOUBT * doubt / np.count_nonzero(precisions), 0, 1)
-    return route._replace(trust=trust) if trust > 0 else None

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings import signed
-from bayeskme.embeddings.density_ratio import optional_kernel
+from bayeskme.embeddings.arguments import is_column, optional_kernel
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.extrapolation import Conditioned, Extent, out_of_reach, warn_if_any
@@ -357,9 +357,3 @@ def _sum_rule(smoother: Smoother, source: Embedding) -> Array:
     sections = source.under(cast(Kernel, smoother.kernel)).at(smoother.basis)
     weights = smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
     return weights.reshape(*mass.shape, -1)
-
-
-def is_column(data: Any, schema: Schema) -> bool:
-    """Whether the user's table came without a column axis."""
-    shape = data.shape if hasattr(data, "shape") else np.shape(data)
-    return schema.width == 1 and not schema.named and len(shape) < 2

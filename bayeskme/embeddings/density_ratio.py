@@ -6,19 +6,19 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from bayeskme.embeddings.arguments import optional_kernel, optional_penalty, require_concrete
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.signed import nearest_probabilities
 from bayeskme.interop.plots import axes
-from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.tuning import kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.lowrank import pivoted_cholesky
-from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.ridge import Ridge
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.smoother import fit_smoother
@@ -193,24 +193,3 @@ def read_distribution(value: Any, name: str, x: np.ndarray, schema: Schema) -> E
         )
     reference = Embedding(source.kernel, x, np.ones(len(x)), schema)
     return reference.aligned(source.with_weights(weights / weights.sum()), name)
-
-
-def require_concrete(*values: Any) -> None:
-    """Refuse data that belongs to a caller's `jit`, `grad` or `vmap`."""
-    if is_traced(values):
-        raise TypeError("Settings cannot be tuned or checked on traced data: fit outside `jit`.")
-
-
-def optional_kernel(kernel: Any, name: str, schema: Schema) -> Kernel | None:
-    """None, or the user's kernel bound to the schema."""
-    return None if kernel is None else require_kernel(kernel, name).bind(schema)
-
-
-def optional_penalty(value: Any, name: str) -> float | None:
-    """None, or one positive number."""
-    if value is None:
-        return None
-    require_concrete(value)
-    if (number := checks.positive(value, name)).ndim:
-        raise ValueError(f"`{name}` must be one number, not {value!r}.")
-    return float(number)

@@ -36,7 +36,9 @@ def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
     clouds = fitter.clouds(np.arange(n)[None], max(2, round(_POINTS / n / _copies(n))))
     # Between two independent clouds of each target, the clouds' own noise cancels.
     first, second = (_beside(fitter.rows, cloud) for cloud in clouds[:2])
-    contrasts = _contrasts(n)
+    size = clouds.shape[2]
+    contrasts = _contrasts(np.full((n, 1 + len(_TARGETS)), 1 / n), size)
+    contrasts = np.delete(contrasts, slice(n, n + size), axis=0)  # the target 0 has no cloud
     curvature = contrasts.T @ (Gram(plain.kernel, first, second) @ contrasts)
     amounts = _minimize_on_simplex((curvature + curvature.T) / 2, _gains(fitter))
     amounts *= stein_factor(plain.kernel, fitter.rows)
@@ -93,12 +95,13 @@ def _gains(fitter: _Fitter) -> Array:
     xp, held = namespace(kernel, rows), n // _FOLDS
     place = generator(0).permutation(n) // held
     kept = np.array([np.flatnonzero(place != fold) for fold in range(_FOLDS)])
-    contrasts, terms = _contrasts(n - held)[:, 1:], 0.0
-    for fold, cloud in enumerate(fitter.clouds(kept, _FOLDS)):
-        excess = Gram(kernel, rows, _beside(rows[kept[fold]], cloud)) @ contrasts
-        # Optimism falls as one over the number of rows, so it is scaled to all n.
-        sides = np.where(place == fold, (n - held) / held, -1) / _FOLDS
-        terms = terms + sides[:, None] * (excess - excess.mean(axis=0))
+    clouds = fitter.clouds(kept, _FOLDS)
+    on_rows = np.repeat(place[:, None] != np.arange(_FOLDS), len(_TARGETS), axis=1) / (n - held)
+    excess = Gram(kernel, rows, _beside(rows, clouds)) @ _contrasts(on_rows, clouds.shape[2])
+    excess = (excess - excess.mean(axis=0)).reshape(n, _FOLDS, -1)
+    # Optimism falls as one over the number of rows, so it is scaled to all n.
+    sides = np.where(place[:, None] == np.arange(_FOLDS), (n - held) / held, -1) / _FOLDS
+    terms = (sides[:, :, None] * excess).sum(axis=1)
     own = (Gram(kernel, rows).diagonal() - fitter.plain.at(rows)) / (n - 1)
     terms = xp.column_stack([own, terms])
     mean = terms.mean(axis=0)
@@ -109,11 +112,9 @@ def _beside(rows: Array, clouds: Array) -> Array:
     return namespace(rows, clouds).concatenate([rows, clouds.reshape(-1, rows.shape[1])])
 
 
-def _contrasts(n: int) -> np.ndarray:
-    """Weights on n rows beside their clouds: a column for each target, 0 first, less the rows."""
-    size, count = n * _copies(n), len(_TARGETS)
-    clouds = np.repeat(np.eye(count + 1)[1:] / size, size, axis=0)
-    return np.concatenate([np.full((n, count + 1), -1 / n), clouds])
+def _contrasts(on_rows: np.ndarray, size: int) -> np.ndarray:
+    """Weights on rows beside clouds of this size: each column is one cloud less weighted rows."""
+    return np.concatenate([-on_rows, np.repeat(np.eye(on_rows.shape[1]) / size, size, axis=0)])
 
 
 def _copies(n: int) -> int:

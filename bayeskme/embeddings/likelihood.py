@@ -4,10 +4,10 @@ Weighted regression has almost no rows in the tails of what the prior predicts. 
 on `hidden` is the same under every prior, so all rows inform it, and it reaches those tails.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.tuning import Problem, tuned_smoother
@@ -16,7 +16,8 @@ from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.smoother import Smoother, fit_smoother
 
-_DEGREES = np.array([1000, 30, 12, 7, 4, 2.5])
+# Student's degrees of freedom, and the power of the squared norm: normal, heavier, then lighter.
+_TAILS = (1e3, 1), (30, 1), (12, 1), (7, 1), (4, 1), (2.5, 1), (1e3, 1.5), (1e3, 2.5), (1e3, 4)
 _BELOW_MODE = np.array([0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.1, 0.9])
 _EVEN_NOISE = 0.25  # a standard deviation of the log scale that is not worth a second fit
 _FOLDS = 5
@@ -24,34 +25,39 @@ _QUERY_BLOCK = 256
 
 
 class Noise(NamedTuple):
-    """Multivariate Student noise, whose first coordinate has another scale on each side."""
+    """Noise with density (1 + (‖e‖² / variance)^power / degrees)^(-(degrees + columns) / 2).
+
+    Its first coordinate has another scale on each side of its mode.
+    """
 
     mode: Array
     below: Array  # the probability of falling below the mode
     degrees: Array
+    power: Array
     variance: Array
 
     @staticmethod
     def fit(rows: np.ndarray, shares: np.ndarray) -> "Noise":
-        """By maximum likelihood over a grid. Skew and heavy tails each have to earn a unit."""
+        """By maximum likelihood over a grid. Skew and other tails each have to earn a unit."""
         first, rest, width = rows[:, 0], (rows[:, 1:] ** 2).sum(axis=1), rows.shape[1]
         modes = np.quantile(first, _BELOW_MODE, weights=shares, method="inverted_cdf")
         modes[0] = 0
-        degrees = _DEGREES[:, None, None]
+        degrees, powers = np.array(_TAILS).T[:, :, None, None]
         squares = rest + _folded(first - modes[:, None], _BELOW_MODE[:, None]) ** 2
-        variances = (squares @ shares)[:, None] / width + 1e-12
-        for _ in range(4):
-            pulls = shares / (degrees + squares / variances)
-            variances = ((pulls * squares).sum(axis=2) / pulls.sum(axis=2))[..., None] / width
-            variances += 1e-12
-        gammas = np.array([math.lgamma((v + width) / 2) - math.lgamma(v / 2) for v in _DEGREES])
-        spread = degrees * variances
-        misfits = width * np.log(spread) + (degrees + width) * np.log1p(squares / spread)
-        fits = (gammas[:, None] - misfits @ shares / 2) / (shares @ shares)
+        raised, shapes = squares**powers + 1e-100, width / (2 * powers)
+        exponents = (degrees + width) / 2
+        spreads = degrees * (raised @ shares)[..., None] / (2 * shapes)
+        for _ in range(6):  # the likelihood's fixed point
+            spreads *= exponents / shapes * ((raised / (spreads + raised)) @ shares)[..., None]
+        volumes = scipy.special.betaln(shapes, exponents - shapes) - np.log(powers)
+        misfits = volumes + shapes * np.log(spreads) + exponents * np.log1p(raised / spreads)
+        fits = -(misfits @ shares) / (shares @ shares)
         fits[0] += 1
         fits[:, 0] += 1
         i, j = np.unravel_index(fits.argmax(), fits.shape)
-        return Noise(modes[j], _BELOW_MODE[j], _DEGREES[i], variances[i, j, 0])
+        freedom, power = degrees[i, 0, 0], powers[i, 0, 0]
+        variance = (spreads[i, j, 0] / freedom) ** (1 / power)
+        return Noise(modes[j], _BELOW_MODE[j], freedom, power, variance)
 
     def log_density(self, z: Array, centres: np.ndarray, scales: np.ndarray) -> Array:
         """Of each row of z about each centre, up to a constant."""
@@ -59,7 +65,7 @@ class Noise(NamedTuple):
         squares = _folded((z[:, :1] - centres[:, 0]) / scales - self.mode, self.below) ** 2
         if width > 1:
             squares += squared_distances(z[:, 1:], centres[:, 1:], np.ones(())) / scales**2
-        decay = xp.log1p(squares / (self.degrees * self.variance))
+        decay = xp.log1p((squares / self.variance) ** self.power / self.degrees)
         return -width * xp.log(scales) - (self.degrees + width) / 2 * decay
 
 

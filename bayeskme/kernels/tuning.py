@@ -22,6 +22,7 @@ from bayeskme.numerics.threads import blas_threads
 
 _EVIDENCE_ROWS = 400
 _VALIDATION_ROWS = 8_000
+_EXACT_ROWS = 2_000
 _SPECTRAL_ROWS = 700
 # Of each log lengthscale, below and above the median's. Tiny lengthscales with no ridge mimic
 # white noise, so the evidence alone would often let them interpolate it.
@@ -96,7 +97,7 @@ def tuned_smoother(
     if n <= _EVIDENCE_ROWS or is_traced(penalty):
         return fit_smoother(kernel, problem.x, penalty / n, problem.shares)
     best = _descend(sample, kernel, lengthscale, penalty, regularization is None)
-    if sample is problem:
+    if len(best.x) == n:
         return best
     return fit_smoother(best.kernel, problem.x, best.penalty / n, problem.shares, slack=0.1)
 
@@ -232,6 +233,8 @@ def _descend(
 
     at = np.zeros(2)
     loss, best = attempt(at)
+    if best.economical is not best:  # no low rank is accurate, so each step would be slow
+        return _descend(problem.thinned(_EXACT_ROWS), kernel, lengthscale, penalty, free_penalty)
     # A gain below about two parameters' worth of fit is noise.
     threshold = 4 / len(problem.x)
     steps = [np.array([-0.35, 0.0])] * (lengthscale is not None) + [

@@ -161,7 +161,9 @@ def convolved(kernel: Gaussian, y: Array) -> Convolved:
     """The kernel's convolution with itself, under a window that holds the rows of y."""
     xp = namespace(kernel, y)
     unit = xp.broadcast_to(kernel.lengthscale, y.shape[1:])
-    width = 2 * xp.maximum((y.std(axis=0) / unit).max(), 1)
+    # The prior all but rules out a row outside the window, which would then swamp the evidence.
+    furthest = abs((y - y.mean(axis=0)) / unit).max()
+    width = xp.maximum(2 * xp.maximum((y.std(axis=0) / unit).max(), 1), furthest)
     return Convolved(np.float64(1), width, y.mean(axis=0), unit)
 
 

@@ -89,6 +89,7 @@ def test_the_noise_model_finds_skew_and_tails(rng):
     )
     assert normal.below == 0.5 and normal.degrees >= 30 and abs(normal.variance - 4) < 0.5
     assert skewed.below <= 0.2 and heavy.degrees == 4
+    assert Noise.fit(rng.uniform(-1, 1, (2000, 1)), shares).power == 4
 
 
 def test_constant_and_noiseless_columns_are_harmless():

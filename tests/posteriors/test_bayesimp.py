@@ -55,7 +55,16 @@ def test_tuned_model_finds_the_curve_in_any_units(rng):
     close(other.mean(100 * z), 10 * post.mean(z) + 7, 0.02)
 
 
+def test_two_huge_values_do_not_swamp_the_rest(rng):
+    x, other = rng.uniform(0, 10, (2, 60))
+    y = np.append(rng.normal(x[:-2]), [1e9, 1e9 + 1])
+    post = bk.bayes_imp(bk.conditional(x, y), other, rng.normal(other / 10, 0.1))
+    close(np.array(post.interval([3, 7])), np.array([[0.3, 0.7]] * 2), 0.25)
+
+
 def test_refusals():
+    with pytest.raises(ValueError, match="limited to 5,000 rows"):
+        bk.bayes_imp(bk.conditional(X, Y), np.arange(5001), np.arange(5001))
     with pytest.raises(TypeError, match="Gaussian `kernel_y`"):
         bk.bayes_imp(bk.conditional(X, Y, kernel_y=Linear()), Y, X)
     with pytest.raises(ValueError, match="`outcome` has 2 rows"):

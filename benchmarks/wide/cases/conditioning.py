@@ -1,5 +1,7 @@
 """Shrinkage, the published posteriors, conditioning and Bayes' rule."""
 
+from functools import partial
+
 import numpy as np
 import scipy
 
@@ -39,9 +41,12 @@ def _pairs(data):
     return x, y, z, *data.held(x, y, z)
 
 
-@case(large=20_000, power=2)
+@case(large=10_000, power=2)
 def shrink(data):
-    """Beside shrinkage to one fitted Gaussian, by a five-fold cross-validated amount."""
+    """Beside shrinkage to one fitted Gaussian, by a five-fold cross-validated amount.
+
+    Past 1,024 rows ours fits no distribution, so neither does the plain version.
+    """
     x, z, held_x, held_z = _sample(data)
 
     def gaussian(rows, at):
@@ -59,7 +64,12 @@ def shrink(data):
         mean = plain.gram(z, x, scale).mean(axis=1)
         return (1 - amount) * mean + amount * gaussian(rows, z / scale)
 
-    return lambda: bk.shrink(held_x)(held_z), version
+    return lambda: bk.shrink(held_x)(held_z), version if data.n <= 1024 else partial(_scaled, x, z)
+
+
+def _scaled(x, z):
+    scale = plain.lengthscale(x)
+    return _scalar_weight(plain.gram(x, x, scale)) * plain.gram(z, x, scale).sum(axis=1)
 
 
 def _scalar_weight(matrix):
@@ -67,15 +77,10 @@ def _scalar_weight(matrix):
     return (1 - n * (1 - norm) / ((n - 1) ** 2 * norm + 1 - norm)) / n
 
 
-@case(large=20_000, power=2)
+@case(large=10_000, power=2)
 def shrink__r_kmse(data):
     x, z, held_x, held_z = _sample(data)
-
-    def version():
-        scale = plain.lengthscale(x)
-        return _scalar_weight(plain.gram(x, x, scale)) * plain.gram(z, x, scale).sum(axis=1)
-
-    return lambda: bk.shrink(held_x, method="r-kmse")(held_z), version
+    return lambda: bk.shrink(held_x, method="r-kmse")(held_z), partial(_scaled, x, z)
 
 
 def _spectral(x, scale):
@@ -87,7 +92,7 @@ def _spectral(x, scale):
     return values, values + ridges[errors.mean(axis=0).argmin()], vectors
 
 
-@case(large=2_500, power=3, memory_power=2)
+@case(large=2_000, power=3, memory_power=2)
 def shrink__s_kmse(data):
     x, z, held_x, held_z = _sample(data)
 
@@ -111,7 +116,7 @@ def posterior__rubenstein_scalar(data):
     return lambda: bk.posterior(held_x, model="rubenstein_scalar").interval(held_z), version
 
 
-@case(large=2_500, power=3, memory_power=2)
+@case(large=2_000, power=3, memory_power=2)
 def posterior__rubenstein_spectral(data):
     x, z, held_x, held_z = _sample(data)
 
@@ -173,7 +178,7 @@ def posterior__flaxman(data):
     return lambda: bk.posterior(held_x, model="flaxman").interval(held_z), version
 
 
-@case(large=20_000, power=2)
+@case(large=10_000, power=2)
 def covariance_operator(data):
     x, y, _, held_x, held_y, _ = _pairs(data)
 
@@ -217,7 +222,7 @@ def conditional__given(data):
     return lambda: bk.conditional(held_x, held_y, **given).mean(held_z), version
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=4_000, power=3, memory_power=2)
 def conditional__quantile(data):
     """Beside one regression for the mean, and another on features of its residuals."""
     x, y, z, held_x, held_y, held_z = _pairs(data)
@@ -234,7 +239,7 @@ def conditional__quantile(data):
     return lambda: bk.conditional(held_x, held_y).quantile(held_z, [0.1, 0.9]), version
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=4_000, power=3, memory_power=2)
 def conditional_posterior(data):
     """Beside a Gaussian process whose noise is a second regression, on the squared residuals."""
     x, y, z, held_x, held_y, held_z = _pairs(data)
@@ -249,7 +254,7 @@ def conditional_posterior(data):
     return lambda: bk.conditional_posterior(bk.conditional(held_x, held_y)).band(held_z), version
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=4_000, power=3, memory_power=2)
 def conditional_embedding_posterior(data):
     x, y, z, held_x, held_y, held_z = _pairs(data)
     grid = np.linspace(y.min(), y.max(), _QUERIES)
@@ -268,7 +273,7 @@ def conditional_embedding_posterior(data):
     return ours, version
 
 
-@case(large=2_500, power=3, memory_power=2)
+@case(large=2_000, power=3, memory_power=2)
 def bayes_imp(data):
     """Beside the same two tuned stages, with the variance of the second and of the first."""
     x, y, z, held_x, held_y, held_z = _pairs(data)
@@ -314,7 +319,7 @@ def density_ratio(data):
     )
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=4_000, power=3, memory_power=2)
 def bayes_rule(data):
     hidden, prior = data.rows(), 0.8 * data.rows(500, shift=0.2)
     seen, z = hidden + 0.5 * data.rows(), prior[:_QUERIES] + 0.5 * data.rows(_QUERIES)
@@ -339,7 +344,7 @@ def _filtered(states, seen, later, width, ridge):
     return np.array(means)
 
 
-@case(large=10_000)
+@case(large=2_000)
 def bayes_filter(data):
     """Beside a dense filter that chooses among nine settings on the last fifth of the sequence."""
     states = data.rows(data.n + _QUERIES)

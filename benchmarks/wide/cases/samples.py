@@ -90,7 +90,7 @@ def preimage(data):
     return lambda: bk.preimage(bk.embed(held)), version
 
 
-@case(widths=(1, 10))  # a full covariance in 200 columns has 20,000 parameters
+@case(large=10_000, widths=(1, 10))  # a full covariance in 200 columns has 20,000 parameters
 def mixture_preimage(data):
     """Nothing else fits a mixture by MMD; EM solves another problem, and not for signed weights."""
     _, held = _rows(data)

@@ -1,0 +1,37 @@
+"""Reading the arguments that the self-tuning fits share."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import is_traced
+
+
+def require_concrete(*values: Any) -> None:
+    """Refuse data that belongs to a caller's `jit`, `grad` or `vmap`."""
+    if is_traced(values):
+        raise TypeError("Settings cannot be tuned or checked on traced data: fit outside `jit`.")
+
+
+def optional_kernel(kernel: Any, name: str, schema: Schema) -> Kernel | None:
+    """None, or the user's kernel bound to the schema."""
+    return None if kernel is None else require_kernel(kernel, name).bind(schema)
+
+
+def optional_penalty(value: Any, name: str) -> float | None:
+    """None, or one positive number."""
+    if value is None:
+        return None
+    require_concrete(value)
+    if (number := checks.positive(value, name)).ndim:
+        raise ValueError(f"`{name}` must be one number, not {value!r}.")
+    return float(number)
+
+
+def is_column(data: Any, schema: Schema) -> bool:
+    """Whether the user's table came without a column axis."""
+    shape = data.shape if hasattr(data, "shape") else np.shape(data)
+    return schema.width == 1 and not schema.named and len(shape) < 2
