@@ -1,5 +1,6 @@
 """The front door: from a prior, a simulator and data to a checked posterior."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -12,13 +13,14 @@ from bayeskme.calibration.checkpoint import Checkpoint
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger, rows_of
 from bayeskme.calibration.named import NAMED
-from bayeskme.calibration.records import Observation
+from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.records import numeric
 from bayeskme.calibration.result import Calibration, Method
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.calibration.simulators import resolve
 from bayeskme.calibration.study import Study
 from bayeskme.calibration.surrogate.rounds import solve
-from bayeskme.interop.priors import Prior
+from bayeskme.interop.priors import Prior, read_prior
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
@@ -48,9 +50,12 @@ def calibrate(
         prior: a dict of NumPyro distributions, or a NumPyro model function.
         simulator: `simulator(rng, params)`, a `JaxSimulator` or a NumPyro model. None makes no
             runs and works from `runs`. A run that raises or gives NaN counts as failed.
-        observed: a number, array, frame or dict that looks like the output of one run.
+        observed: a number, array, series, frame or dict that looks like the output of one run.
+            Columns are matched by name and rows by position. Dates and text only label the rows.
+        num_simulations: the most new runs to make, failed ones included.
         method: "auto", a named method, or a function from a `Study` to a `Solution`.
         executor: where to make the runs. It never changes the answer.
+        key: an int or JAX key, which fixes the runs and the posterior.
         summary: a function of one output. It is applied to `observed` and to every run.
         observation_noise: the standard deviation of Gaussian measurement error that the simulator
             leaves out: a number, an array, or a dict by output. It is added before `summary`.
@@ -65,7 +70,7 @@ def calibrate(
     budget = checks.count(num_simulations, "num_simulations", 0)
     observation = Observation(observed, summary, observation_noise)
     prior, simulator = resolve(prior, simulator, observed)
-    runner, space = Runner(simulator, executor, batch_size), Prior(prior)
+    runner, space = Runner(simulator, executor, batch_size), read_prior(prior)
     given, store = _read_runs(runs, space), None
     if checkpoint is not None:
         plan = {"method": name, "num_simulations": budget, "given": len(given)}
@@ -82,7 +87,7 @@ def calibrate(
         )
     ledger = Ledger(space, observation, runner, key, given, store)
     study = Study(space, observation.flat, ledger.simulate, budget, key, observation.shape)
-    with _keeping_runs(ledger), _progress_bar(ledger, budget, progress):
+    with _keeping_runs(ledger, len(given) + budget, store), _progress_bar(ledger, budget, progress):
         if given:
             study.start_from(*ledger.given())
         if not budget:
@@ -105,7 +110,7 @@ def _read_runs(runs: Runs | None, prior: Prior) -> list[Run]:
         )
     if not runs:
         return []
-    columns, values = runs.parameters, {}
+    columns, values = numeric(runs.parameters), {}
     for site in prior.sites:
         entries = [f"{site.name}[{', '.join(map(str, at))}]" for at in np.ndindex(site.shape)]
         if site.name in columns:
@@ -126,15 +131,18 @@ def _read_runs(runs: Runs | None, prior: Prior) -> list[Run]:
 
 
 @contextmanager
-def _keeping_runs(ledger: Ledger) -> Iterator[None]:
+def _keeping_runs(ledger: Ledger, total: int, store: Checkpoint | None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         runs = error.runs = ledger.runs  # type: ignore[attr-defined]
         if not runs.failed.all():
             error.add_note(
-                f"The {len(runs):,} finished runs are this exception's `.runs` (in a notebook, "
-                "`sys.last_value.runs`). Pass them as `runs=` to carry on."
+                f"The finished runs are in {store.path}. The same call carries on from them."
+                if store
+                else f"The {len(runs):,} finished runs are this exception's `.runs` (in a "
+                "notebook, `sys.last_value.runs`). To carry on, pass them as `runs=`, with "
+                f"`num_simulations={total - len(runs)}`."
             )
         raise
 
@@ -145,5 +153,13 @@ def _progress_bar(ledger: Ledger, total: int, show: bool) -> Iterator[None]:
 
     hidden = not (show and total)
     with tqdm(total=total, unit="run", delay=_QUIET_SECONDS, disable=hidden, leave=False) as bar:
-        ledger.on_progress = bar.update
+        failures = itertools.count(1)
+
+        def advance(run: Run) -> None:
+            # A simulator that is simply broken should show long before a slow round ends.
+            if run.traceback:
+                bar.set_postfix_str(f"{next(failures)} failed: {run.reason:.60}", refresh=False)
+            bar.update()
+
+        ledger.on_progress = advance
         yield

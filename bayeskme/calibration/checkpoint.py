@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.records import Record
+from bayeskme.calibration.records import Record, is_text, numeric, to_record
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import generator
@@ -76,8 +76,8 @@ def _require_same_problem(stored: Stored, prior: Prior, observed: Record, path: 
     } and np.allclose(
         prior.log_prob(prior.coordinates(stored.probes)), stored.probe_log_prob, 1e-6, 1e-5
     )
-    same_observed = observed.keys() == stored.observed.keys() and all(
-        np.array_equal(array, stored.observed[name], equal_nan=True)
+    same_observed = numeric(observed).keys() == numeric(stored.observed).keys() and all(
+        np.array_equal(array, stored.observed.get(name, ()), equal_nan=not is_text(array))
         for name, array in observed.items()
     )
     if not (same_prior and same_observed):
@@ -143,16 +143,21 @@ def _read(path: Path) -> Stored:
 
     parameters = group("parameter", "parameters")
     outputs, shapes = group("output", "outputs"), group("shape", "outputs")
+
+    def output(i: int) -> Record:
+        parts = {n: _unpad(outputs[n][i, ...], s[i]) for n, s in shapes.items() if s[i, 0] >= 0}
+        return to_record(parts, "checkpoint")
+
     runs = [
         Run(
             {name: values[i, ...] for name, values in parameters.items()},
-            {n: _unpad(outputs[n][i, ...], s[i]) for n, s in shapes.items() if s[i, 0] >= 0}
-            or None,
+            output(i) or None,
             reason if error else "",
         )
         for i, error in enumerate(data["error"].to_numpy())
     ]
-    header = data.attrs["plan"], group("observed", "observed"), group("probe", "parameters")
+    observed = to_record(group("observed", "observed"), "checkpoint")
+    header = data.attrs["plan"], observed, group("probe", "parameters")
     return Stored(runs, data["index"].to_numpy(), *header, data["probe_log_prob"].to_numpy())
 
 

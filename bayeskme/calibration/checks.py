@@ -1,4 +1,4 @@
-"""Can the simulator produce the observation at all?"""
+"""Can the simulator produce the observation at all, and do its runs follow the prior?"""
 
 import numpy as np
 import scipy
@@ -6,7 +6,7 @@ import scipy
 from bayeskme.calibration.features import standardized, tamed
 from bayeskme.calibration.study import Study
 from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
-from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.randomness import generator, subset
 
 _MAX_RUNS = 2000
 _NEIGHBOURS = 3
@@ -25,6 +25,17 @@ def misspecification_p_value(study: Study) -> float:
         x, observed = learn_summaries(study.prior.rounded(study.theta[kept]), x, observed)
     gaps = isolation(np.vstack([x, observed]), _NEIGHBOURS)
     return float(np.mean(gaps >= gaps[-1] * (1 - 1e-9)))
+
+
+def follows_prior(study: Study) -> bool:
+    """Whether the runs' parameters pass for draws from the prior, in each column and in density."""
+    prior = study.prior
+    runs, fresh = (
+        np.column_stack([theta, prior.log_prob(theta).round(8)])
+        for theta in (study.theta, prior.sample(4000, generator(0)))
+    )
+    p_values = scipy.stats.ks_2samp(runs, fresh, method="asymp").pvalue
+    return bool(p_values.min() * len(p_values) > 1e-4)
 
 
 def isolation(rows: np.ndarray, neighbours: int) -> np.ndarray:

@@ -63,6 +63,11 @@ class Runner:
         pending: dict[Future, list[int]] = {}
 
         def collect(future: Future) -> None:
+            if isinstance(error := future.exception(), Exception):
+                error.add_note(
+                    "This came from `executor`, not from a run. For a process pool, define "
+                    "`simulator` at the top of an importable module, not in a notebook or lambda."
+                )
             runs, seconds = future.result()
             self._seconds, self._count = self._seconds + seconds, self._count + len(runs)
             for index, run in zip(pending[future], runs, strict=True):

@@ -16,6 +16,7 @@ Score = Callable[[np.ndarray], np.ndarray]
 _EVIDENCE = 7.0  # nats by which an account must beat chance
 _MAX_ROWS = 2000
 _LANDMARKS = 80
+_NEIGHBOURS = 16
 _CEILINGS = np.linspace(0.1, 1 - 1e-9, 31)
 
 
@@ -32,6 +33,7 @@ class _Limit(NamedTuple):
     score: Score
     first_failure: float
     last_success: float
+    learned: bool = False  # or else the score is one coordinate
 
 
 def success_log_prob(theta: np.ndarray, failed: np.ndarray) -> Score:
@@ -43,7 +45,7 @@ def success_log_prob(theta: np.ndarray, failed: np.ndarray) -> Score:
 
     def log_prob(rows: np.ndarray) -> np.ndarray:
         values = inside(rows)
-        for score, first_failure, last_success in limits:
+        for score, first_failure, last_success, _ in limits:
             values[score(rows) < (first_failure + last_success) / 2] = -np.inf
         return values
 
@@ -51,12 +53,37 @@ def success_log_prob(theta: np.ndarray, failed: np.ndarray) -> Score:
 
 
 def known_to_run(theta: np.ndarray, failed: np.ndarray) -> Score:
-    """A function that tells which rows lie no further out than a run that succeeded."""
+    """A function that tells which rows lie no further out than runs that succeeded."""
     limits = _explain(theta, failed)[0]
-    return lambda rows: np.all(
-        [np.ones(len(rows), bool), *(limit.score(rows) >= limit.last_success for limit in limits)],
-        axis=0,
+    tests = [_shielded(limit, theta, failed) for limit in limits if limit.learned]
+
+    def known(rows: np.ndarray) -> np.ndarray:
+        kept = np.ones(len(rows), bool)
+        for limit in limits:
+            kept &= limit.score(rows) >= limit.last_success
+        for test in tests:
+            kept &= test(rows)
+        return kept
+
+    return known
+
+
+def _shielded(limit: _Limit, theta: np.ndarray, failed: np.ndarray) -> Score:
+    """A test that, beside failures, two of the nearest successes lie further out than a row.
+
+    A learned score has the boundary's shape only roughly, so its edge is set place by place.
+    """
+    scale, scores = theta.std(axis=0) + 1e-300, limit.score(theta)
+    successes, walls = (
+        scipy.spatial.KDTree(theta[rows] / scale) for rows in (~failed, failed & (scores < 0))
     )
+
+    def test(rows: np.ndarray) -> np.ndarray:
+        gaps, nearest = successes.query(rows / scale, min(_NEIGHBOURS, successes.n))
+        further_out = scores[~failed][nearest] <= limit.score(rows)[:, None]
+        return (further_out.sum(axis=1) >= 2) | (walls.query(rows / scale)[0] > gaps[:, -1])
+
+    return test
 
 
 def _explain(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], Score]:
@@ -74,7 +101,7 @@ def _explain(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], Score
         values = odds.score(theta)
         edge = values[~failed].min()
         if (beyond := kept & (values < edge)).sum() >= 5:
-            limits.append(_Limit(odds.score, values[beyond].max(), edge))
+            limits.append(_Limit(odds.score, values[beyond].max(), edge, learned=True))
             kept &= ~beyond
             odds = _learn_odds(theta[kept], failed[kept])
     if odds is None:

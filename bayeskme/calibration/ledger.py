@@ -7,7 +7,8 @@ import numpy as np
 
 from bayeskme.calibration.checkpoint import Checkpoint
 from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.records import MismatchError, Observation, Record
+from bayeskme.calibration.observation import MismatchError, Observation
+from bayeskme.calibration.records import Record, is_finite
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
@@ -28,6 +29,13 @@ def rows_of(values: Record) -> list[Record]:
     return [{name: array[i, ...] for name, array in values.items()} for i in range(size)]
 
 
+def predictive_runs(runner: Runner, values: Record, key: Key, *stream: int) -> Runs:
+    """New runs at these parameters, which are no part of a calibration's account."""
+    seed, runs = seeds(key, (PREDICTIVE, *stream)), dict[int, Run]()
+    runner.run({i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__)
+    return Runs.from_rows([runs[i] for i in sorted(runs)])
+
+
 class Ledger:
     """Runs that were `given`, then new ones in the order that the method asked for them."""
 
@@ -41,7 +49,7 @@ class Ledger:
         checkpoint: Checkpoint | None,
     ) -> None:
         self.prior, self.observation, self.runner = prior, observation, runner
-        self.on_progress: Callable[[], object] = lambda: None
+        self.on_progress: Callable[[Run], object] = lambda run: None
         self._checkpoint, self._key = checkpoint, key
         self._seed, self._noise = seeds(key, (SIMULATOR, len(given))), seeds(key, (NOISE,))
         self._runs: dict[int, Run] = dict(enumerate(given))
@@ -121,7 +129,7 @@ class Ledger:
 
     def _finish(self, index: int, run: Run) -> None:
         self._enter(index, run)
-        self.on_progress()
+        self.on_progress(self._runs[index])
         if len(self._mismatches) >= _MISMATCHES:
             self.require_success()
 
@@ -138,7 +146,7 @@ class Ledger:
         try:
             vector = self.observation.vector(self.measured(index))
         except MismatchError as error:
-            if all(np.isfinite(array).all() for array in output.values()):
+            if is_finite(output):
                 self._mismatches.append(error)
                 return str(error)
             vector = np.array(np.nan)  # a bare NaN or None may stand for any shape

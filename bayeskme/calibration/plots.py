@@ -1,12 +1,12 @@
 """Pictures of a calibration: pairs, prior against posterior, and the predictive ribbon."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.runs import Runs
+from bayeskme.calibration.runs import read_outputs
+from bayeskme.calibration.tables import scalars
 from bayeskme.interop.plots import plain
 from bayeskme.numerics.randomness import generator
 
@@ -16,15 +16,6 @@ _MAX_PANELS = 16
 _MAX_SERIES = 6
 _MAX_TICKS = 40
 _GREY = "0.75"
-
-
-def scalars(values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Draws of each entry of each site, under names like `theta[0]`."""
-    return {
-        f"{name}{list(index) if index else ''}": draws[(slice(None), *index)]
-        for name, draws in values.items()
-        for index in np.ndindex(draws.shape[1:])
-    }
 
 
 def plot_marginals(fit: Any, ax: Any = None) -> Any:
@@ -112,9 +103,10 @@ def _prior_and_posterior(fit: Any) -> tuple[dict[str, np.ndarray], dict[str, np.
 def _outputs(fit: Any, predictive: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The observed parts and their draws. Runs of unlike lengths are shown by their summaries."""
     predictive = fit.nearby_outputs(_DRAWS // 4, key=0) if predictive is None else predictive
-    size = len(next(iter(predictive.values())) if isinstance(predictive, dict) else predictive)
-    runs = Runs({"row": np.arange(size)}, predictive).rows
-    return fit._observation.tabulate([run.output for run in runs])
+    observed, draws = fit._observation.tabulate(read_outputs(predictive, "predictive"))
+    # A part that every run repeats, such as the day's number, is not worth a panel.
+    shown = [name for name in observed if (draws[name] != observed[name]).any()] or observed
+    return {name: observed[name] for name in shown}, {name: draws[name] for name in shown}
 
 
 def _figure(width: float, height: float) -> Any:

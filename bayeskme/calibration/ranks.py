@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import scipy
 
-from bayeskme.calibration.checks import isolation
+from bayeskme.calibration.checks import follows_prior, isolation
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger
-from bayeskme.calibration.plots import scalars
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.study import Study
+from bayeskme.calibration.tables import scalars
 from bayeskme.interop import plots
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
@@ -127,6 +127,13 @@ def simulation_based_calibration(
     run per data set. A fit with no simulator holds out its own runs instead, so they must be from
     the prior. With `refit`, each data set gets as many new runs as `fit` has, which also checks
     how the method places them. A truth whose run fails is left out, as its data would be.
+
+    Args:
+        fit: what `calibrate` returned.
+        num_datasets: how many truths to draw. Coverage is good to 0.3 over its square root.
+        num_draws: the posterior draws among which each truth is ranked.
+        refit: whether to calibrate afresh for each data set.
+        executor: where to make the runs, as in `calibrate`, like `key` and `progress`.
     """
     from tqdm import tqdm
 
@@ -191,19 +198,10 @@ def _truths(
         return theta[good], outputs[good], np.full(good.sum(), -1)
     if refit:
         raise ValueError("`refit` needs new runs, but `fit` was made without a `simulator`.")
-    if not _looks_like_the_prior(study, rng):
+    if not follows_prior(study):
         raise ValueError(
             "The runs of `fit` were not drawn from its prior, so they cannot stand for true "
             "parameters. Give `bk.calibrate` the `simulator` as well as the `runs`."
         )
     rows = rng.permutation(np.flatnonzero(~study.failed))[:size]
     return study.theta[rows], study.outputs[rows], rows
-
-
-def _looks_like_the_prior(study: Study, rng: np.random.Generator) -> bool:
-    runs, fresh = (
-        np.column_stack([theta, study.prior.log_prob(theta).round(8)])
-        for theta in (study.theta, study.prior.sample(4000, rng))
-    )
-    p_values = scipy.stats.ks_2samp(runs, fresh, method="asymp").pvalue
-    return bool(p_values.min() * len(p_values) > 1e-4)

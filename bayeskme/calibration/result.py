@@ -13,12 +13,14 @@ import scipy
 from bayeskme.calibration.checks import misspecification_p_value
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.failures import known_to_run
-from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, rows_of, seeds
-from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive, scalars
-from bayeskme.calibration.records import Observation, Record, from_record
-from bayeskme.calibration.runs import Run, Runs, read_outputs, stack
+from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, predictive_runs
+from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive
+from bayeskme.calibration.records import Record, from_record
+from bayeskme.calibration.runs import Runs, read_outputs, stack
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import whitening
+from bayeskme.calibration.tables import scalars, table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.numerics import checks
@@ -28,7 +30,6 @@ Method = Callable[[Study], Solution]
 _LEVEL = 0.01  # of the test of fit
 _DRAWS = 2000  # behind the embedding and the printed summary
 _ATTEMPTS = 20
-_PRINTED_ROWS = 12
 
 
 class MisfitWarning(UserWarning):
@@ -39,7 +40,7 @@ class Calibration:
     """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again.
 
     `fits` is False if the observation is unlike the simulator's output: `fit_p_value` is at most
-    0.01, or it alone lies far outside the range of the runs.
+    0.01, or it alone lies far outside the range of the runs. `runs` holds every run.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Calibration:
 
     @property
     def num_failed(self) -> int:
+        """How many runs raised, or gave NaN or a misshapen output."""
         return int(self.runs.failed.sum())
 
     @property
@@ -98,7 +100,7 @@ class Calibration:
     def given(self, observed: Any) -> "Calibration":
         """The posterior for another observation, from the same runs and no new ones.
 
-        It is wider, and a little less reliable, away from where the runs were steered.
+        It is wider than a new calibration, the more so away from where the runs were steered.
         """
         observation = self._ledger.observation.like(observed)
         other = copy.copy(self)
@@ -122,17 +124,13 @@ class Calibration:
         records: list[Record] = []
         for attempt in range(_ATTEMPTS):
             values = self.study.prior.values(self._draw(size - len(records), rng))
-            seed, runs = seeds(key, (PREDICTIVE, attempt)), dict[int, Run]()
-            runner.run(
-                {i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__
-            )
-            measured = (self._observation.usable(runs[i].output, rng) for i in sorted(runs))
-            records += filter(None, measured)
+            runs = predictive_runs(runner, values, key, attempt)
+            records += filter(None, (self._observation.usable(r.output, rng) for r in runs.rows))
             if len(records) == size:
                 return stack(records, np.zeros(size, bool))
             if not records and (attempt + 1) * size >= _ATTEMPTS:
                 break
-        reason = Runs.from_rows(list(runs.values())).first_traceback or "The output has NaN."
+        reason = runs.first_traceback or "The output has NaN."
         raise ValueError(f"`simulator` keeps failing at posterior draws:\n\n{reason}")
 
     def nearby_outputs(self, num_draws: int, *, key: Key) -> Any:
@@ -173,9 +171,9 @@ class Calibration:
         """The posterior of each pair of parameters."""
         return plot_pairs(self, ax)
 
-    def plot_predictive(self, ax: Any = None) -> Any:
-        """The observation against a ribbon of predictive draws."""
-        return plot_predictive(self, ax)
+    def plot_predictive(self, ax: Any = None, *, predictive: Any = None) -> Any:
+        """The observation against a ribbon of `nearby_outputs`, or of the given `predictive`."""
+        return plot_predictive(self, ax, predictive=predictive)
 
     def __repr__(self) -> str:
         point = self.solution.point_estimate
@@ -183,9 +181,11 @@ class Calibration:
             f"{'Point estimate' if point else 'Posterior'} by {self.method_name!r} from "
             f"{len(self.runs):,} runs ({self.num_failed:,} failed); effective sample size "
             f"{self.effective_sample_size:,.0f}",
-            *_table(self._typical, point),
+            _table(self._typical, point),
             self._verdict,
         ]
+        if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
+            lines.append(f"First failure: {reason:.200}")
         if point:
             lines.append("This is a point estimate: its draws' spread is not an uncertainty.")
         return "\n".join(lines)
@@ -243,14 +243,10 @@ def _far_from_the_rest(rows: np.ndarray) -> set[int]:
     return far
 
 
-def _table(draws: dict[str, np.ndarray], point: bool) -> list[str]:
-    columns = scalars(draws)
-    width = max(map(len, columns))
+def _table(draws: dict[str, np.ndarray], point: bool) -> str:
     heads = ["estimate"] if point else ["mean", "sd", "5%", "95%"]
-    lines = [" " * (width + 2) + "".join(f"{head:>11}" for head in heads)]
-    for label, values in list(columns.items())[:_PRINTED_ROWS]:
+    lines = {"": "".join(f"{head:>11}" for head in heads)}
+    for label, values in scalars(draws).items():
         cells = [values.mean(), values.std(), *np.quantile(values, [0.05, 0.95])][: len(heads)]
-        lines.append(f"  {label:<{width}}" + "".join(f"{cell:>11.4g}" for cell in cells))
-    if len(columns) > _PRINTED_ROWS:
-        lines.append(f"  ... and {len(columns) - _PRINTED_ROWS} more")
-    return lines
+        lines[label] = "".join(f"{cell:>11.4g}" for cell in cells)
+    return table(lines)

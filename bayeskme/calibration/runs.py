@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.records import Record, as_frame, from_record, is_labelled, to_record
+from bayeskme.calibration.records import (
+    Record,
+    as_frame,
+    from_record,
+    is_finite,
+    is_labelled,
+    is_text,
+    to_record,
+)
 from bayeskme.numerics.inputs import same_length
 
 
@@ -14,6 +22,11 @@ class Run(NamedTuple):
     output: Record | None  # None if the simulator raised
     traceback: str = ""
     usable: bool = False  # known to give a finite summary, whatever NaN the output holds
+
+    @property
+    def reason(self) -> str:
+        """The traceback's last line."""
+        return self.traceback.strip().rpartition("\n")[2]
 
 
 class Runs:
@@ -36,6 +49,7 @@ class Runs:
 
     @classmethod
     def from_rows(cls, rows: Sequence[Run]) -> "Runs":
+        """The table of runs that are already read."""
         runs = cls({}, [])
         runs.rows = list(rows)
         return runs
@@ -74,18 +88,20 @@ class Runs:
 def _has_failed(run: Run) -> bool:
     if run.traceback or run.output is None:
         return True
-    return not run.usable and not all(np.isfinite(a).all() for a in run.output.values())
+    return not run.usable and not is_finite(run.output)
 
 
 def stack(records: Sequence[Record | None], failed: np.ndarray) -> Any:
     """Outputs on one leading axis. A failed run of another shape becomes NaN."""
-    layouts = [r and tuple(sorted((name, a.shape) for name, a in r.items())) for r in records]
+    layouts = [
+        r and tuple(sorted((name, a.shape, is_text(a)) for name, a in r.items())) for r in records
+    ]
     kinds = {layout for layout, bad in zip(layouts, failed, strict=True) if not bad}
     if len(kinds) != 1:
         return [record and from_record(record) for record in records]
     (layout,) = kinds
     like = records[layouts.index(layout)] or {}
-    blank = {name: np.full(array.shape, np.nan) for name, array in like.items()}
+    blank = {name: np.full(a.shape, "" if is_text(a) else np.nan) for name, a in like.items()}
     filled = [r if r and own == layout else blank for r, own in zip(records, layouts, strict=True)]
     return from_record({name: np.stack([record[name] for record in filled]) for name in like})
 

@@ -11,13 +11,21 @@ from bayeskme.numerics.randomness import Key, generator
 
 
 class Solution(NamedTuple):
-    """A method's answer. `draw(size, rng)` gives distinct coordinates in the support."""
+    """What a calibration method of your own returns.
+
+    Args:
+        draw: `draw(size, rng)` gives `size` distinct rows of coordinates in the prior's support.
+        effective_sample_size: how many runs the answer rests on.
+        fit_p_value: the method's own test of the model. None asks for the general one.
+        point_estimate: whether the draws only mark a point, with no posterior spread.
+        expects_misfit: whether the method allows for a simulator that is wrong.
+    """
 
     draw: Callable[[int, np.random.Generator], np.ndarray]
-    effective_sample_size: float  # how many runs the answer rests on
-    fit_p_value: float | None = None  # the method's own test of the model, if it has one
-    point_estimate: bool = False  # if so, the draws' spread is not a posterior's
-    expects_misfit: bool = False  # if so, the method allows for a simulator that is wrong
+    effective_sample_size: float
+    fit_p_value: float | None = None
+    point_estimate: bool = False
+    expects_misfit: bool = False
 
 
 class Study:
@@ -54,7 +62,13 @@ class Study:
 
     @property
     def failed(self) -> np.ndarray:
+        """Which rows of `theta` and `outputs` are failed runs."""
         return np.logical_not(np.isfinite(self.outputs).all(axis=1))
+
+    @property
+    def least_runs(self) -> int:
+        """The fewest runs that make a useful round, for this many parameters."""
+        return 10 * (self.prior.width + 2)
 
     def rng(self) -> np.random.Generator:
         """The method's own random numbers. A resumed study replays them."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +44,9 @@ class Prior:
             [np.full(math.prod(s.flat_shape), s.discrete) for s in self.sites]
         )
         self._evaluate = jax.jit(jax.vmap(self._values_and_density))
-        self._draw = jax.jit(jax.vmap(self._draw_one))
+        # Optimising the random number generator would take far longer than it ever saves.
+        quick = {"xla_backend_optimization_level": 0}
+        self._draw = jax.jit(jax.vmap(self._draw_one), compiler_options=quick)
         self._flatten = jax.jit(jax.vmap(partial(self._coordinates, 0)))
 
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -107,10 +109,31 @@ class Prior:
         return values, jnp.where(jnp.isfinite(total), total, -jnp.inf)
 
 
+def read_prior(prior: Any, name: str = "prior") -> Prior:
+    """The `Prior` of an argument. Distributions that were read lately are not compiled again.
+
+    A model function always is, since it may read variables that have changed.
+    """
+    try:
+        return _of_sites(tuple(prior.items())) if _is_sites(prior) else Prior(prior)
+    except (TypeError, ValueError) as error:
+        error.args = (str(error).replace("`prior`", f"`{name}`"),)
+        raise
+
+
+@lru_cache(maxsize=8)
+def _of_sites(sites: tuple) -> Prior:
+    return Prior(dict(sites))
+
+
+def _is_sites(prior: Any) -> bool:
+    return bool(isinstance(prior, Mapping) and prior and all(map(is_distribution, prior.values())))
+
+
 def _as_model(prior: Any) -> Callable[[], Any]:
     import numpyro
 
-    if isinstance(prior, Mapping) and prior and all(map(is_distribution, prior.values())):
+    if _is_sites(prior):
         sites = dict(prior)
         return lambda: [numpyro.sample(name, fn) for name, fn in sites.items()]
     if not callable(prior) or is_distribution(prior):

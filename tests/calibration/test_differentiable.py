@@ -8,6 +8,7 @@ from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import bayeskme as bk
 from bayeskme.calibration.differentiable.objective import MultiScale, batch_loss
+from bayeskme.calibration.differentiable.steps import step_basis
 
 NOISE = np.random.default_rng(0).normal(size=200)
 START = {"mean": 0, "log_sd": 0}
@@ -33,6 +34,13 @@ def test_far_starts_odd_units_and_outliers(origin, unit):
     assert fit.outlier_share == pytest.approx(0.2, abs=0.02)
     assert (fit.params["mean"] - origin) / unit == pytest.approx(NOISE.mean(), abs=0.1)
     assert np.exp(fit.params["log_sd"]) / unit == pytest.approx(NOISE.std(), abs=0.1)
+
+
+def test_a_scale_with_little_effect_does_not_hold_back_the_mean():
+    noise = NOISE[:64, None] + 0.2
+    rows = jax.jit(lambda v: step_basis(lambda p: (p[0] + jnp.exp(p[1]) * noise) / 1e4, v, [1, 1]))
+    steps = abs(np.asarray(rows(np.zeros(2))))
+    assert steps[0, 0] > 1e3 and steps[1, 0] < 0.01  # the mean's direction leaves the scale alone
 
 
 def test_bootstrap_spread_is_the_sampling_error():

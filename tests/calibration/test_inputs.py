@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import bayeskme as bk
-from bayeskme.calibration.inputs.discrepancy import RATIOS
+from bayeskme.calibration.inputs.discrepancy import LOG_ODDS, RATIOS
 
 LINE = {"a": dist.Normal(0.0, 3.0), "b": dist.Normal(0.0, 3.0)}
 RNG = np.random.default_rng(0)
@@ -51,11 +51,11 @@ def test_discrepancy_matches_quadrature_over_the_exact_simulator():
     y = np.exp(-1.2 * x) + 0.1 * np.sin(2 * x) + np.random.default_rng(1).normal(0, 0.02, 15)
     rates, cells = np.linspace(0.2, 4, 300), []
     residuals = y - np.exp(-rates[:, None] * x)
-    for ratio in RATIOS:
+    for ratio, log_odds in zip(RATIOS, LOG_ODDS, strict=True):
         covariance, cross = ratio * kernel.gram(x) + np.eye(15), ratio * kernel.gram(z, x)
         solved = np.linalg.solve(covariance, residuals.T).T
         squares = (solved * residuals).sum(axis=1)
-        mass = np.exp(-np.linalg.slogdet(covariance)[1] / 2) * squares**-7.5
+        mass = np.exp(log_odds - np.linalg.slogdet(covariance)[1] / 2) * squares**-7.5
         mean = np.exp(-rates[:, None] * z) + solved @ cross.T
         spread = ratio - np.diag(cross @ np.linalg.solve(covariance, cross.T))
         cells.append(np.column_stack([mass, rates, mean, mean**2 + np.outer(squares / 13, spread)]))

@@ -5,6 +5,7 @@ import pytest
 import bayeskme as bk
 from bayeskme.calibration.named import NAMED
 from bayeskme.calibration.named.draws import smoothed
+from bayeskme.calibration.named.k2_abc import _distances
 from bayeskme.calibration.study import Study
 from bayeskme.interop.priors import Prior
 
@@ -12,6 +13,7 @@ PRIOR = Prior({"mu": dist.Normal(0.0, 1.0)})
 MIXED = Prior(
     {"p": dist.Dirichlet(np.ones(3)), "u": dist.Uniform(0.0, 1.0), "k": dist.Bernoulli(0.3)}
 )
+CATEGORY = Prior({"k": dist.Categorical(np.ones(3) / 3), "m": dist.Normal(np.zeros(3))})
 ROWS = np.random.default_rng(1).normal(0, 1.5, 25)
 ROWS += 0.8 - ROWS.mean()
 MEAN, SD = 0.8 / 1.09, 0.3 / 1.09**0.5  # the posterior, when 0.8 is seen with noise of 0.3
@@ -70,6 +72,26 @@ def test_bayes_rule_undoes_a_proposal_or_a_table_and_kernel_abc_refuses_one():
         solve("kernel_abc", 2.0, table=table)
     with pytest.raises(ValueError, match="do not cover"):
         solve("kernel_bayes", 2.0, table=table / 10 + 3)
+
+
+@pytest.mark.parametrize("name", ["kernel_abc", "kelfi"])
+def test_categories_in_no_order_get_their_probabilities(name, rng):
+    means, observed = np.array([0, 2, 1]), np.array([1.9, 0.3, -0.5, 0.2])
+
+    def simulate(theta):
+        centres = np.column_stack([means[theta[:, 0].round().astype(int)], theta[:, 1:]])
+        return rng.normal(centres, 0.4)
+
+    draws = NAMED[name](Study(CATEGORY, observed, simulate, 300, 0)).draw(2000, rng)
+    exact = np.exp(-(((observed[0] - means) / 0.4) ** 2) / 2)
+    shares = np.bincount(CATEGORY.values(draws)["k"], minlength=3) / 2000
+    np.testing.assert_allclose(shares, exact / exact.sum(), atol=0.1)
+
+
+def test_k2_distances_are_mmds(rng):
+    sets, kernel = rng.normal(size=(4, 9, 2)), bk.kernels.Gaussian(1.3)
+    exact = np.array([bk.mmd_squared(rows, sets[0], kernel=kernel) for rows in sets])
+    assert np.ptp(_distances(kernel, sets, sets[0]) - exact) < 1e-12
 
 
 def test_bad_options_are_named():

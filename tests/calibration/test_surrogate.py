@@ -94,6 +94,14 @@ def test_small_counts_give_the_conjugate_posterior():
     )
 
 
+def test_a_table_does_not_cut_off_a_posterior_beyond_its_runs(rng):
+    a = rng.normal(0, 0.5, 200).clip(-1, 1)
+    runs = bk.Runs({"a": a}, rng.normal(a, 0.5))
+    draws = bk.calibrate({"a": dist.Normal(0, 2)}, None, 1.2, runs=runs).sample(2000, key=0)["a"]
+    exact = stats.norm(1.2 * 16 / 17, (4 / 17) ** 0.5)
+    assert np.diff(exact.cdf(np.quantile(draws, [0.05, 0.95])))[0] == pytest.approx(0.9, abs=0.07)
+
+
 def test_both_moons_are_found_and_thin():
     observed = np.array([-0.3, 0.2])
     a, b = bk.calibrate(*TASKS["two_moons"](), observed).sample(4000, key=0)["theta"].T

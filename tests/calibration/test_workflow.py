@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import bayeskme as bk
+from bayeskme.calibration.observation import Observation
 
 NORMAL = {"a": dist.Normal(0, 1)}
 SQUARE = {"a": dist.Uniform(0, 1), "b": dist.Uniform(0, 1)}
@@ -65,6 +66,8 @@ def test_steered_runs_serve_observations_near_and_far():
 
 
 def test_plots_draw_something(counted):
+    exact = counted[0].posterior_predictive(20, key=0)
+    assert counted[0].plot_predictive(predictive=exact).get_title("right") == "posterior predictive"
     for plot in (counted[0].plot, counted[0].plot_pairs, counted[0].plot_predictive):
         assert np.ravel(plot())[0].has_data()
 
@@ -135,6 +138,65 @@ def test_series_are_matched_by_label_and_reach_summaries_as_series():
     both = bk.calibrate(NORMAL, simulator, observed, **options)
     one = bk.calibrate(NORMAL, simulator, observed, summary=lambda s: s.z, **options)
     assert both.study.outputs[:, 1].min() > 5 and one.study.outputs.min() > 5
+
+
+DAYS = pd.date_range("2024-01-01", periods=3)
+
+
+def dated(rng, params):
+    frame = pd.DataFrame({"day": DAYS, "ward": "north", "y": rng.normal(params["a"], 1, 3)})
+    return frame if params["a"] < 1.5 else np.nan
+
+
+def test_dates_and_text_label_the_rows(tmp_path):
+    observed, path = dated(np.random.default_rng(0), {"a": 0.5}), tmp_path / "runs.nc"
+
+    def fit(simulator, observed, **options):
+        return bk.calibrate(NORMAL, simulator, observed, num_simulations=60, **options)
+
+    first = fit(dated, observed, checkpoint=path)
+    assert first.num_failed and "First failure: The output" in str(first)
+    assert list(first.to_arviz(20).observed_data) == ["y"]
+    assert first.runs.outputs["day"][~first.runs.failed][0, 2] == "2024-01-03"
+    for other in (fit(dated, observed.y), fit(lambda *_: 1 / 0, observed, checkpoint=path)):
+        np.testing.assert_array_equal(other.sample(9, key=0)["a"], first.sample(9, key=0)["a"])
+    later = observed.assign(day=DAYS + pd.Timedelta(days=7))
+    np.testing.assert_array_equal(first.given(later).study.observed, observed.y)
+    with pytest.raises(ValueError, match="sort both alike"):
+        fit(dated, observed[::-1])
+
+
+@pytest.mark.parametrize(
+    ("observed", "summary"),
+    [
+        (pd.Series([1.0, 2, 4], DAYS), lambda s: s.resample("2D").sum()),
+        (
+            pd.DataFrame({"day": DAYS, "y": [1.0, 2, 4]}),
+            lambda f: f.groupby(f.day.dt.day // 3).y.sum(),
+        ),
+        (
+            pl.DataFrame({"kind": ["u", "u", "v"], "y": [1.0, 2, 4]}),
+            lambda f: f.group_by("kind").sum().sort("kind"),
+        ),
+    ],
+)
+def test_a_summary_sees_dates_and_text_even_if_runs_leave_them_out(observed, summary):
+    observation = Observation(observed, summary, None)
+    assert observation.flat.tolist() == [3, 4]
+    run = observation.measured({"y": np.array([5.0, 6, 7])}, None)
+    assert observation.vector(run).tolist() == [11, 7]
+
+
+def test_sizes_past_a_limit_are_refused():
+    with pytest.raises(ValueError, match="limited to 100 parameters"):
+        bk.calibrate({"a": dist.Normal(np.zeros(101))}, noisy, 1.0)
+    with pytest.raises(ValueError, match="square of the rows"):
+        bk.calibrate(NORMAL, noisy, np.arange(20_000), method="k2_abc")
+    x = np.arange(2001.0)
+    with pytest.raises(ValueError, match="2,000 rows"):
+        bk.calibrate_with_discrepancy(NORMAL, noisy, x, x)
+    with pytest.raises(ValueError, match="20,000,000"):
+        bk.mmd_bootstrap(noisy, x, 0.0, num_draws=10_000)
 
 
 def test_runs_of_varying_length_need_only_a_summary(tmp_path):

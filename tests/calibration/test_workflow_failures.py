@@ -16,15 +16,25 @@ def test_regions_that_always_fail_are_ruled_out(region, rng):
     theta, rows = rng.uniform(-1, 1, (1000, 3)), rng.uniform(-1, 1, (20_000, 3))
     fails = REGIONS[region]
     allowed = known_to_run(theta, fails(theta))(rows)
-    assert allowed[fails(rows)].mean() < 0.02 and allowed[~fails(rows)].mean() > 0.95
+    assert allowed[fails(rows)].mean() < 0.005 and allowed[~fails(rows)].mean() > 0.9
     assert np.mean(np.isinf(success_log_prob(theta, fails(theta))(rows)) == fails(rows)) > 0.97
+
+
+def test_a_wavy_boundary_does_not_leak(rng):
+    theta, rows = rng.normal(0, 0.15, (1000, 2)), rng.normal(0, 0.13, (20_000, 2))
+
+    def fails(t):
+        return t[:, 1] > 0.15 * np.sin(9 * t[:, 0])
+
+    allowed = known_to_run(theta, fails(theta))(rows)
+    assert fails(rows[allowed]).mean() < 5e-4 and allowed[~fails(rows)].mean() > 0.9
 
 
 def test_random_failures_do_not_blur_a_boundary(rng):
     theta, rows = rng.uniform(-1, 1, (1000, 3)), rng.uniform(-1, 1, (20_000, 3))
     fails = REGIONS["slant"]
     allowed = known_to_run(theta, fails(theta) | (rng.random(1000) < 0.2))(rows)
-    assert allowed[fails(rows)].mean() < 0.02 and allowed[~fails(rows)].mean() > 0.95
+    assert allowed[fails(rows)].mean() < 0.005 and allowed[~fails(rows)].mean() > 0.9
 
 
 def test_random_failures_give_a_constant_and_graded_ones_their_rate(rng):

@@ -4,7 +4,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
-from bayeskme.interop.priors import Prior
+from bayeskme.interop.priors import Prior, read_prior
 
 
 def every_kind():
@@ -49,6 +49,14 @@ def test_no_density_outside_a_dependent_or_discrete_support(prior, rng):
     theta = prior.sample(3, rng)
     theta[0, 1], theta[1, 4] = 1.01 * np.exp(theta[0, 0]), -1
     assert np.isfinite(prior.log_prob(theta)).tolist() == [False, False, True]
+
+
+def test_only_the_same_distributions_share_their_compiled_functions():
+    sites = {"a": dist.Normal()}
+    first = read_prior(sites)
+    assert read_prior(dict(sites)) is first
+    sites["a"] = dist.Normal(5)
+    assert read_prior(sites).log_prob(np.zeros((1, 1))) == pytest.approx(stats.norm(5).logpdf(0))
 
 
 def with_factor():

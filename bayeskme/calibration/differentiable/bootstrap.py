@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayeskme.calibration.differentiable.display import scalars, table
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
 from bayeskme.calibration.differentiable.model import (
     is_prior,
@@ -17,10 +16,11 @@ from bayeskme.calibration.differentiable.model import (
 )
 from bayeskme.calibration.differentiable.objective import read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS
+from bayeskme.calibration.tables import scalars, table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes, plain
-from bayeskme.interop.priors import Prior
+from bayeskme.interop.priors import read_prior
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
@@ -81,10 +81,10 @@ class MMDBootstrap:
 
     def __repr__(self) -> str:
         lines = {
-            name: "{:.5g}  (95%: {:.5g} to {:.5g})".format(*np.quantile(v, [0.5, 0.025, 0.975]))
+            name: "  {:.5g}  (95%: {:.5g} to {:.5g})".format(*np.quantile(v, [0.5, 0.025, 0.975]))
             for name, v in scalars(self.draws).items()
         }
-        return table(f"MMD bootstrap, {len(self.vectors):,} draws: {self.fit.report()}", lines)
+        return f"MMD bootstrap, {len(self.vectors):,} draws: {self.fit._report()}\n{table(lines)}"
 
 
 def mmd_bootstrap(
@@ -101,9 +101,13 @@ def mmd_bootstrap(
 ) -> MMDBootstrap:
     """A posterior for the best-fitting parameters, which does not assume that the model is right.
 
-    Each draw repeats `minimum_mmd` under Dirichlet weights on the rows. A positive `concentration`
-    adds a Dirichlet-process prior worth that many rows. It is centred on the rows `centre`, by
-    default on the prior predictive of `initial`.
+    Each draw repeats `minimum_mmd` under Dirichlet weights on the rows.
+
+    Args:
+        generator: as in `minimum_mmd`, like `observed`, `initial`, `kernel` and `outliers`.
+        num_draws: how many fits to make. `.sample` smooths them into more.
+        concentration: if positive, a Dirichlet-process prior worth that many rows is added.
+        centre: rows on which that prior is centred; by default the prior predictive of `initial`.
     """
     size = checks.count(num_draws, "num_draws", 2)
     strength = float(checks.positive(concentration, "concentration", or_zero=True))
@@ -137,7 +141,7 @@ def _centring_rows(
         return np.empty((0, schema.width))
     if not is_prior(initial):
         raise ValueError("`concentration` needs rows as `centre`, or a NumPyro prior as `initial`.")
-    prior = Prior(initial)
+    prior = read_prior(initial, "initial")
     values = prior.values(prior.sample(_PREDICTIVE_ROWS, numpy_generator(key, 4)))
     keys = numpy_generator(key, 5).integers(2**32, size=(_PREDICTIVE_ROWS, 1, 2), dtype=np.uint32)
     predict = jax.vmap(lambda params, keys: simulate_rows(generator, params, keys, schema)[0])

@@ -5,8 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bayeskme.numerics.precision import Array
+
+# Distinct keys give independent numbers, so counting replaces the hashing of `jax.random.split`,
+# which would cost more than a step's arithmetic. The first word steps by the golden ratio.
+_STRIDE = np.array([0x9E3779B9, 0], np.uint32)
 
 
 class Descent(NamedTuple):
@@ -45,7 +50,7 @@ def descend(
 
     def step(count: Array, carry: tuple) -> tuple:
         position, previous, state, sums = carry
-        value, raw = jax.value_and_grad(loss)(position, jax.random.fold_in(key, count))
+        value, raw = jax.value_and_grad(loss)(position, key + count.astype(key.dtype) * _STRIDE)
         gradient = along(basis.T, raw)
         valid = jnp.isfinite(value + gradient @ gradient)
         value, raw, gradient = (jnp.where(valid, a, 0) for a in (value, raw, gradient))

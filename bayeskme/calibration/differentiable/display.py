@@ -1,4 +1,4 @@
-"""Pictures and tables of fitted generators."""
+"""Pictures of fitted generators."""
 
 from typing import Any
 
@@ -31,20 +31,3 @@ def plot_rows(ax: Any, data: Observed, simulated: np.ndarray) -> Any:
         ax.set(xlabel=labels[0], ylabel=labels[1])
     ax.legend()
     return ax
-
-
-def table(heading: str, lines: dict[str, str], limit: int = 12) -> str:
-    """A heading, then aligned lines for the first few names."""
-    shown = list(lines)[:limit]
-    width = max(map(len, shown))
-    more = [f"  and {len(lines) - limit:,} more"] * (len(lines) > limit)
-    return "\n".join([heading, *(f"  {name:<{width}}  {lines[name]}" for name in shown), *more])
-
-
-def scalars(draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The draws of each entry of each parameter."""
-    return {
-        name + (str(list(index)) if index else ""): values[(slice(None), *index)]
-        for name, values in draws.items()
-        for index in np.ndindex(values.shape[1:])
-    }

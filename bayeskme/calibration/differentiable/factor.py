@@ -49,6 +49,7 @@ class MMDFactor:
     key: np.ndarray
 
     def __call__(self, params: Any, name: str = "mmd") -> None:
+        """Add `log_density(params)` to the running model, as a factor of this name."""
         import numpyro
 
         numpyro.factor(name, self.log_density(params))

@@ -1,7 +1,8 @@
 """The minimum-MMD estimate."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,22 +10,26 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from bayeskme.calibration.differentiable.display import plot_rows, scalars, table
+from bayeskme.calibration.differentiable.display import plot_rows
 from bayeskme.calibration.differentiable.model import jax_key, named_leaves, read_model
 from bayeskme.calibration.differentiable.objective import fitting_kernel, read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS, Directions, Problem
+from bayeskme.calibration.tables import scalars, table
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
 
-_PASSES = 8
+_PASSES = 12
 _SETTLED = 0.25  # standard errors
 _LEAST_EXPLAINED = 0.5
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class MMDFit:
-    """A point estimate. `drift` is about how many standard errors it still had to go."""
+    """What `minimum_mmd` returns: the estimate `params`, and whether it `converged`.
+
+    `drift` is about how many standard errors the descent still had to go, after `num_steps`.
+    """
 
     problem: Problem
     position: np.ndarray
@@ -41,6 +46,7 @@ class MMDFit:
 
     @property
     def kernel(self) -> Kernel:
+        """The kernel whose MMD was minimised."""
         return self.problem.kernel
 
     @property
@@ -62,15 +68,15 @@ class MMDFit:
         """The observed rows beside simulated ones."""
         return plot_rows(ax, self.problem.data, self.simulate(20_000, key=0))
 
-    def report(self) -> str:
+    def _report(self) -> str:
         state = "converged" if self.converged else "NOT converged"
         outliers = f"; {self.outlier_share:.0%} outliers" * self.problem.outliers
         return f"{state} in {self.num_steps:,} steps (drift {self.drift:.2f}){outliers}"
 
     def __repr__(self) -> str:
         values = scalars(named_leaves(self.problem.model.values(self.position[None, :-1])))
-        heading = f"Minimum-MMD fit to {len(self.problem.data.rows):,} rows: {self.report()}"
-        return table(heading, {name: f"{value[0]:.6g}" for name, value in values.items()})
+        heading = f"Minimum-MMD fit to {len(self.problem.data.rows):,} rows: {self._report()}"
+        return f"{heading}\n" + table({name: f"  {v[0]:.6g}" for name, v in values.items()})
 
 
 def minimum_mmd(
@@ -89,17 +95,21 @@ def minimum_mmd(
 
     With `outliers`, the model need account for only a share c of the rows, which is fitted too:
     the objective is ‖c·μ_model - μ_data‖². Otherwise c is 1, and distant rows widen the model.
+    `kernel` replaces the default, a mean of Gaussians of four widths.
     """
     data = read_observed(observed)
     model, start = read_model(generator, initial, data.schema)
     problem = Problem(model, data, fitting_kernel(kernel, data), bool(outliers))
     # Distant rows may be a part of the model, or may lure its tails into a local minimum.
     choices = [np.ones(len(data.rows), bool)] + [data.bulk] * (not data.bulk.all())
-    fits = [_fit(problem, start, chosen, key) for chosen in choices]
-    fit = min(fits, key=lambda fit: fit.loss)
+    # The rivals are judged after as many steps, on the same random numbers, and one goes on.
+    rivals = [_refinements(problem, start, chosen, key) for chosen in choices]
+    fit, later = min(((next(rival), rival) for rival in rivals), key=lambda pair: pair[0].loss)
+    while fit.drift >= _SETTLED and fit.num_steps < _PASSES * problem.steps:
+        fit = next(later)
     if not fit.converged:
         warnings.warn(
-            f"The minimum-MMD fit is unreliable: {fit.report()}. The model may not suit the data, "
+            f"The minimum-MMD fit is unreliable: {fit._report()}. The model may not suit the data, "
             "or its best fit may lie on the edge of a support. Look at `.plot()`, and try "
             "another `initial`.",
             stacklevel=2,
@@ -107,17 +117,18 @@ def minimum_mmd(
     return fit
 
 
-def _fit(problem: Problem, start: np.ndarray, chosen: np.ndarray, key: Key) -> MMDFit:
-    """Search on the `chosen` rows, then refine on all of them until the descent settles."""
+def _refinements(
+    problem: Problem, start: np.ndarray, chosen: np.ndarray, key: Key
+) -> Iterator[MMDFit]:
+    """Search on the `chosen` rows, then refine on all: the fit after two passes, three, ..."""
     position, basis = problem.search(start, chosen, jax_key(key, 0))
     rows, weights = problem.data.rows, np.ones((CHAINS, len(chosen)))
-    for count in range(1, _PASSES + 1):
+    for count in itertools.count(1):
         directions = problem.precondition(position, basis, jax_key(key, 6, count))
         chains = problem.refine(position, directions, rows, weights, jax_key(key, 1, count))
         position = chains.average.mean(axis=0)
         # With no gradient at all, the simulations are out of the kernel's sight.
         drift = abs(chains.drift.mean(axis=0)).max() if chains.felt[:, :-1].any() else np.inf
-        if count > 1 and drift < _SETTLED:
-            break
-    loss = float(chains.losses.mean())
-    return MMDFit(problem, position, directions, loss, float(drift), count * problem.steps)
+        if count > 1:
+            loss = float(chains.losses[:, 1:].mean())
+            yield MMDFit(problem, position, directions, loss, float(drift), count * problem.steps)

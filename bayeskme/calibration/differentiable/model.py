@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayeskme.interop.distributions import is_distribution
-from bayeskme.interop.priors import Prior
+from bayeskme.interop.priors import Prior, read_prior
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, in_float64
 from bayeskme.numerics.randomness import Key
@@ -90,7 +90,7 @@ class Model(eqx.Module):
         return constrain_fn(self.prior, (), {}, params)
 
     def simulate(self, vector: Array, key: Array, size: int) -> Array:
-        keys = jax.random.split(key, size)
+        keys = key + np.outer(np.arange(size), [0, 1]).astype(np.uint32)
         return simulate_rows(self.generator, self.params(vector), keys, self.schema)
 
     def values(self, vectors: np.ndarray) -> Any:
@@ -127,7 +127,7 @@ def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model
     """The model, and the vector to start from."""
     prior = None
     if is_prior(initial):
-        prior, initial = _median_of(Prior(initial))
+        prior, initial = _median_of(read_prior(initial, "initial"))
     initial = jax.tree.map(lambda a: np.asarray(a, float) if _number(a) else a, initial)
     leaves = named_leaves(initial)
     if not leaves:

@@ -66,9 +66,13 @@ def moment_matching_network(
 ) -> MomentMatchingNetwork:
     """Train a network to turn noise into rows like the observed ones, by minimising an MMD.
 
-    `network(key)` is an Equinox module that draws one row of standardised columns; by default a
-    multilayer perceptron of normal noise. The kernel is multi-scale. `learn_kernel` multiplies a
-    copy of it by a kernel on features that are trained to tell the two samples apart.
+    Args:
+        observed: independent rows of numbers.
+        network: an Equinox module `network(key)` that draws one row of standardised columns; by
+            default a multilayer perceptron of normal noise.
+        learn_kernel: whether to add, to the multi-scale kernel, its product with a kernel on
+            features that are trained to tell the two samples apart.
+        num_steps: the steps of training, each on 96 rows.
     """
     data = read_observed(observed)
     steps = -(-checks.count(num_steps, "num_steps") // _PARTS)

@@ -13,7 +13,7 @@ from bayeskme.kernels.default import median_lengthscale
 from bayeskme.numerics import checks
 from bayeskme.numerics.distances import summed_differences
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, is_traced, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
 
 BATCH = 32  # rows per step; the cost of a row grows with this, and its information barely does
@@ -90,6 +90,8 @@ def resample(rows: Array, cumulative: Array, offset: Array, size: int = BATCH) -
 def batch_loss(pairwise: Pairwise, simulated: Array, observed: Array, mass: Array = 1.0) -> Array:
     """An unbiased estimate of ‖mass·μ_model - μ_data‖², less the data's own constant term."""
     size = len(simulated)
+    # XLA fuses nothing across a product. Without one, it would run the generator for every pair.
+    simulated = matmul(np.eye(size, dtype=simulated.dtype), simulated)
     # Each pair appears twice among the simulated rows, so one side can carry both gradients.
     within = pairwise(simulated, jax.lax.stop_gradient(simulated))
     within = jnp.where(np.eye(size, dtype=bool), 0, within).sum() / (size * (size - 1))

@@ -20,6 +20,7 @@ from bayeskme.calibration.differentiable.objective import (
 from bayeskme.calibration.differentiable.steps import step_basis
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.precision import Array, in_float64
+from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.tiles import bucket
 
 CHAINS = 8  # descents that run side by side
@@ -56,9 +57,10 @@ class Problem(NamedTuple):
                 "a NumPyro prior to keep the parameters in range."
             )
         rows, cumulative = _padded(self.data.rows, chosen[None].astype(float))
+        keys = generator(key).integers(2**32, size=(_STAGES, 2, 2), dtype=np.uint32)
         units = self.data.centre, self.data.lengthscale
         vector, basis, felt = in_float64(
-            _search, self.model, rows, cumulative[0], *units, start, key
+            _search, self.model, rows, cumulative[0], *units, start, keys
         )
         sizes = self.model.sizes
         parts = zip(sizes, np.split(felt, np.cumsum(list(sizes.values()))[:-1]), strict=True)
@@ -91,7 +93,7 @@ class Problem(NamedTuple):
         self, position: Array, directions: Directions, rows: Array, weights: Array, key: Array
     ) -> Descent:
         """One descent from `position` for each row of `weights`, with drift in standard errors."""
-        keys = key + np.arange(CHAINS, dtype=np.uint32)[:, None]
+        keys = generator(key).integers(2**32, size=(CHAINS, 2), dtype=np.uint32)
         starts = np.tile(position, (CHAINS, 1))
         result = self._run(starts, directions, _padded(rows, weights), keys, self.steps)
         return result._replace(drift=result.drift * math.sqrt(len(self.data.rows) / BATCH))
@@ -115,9 +117,7 @@ def batches(
     model: Model, vector: Array, rows: Array, cumulative: Array, key: Array, size: int = BATCH
 ) -> tuple[Array, Array]:
     """Fresh simulated rows, and as many observed ones."""
-    noise, offset = jax.random.split(key)
-    observed = resample(rows, cumulative, jax.random.uniform(offset), size)
-    return model.simulate(vector, noise, size), observed
+    return model.simulate(vector, key, size), resample(rows, cumulative, key[0] / 2.0**32, size)
 
 
 @eqx.filter_jit
@@ -128,7 +128,7 @@ def _search(
     centre: Array,
     lengthscale: Array,
     start: Array,
-    key: Array,
+    keys: Array,
 ) -> tuple[Array, Array, Array]:
     """Minimise the energy distance, with steps in proportion to the distance still to go."""
 
@@ -149,7 +149,7 @@ def _search(
 
     rates = np.minimum(0.1, np.linspace(0.4, 0.01, _STAGES))
     history: tuple
-    vector, history = jax.lax.scan(stage, start, (jax.random.split(key, (_STAGES, 2)), rates))
+    vector, history = jax.lax.scan(stage, start, (keys, rates))
     bases, felt = history
     return vector, bases[-1], felt.any(axis=0)
 

@@ -34,7 +34,10 @@ def step_basis(rows: Callable[[Array], Array], position: Array, sizes: list[int]
         lengths, effects = reach(directions)
         scaled = lengths[:, None] * directions
         norms = jnp.maximum(jnp.linalg.norm(effects, axis=1, keepdims=True), rounding)
-        values, vectors = jnp.linalg.eigh((effects / norms) @ (effects / norms).T)
+        # A direction that bends before it has much effect is left alone. Mixed into the others at
+        # equal effect, it would limit their steps, and be dragged along by them.
+        units = effects / norms * jnp.minimum(4 * norms / norms.max(), 1) ** 2
+        values, vectors = jnp.linalg.eigh(jnp.fill_diagonal(units @ units.T, 1, inplace=False))
         whiten = (vectors / jnp.sqrt(jnp.maximum(values, 1e-8))) @ vectors.T
         return whiten @ (scaled / norms), scaled
 

@@ -1,11 +1,11 @@
 """Kennedy and O'Hagan's model: y = r(x, θ) + δ(x) + noise, where δ is a Gaussian process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy
 
-from bayeskme.calibration.inputs.emulation import Score
+from bayeskme.calibration.inputs.emulation import Emulator
+from bayeskme.calibration.smc import LogDensity
 from bayeskme.interop.distributions import covariance_root
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel, median_lengthscale
@@ -15,6 +15,9 @@ from bayeskme.numerics.inputs import Schema
 
 _SCALES = (0.15, 0.3, 0.6, 1.2, 2.4)  # lengthscales, in median distances
 RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the noise
+# The data shows only the part of δ that θ cannot mimic. A prior that is flat in δ's logarithm takes
+# the rest to be as small as it can, so this one is flat in δ's size, up to 100 times the noise.
+LOG_ODDS = np.log(np.minimum(RATIOS, 1e4)) / 2
 
 
 def candidate_kernels(kernel: Kernel | None, x: np.ndarray, schema: Schema) -> list[Kernel]:
@@ -27,7 +30,7 @@ def candidate_kernels(kernel: Kernel | None, x: np.ndarray, schema: Schema) -> l
 
 
 class Discrepancy:
-    """δ and the noise, integrated out: the kernels and `RATIOS` at equal odds, and σ at 1/σ."""
+    """δ and the noise, integrated out: kernels at equal odds, `RATIOS` at `LOG_ODDS`, σ at 1/σ."""
 
     def __init__(self, x: np.ndarray, kernels: Sequence[Kernel]) -> None:
         self.x, self.kernels = x, kernels
@@ -36,42 +39,58 @@ class Discrepancy:
         values = np.array([np.maximum(values, 0) for values, _ in spectra])
         self.precisions = 1 / (1 + values[:, :, None] * RATIOS)  # kernel, direction, ratio
 
-    def score_for(self, plausible: np.ndarray, num_parameters: int) -> Score:
+    def scoring(self, emulator: Emulator, plausible: np.ndarray) -> LogDensity:
         """The marginal likelihood, which needs no tuning."""
-        return lambda residuals, error: scipy.special.logsumexp(
-            self._evidence(residuals, error)[0], axis=(0, 2)
-        )
+        evidence = self._evidence(emulator)
+
+        def score(values: np.ndarray) -> np.ndarray:
+            cells = evidence(values)[0]
+            top = cells.max(axis=1, keepdims=True)
+            return top[:, 0] + np.log(np.exp(np.maximum(cells - top, -200)).sum(axis=1))
+
+        return score
 
     def departures(
         self,
-        residuals: np.ndarray,
-        error: float,
+        emulator: Emulator,
+        theta: np.ndarray,
         z: np.ndarray,
         repeats: int,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draws of δ and of the noise at z, each of shape `(len(residuals), repeats, len(z))`."""
-        evidence, squares = self._evidence(residuals, error)
-        shape = len(residuals), repeats, len(z)
+        """Draws of δ and of the noise at z, each of shape `(len(theta), repeats, len(z))`."""
+        values, shape = emulator(theta), (len(theta), repeats, len(z))
+        evidence, squares = self._evidence(emulator)(values)
         # Gumbel noise makes the argmax a draw of the kernel and ratio.
-        noisy = (evidence + rng.gumbel(size=evidence.shape)).swapaxes(0, 1)
-        which, level = np.divmod(noisy.reshape(len(residuals), -1).argmax(axis=1), len(RATIOS))
-        totals = squares[which, np.arange(len(residuals)), level]
-        sigma = np.sqrt(totals[:, None, None] / rng.chisquare(len(self.x), (*shape[:2], 1)))
-        delta = np.empty(shape)
-        for k, r in np.unique(np.column_stack([which, level]), axis=0):
-            rows, kernel = (which == k) & (level == r), self.kernels[k]
-            cross = RATIOS[r] * Gram(kernel, z, self.x).dense() @ self.vectors[k]
-            gain = cross * self.precisions[k, :, r]
-            covariance = RATIOS[r] * Gram(kernel, z).dense() - gain @ cross.T
-            spread = rng.standard_normal((rows.sum(), *shape[1:])) @ covariance_root(covariance).T
-            delta[rows] = (residuals[rows] @ self.vectors[k] @ gain.T)[:, None] + sigma[
-                rows
-            ] * spread
+        cells = (evidence + rng.gumbel(size=evidence.shape)).argmax(axis=1)
+        totals = squares[np.arange(len(theta)), cells, None, None]
+        sigma = np.sqrt(totals / rng.chisquare(len(self.x), (*shape[:2], 1)))
+        (which, levels), delta = np.divmod(cells, len(RATIOS)), np.empty(shape)
+        for k in np.unique(which):
+            cross = Gram(self.kernels[k], z, self.x).dense() @ self.vectors[k]
+            own, rotated = Gram(self.kernels[k], z).dense(), emulator.basis @ self.vectors[k]
+            for r in np.unique(levels[which == k]):
+                rows = (which == k) & (levels == r)
+                gain = RATIOS[r] * cross * self.precisions[k, :, r]
+                root = covariance_root(RATIOS[r] * (own - gain @ cross.T))
+                spread = sigma[rows] * (rng.standard_normal((rows.sum(), *shape[1:])) @ root.T)
+                delta[rows] = (values[rows] @ (rotated @ gain.T))[:, None] + spread
         return delta, sigma * rng.standard_normal(shape)
 
-    def _evidence(self, residuals: np.ndarray, error: float) -> tuple[np.ndarray, np.ndarray]:
-        """The log evidence and the whitened sum of squares, by kernel, row and ratio."""
-        squares = ((residuals @ self.vectors) ** 2 + error + 1e-300) @ self.precisions
-        determinants = np.log(self.precisions).sum(axis=1, keepdims=True)
-        return (determinants - len(self.x) * np.log(squares)) / 2, squares
+    def _evidence(self, emulator: Emulator) -> Callable[[np.ndarray], tuple]:
+        """From the emulator's values to the log evidence and the whitened sum of squares.
+
+        Both have a column for each kernel and ratio. The sums are quadratic forms in the values.
+        """
+        first, second = np.triu_indices(len(emulator.basis))
+        rotated = emulator.basis @ self.vectors
+        products = rotated[:, first] * rotated[:, second] * np.where(first < second, 2, 1)[:, None]
+        forms = np.hstack(list(products @ self.precisions))
+        floor = emulator.error * self.precisions.sum(axis=1).ravel() + 1e-300
+        constants = (np.log(self.precisions).sum(axis=1) / 2 + LOG_ODDS).ravel()
+
+        def evidence(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            squares = np.maximum((values[:, first] * values[:, second]) @ forms, 0) + floor
+            return constants - len(self.x) / 2 * np.log(squares), squares
+
+        return evidence

@@ -12,7 +12,10 @@ from bayeskme.numerics.inputs import Schema
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Prediction:
-    """`draws` has a column for each row of `x`. They rest on `num_runs` successful new runs."""
+    """What a calibrated simulator predicts at new inputs: `mean`, `interval()` and `draws`.
+
+    `draws` has a column for each row of `x`. They rest on `num_runs` successful new runs.
+    """
 
     x: np.ndarray
     schema: Schema

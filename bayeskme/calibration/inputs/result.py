@@ -12,10 +12,10 @@ from bayeskme.calibration.inputs.discrepancy import Discrepancy
 from bayeskme.calibration.inputs.emulation import Sampler, emulate
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.shift import Shift
-from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, rows_of, seeds
-from bayeskme.calibration.records import as_frame
+from bayeskme.calibration.ledger import POSTERIOR, predictive_runs
+from bayeskme.calibration.records import as_frame, numeric
 from bayeskme.calibration.result import Calibration
-from bayeskme.calibration.runs import Run, Runs
+from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.numerics import checks
@@ -58,7 +58,7 @@ class InputMethod:
     errors: Discrepancy | Shift
 
     def __call__(self, study: Study) -> Solution:
-        return emulate(study, self.errors.score_for)
+        return emulate(study, self.errors.scoring)
 
 
 class InputCalibration(Calibration):
@@ -89,11 +89,11 @@ class InputCalibration(Calibration):
         rng, prior = generator(key, POSTERIOR), self.study.prior
         theta = self._draw(checks.count(num_simulations, "num_simulations", 2), rng)
         runner = Runner(at_inputs(self.method.simulator, x_new), executor, None)
-        outputs = _outputs(runner, prior.values(theta), len(z), key)
+        outputs = _outputs(predictive_runs(runner, prior.values(theta), key), len(z))
         kept = np.isfinite(outputs).all(axis=1)
         emulator = cast(Sampler, self.solution.draw).fit.emulator
-        residuals, repeats = emulator(prior.rounded(theta[kept])), -(-_DRAWS // kept.sum())
-        delta, errors = self.method.errors.departures(residuals, emulator.error, z, repeats, rng)
+        seen, repeats = prior.rounded(theta[kept]), -(-_DRAWS // kept.sum())
+        delta, errors = self.method.errors.departures(emulator, seen, z, repeats, rng)
         draws = outputs[kept, None] + delta + noise * errors
         return Prediction(z, schema, draws.reshape(-1, len(z)), int(kept.sum()))
 
@@ -102,21 +102,18 @@ class InputCalibration(Calibration):
         return "Fit is not tested: this method allows for a simulator that is wrong."
 
 
-def _outputs(runner: Runner, values: dict[str, np.ndarray], size: int, key: Key) -> np.ndarray:
+def _outputs(runs: Runs, size: int) -> np.ndarray:
     """One row of `size` outputs for each run; NaN if it failed."""
-    seed, runs = seeds(key, (PREDICTIVE,)), dict[int, Run]()
-    runner.run({i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__)
+    if runs.failed.mean() > 0.5:
+        reason = runs.first_traceback or "The output has NaN."
+        raise ValueError(f"Most runs at `x_new` failed:\n\n{reason}")
     outputs = np.full((len(runs), size), np.nan)
-    for i, run in runs.items():
-        flat = np.concatenate([part.ravel() for part in (run.output or {"": outputs[i]}).values()])
-        if np.isfinite(flat).all():
-            if len(flat) != size:
-                raise ValueError(
-                    f"`simulator` gave {len(flat)} value(s) for the {size} row(s) of `x_new`. It "
-                    "must give one for each row of its argument `x`."
-                )
-            outputs[i] = flat
-    if np.isfinite(outputs).all(axis=1).mean() < 0.5:
-        reason = Runs.from_rows([runs[i] for i in sorted(runs)]).first_traceback
-        raise ValueError(f"Most runs at `x_new` failed:\n\n{reason or 'The output has NaN.'}")
+    for i in np.flatnonzero(~runs.failed):
+        flat = np.concatenate([*numeric(runs.rows[i].output or {}).values()], axis=None)
+        if len(flat) != size:
+            raise ValueError(
+                f"`simulator` gave {len(flat)} value(s) for the {size} row(s) of `x_new`. It "
+                "must give one for each row of its argument `x`."
+            )
+        outputs[i] = flat
     return outputs

@@ -8,13 +8,13 @@ import numpy as np
 
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.named import runs
-from bayeskme.calibration.named.draws import smoothed, uninformed
+from bayeskme.calibration.named.draws import rebalanced, smoothed, uninformed
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.embeddings.bayes_rule import bayes_rule
 from bayeskme.embeddings.conditional import ConditionalEmbedding, conditional
 from bayeskme.embeddings.embedding import embed
 from bayeskme.embeddings.extrapolation import ExtrapolationWarning
-from bayeskme.interop.priors import Prior
+from bayeskme.interop.priors import Prior, read_prior
 
 _POINTS = 4096
 
@@ -25,14 +25,14 @@ class KernelABC:
 
     def __call__(self, study: Study) -> Solution:
         rng = study.rng()
-        runs.require_prior_runs(study, "kernel_abc", rng)
+        runs.require_prior_runs(study, "kernel_abc")
         runs.run_prior(study, study.budget, rng)
         theta, outputs = runs.successes(study)
         x, observed = runs.summarized(theta, outputs, study.observed)
         p_value = runs.novelty_p_value(x, observed)
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)
-        return _condition(study, conditional(x, theta), observed, len(theta), p_value, rng)
+        return _condition(study, conditional(x, theta), x, observed, len(theta), p_value, rng)
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,13 @@ class KernelBayes:
         p_value = runs.novelty_p_value(x, observed)
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)
-        return _condition(study, rule, observed, rule.effective_sample_size, p_value, rng)
+        return _condition(study, rule, x, observed, rule.effective_sample_size, p_value, rng)
 
 
 def _condition(
     study: Study,
     fit: ConditionalEmbedding,
+    x: np.ndarray,
     observed: np.ndarray,
     most: float,
     p_value: float,
@@ -85,15 +86,13 @@ def _condition(
     # The effective size and the p-value already say how far the runs are.
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
         points = fit.sample(observed[None], _POINTS, key=int(rng.integers(2**31)))[:, 0]
-    return Solution(smoothed(study, points, np.ones(_POINTS), rng), size, p_value)
+    shares = rebalanced(study, x, observed, points, np.ones(_POINTS))
+    return Solution(smoothed(study, points, shares, rng), size, p_value)
 
 
 def _propose(prior: Prior, proposal: Any, size: int, rng: np.random.Generator) -> np.ndarray:
     """The prior's coordinates of draws from `proposal`. No run is spent outside its support."""
-    try:
-        source = Prior(proposal)
-    except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("`prior`", "`proposal`")) from error
+    source = read_prior(proposal, "proposal")
     ours, theirs = ({s.name: (s.shape, s.discrete) for s in p.sites} for p in (prior, source))
     if ours != theirs:
         raise ValueError(

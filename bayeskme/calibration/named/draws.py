@@ -1,19 +1,22 @@
 """From weighted parameters to distinct, equally weighted draws in the prior's support."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
-import scipy
 
+from bayeskme.calibration.checks import follows_prior
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.smc import effective_size, resample
 from bayeskme.calibration.study import Solution, Study
+from bayeskme.embeddings.conditional import conditional
+from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.interop.distributions import covariance_root
-from bayeskme.numerics.distances import squared_distances
 
 _BANDWIDTHS = np.geomspace(0.02, 0.95, 16)
 _TUNING_POINTS = 500
 _ATTEMPTS = 60
+_FEW_VALUES = 8
 _MOST_REDRAWN = 0.05
 
 
@@ -77,6 +80,28 @@ def smoothed(
     return draw
 
 
+def rebalanced(
+    study: Study, x: np.ndarray, observed: np.ndarray, points: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """The weights, scaled so that each discrete site with few values has its own best estimate.
+
+    One kernel for all parameters blurs such values into each other, so their probabilities come
+    from regressing their indicators on `x`, the successful runs, if those follow the prior.
+    """
+    if not (study.prior.discrete.any() and follows_prior(study)):
+        return weights
+    theta, points = study.prior.rounded(study.theta[~study.failed]), study.prior.rounded(points)
+    sites = []
+    for j in np.flatnonzero(study.prior.discrete):
+        if 1 < len(values := np.unique(theta[:, j])) <= _FEW_VALUES:
+            with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
+                chances = conditional(x, 1.0 * (theta[:, [j]] == values)).mean(observed[None])[0]
+            sites.append((points[:, [j]] == values, np.maximum(chances, 1e-6)))
+    for members, chances in sites * 3:  # each scaling disturbs the other sites a little
+        weights = weights * (members @ (chances / (weights @ members + 1e-300)))
+    return weights
+
+
 def uninformed(study: Study, p_value: float, rng: np.random.Generator) -> Solution:
     """The answer when no run is like the observation: the prior, resting on no runs."""
     points = study.prior.sample(4096, rng)
@@ -95,12 +120,15 @@ def _best_bandwidth(whitened: np.ndarray, weights: np.ndarray, rng: np.random.Ge
     rows, counts = np.unique(resample(weights, _TUNING_POINTS, rng), return_counts=True)
     if len(rows) < 3:
         return _BANDWIDTHS[-1]
-    points = whitened[rows]
+    products = whitened[rows] @ whitened[rows].T
+    squares = products.diagonal().copy()
+    np.fill_diagonal(products, -np.inf)
 
     def score(width: float) -> float:
-        distances = squared_distances(points, (1 - width**2) ** 0.5 * points, np.array(width))
-        np.fill_diagonal(distances, np.inf)
-        densities = scipy.special.logsumexp(-distances / 2, axis=1, b=counts)
-        return counts @ (densities - points.shape[1] * np.log(width))
+        pull = (1 - width**2) ** 0.5
+        logs = (products - pull / 2 * squares) * (pull / width**2)
+        top = logs.max(axis=1)
+        densities = np.log(np.exp(np.maximum(logs - top[:, None], -40)) @ counts) + top
+        return counts @ (densities - squares / (2 * width**2) - whitened.shape[1] * np.log(width))
 
     return max(_BANDWIDTHS, key=score)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayeskme.calibration.named import runs
-from bayeskme.calibration.named.draws import least_tolerance, smoothed, uninformed
+from bayeskme.calibration.named.draws import least_tolerance, rebalanced, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.kernels.tuning import Problem, tuned_smoother
@@ -53,6 +53,7 @@ class KELFI:
         weights = np.where(likelihood > abs(likelihood.min(initial=0)), likelihood, 0)
         if not weights.any():
             return uninformed(study, p_value, rng)
+        weights = rebalanced(study, x, observed, points, weights)
         size = effective_size(nearness[:, chosen])
         return Solution(smoothed(study, points, weights, rng), size, p_value)
 

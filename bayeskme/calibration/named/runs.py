@@ -3,13 +3,13 @@
 import numpy as np
 import scipy
 
+from bayeskme.calibration.checks import follows_prior
 from bayeskme.calibration.study import Study
-from bayeskme.calibration.summaries import learn_summaries
+from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.robust import standardize
 
 LEAST_RUNS = 20
-_MAX_OUTPUTS = 32
 
 
 def run_prior(study: Study, size: int, rng: np.random.Generator) -> None:
@@ -18,14 +18,9 @@ def run_prior(study: Study, size: int, rng: np.random.Generator) -> None:
         study.run(study.prior.sample(size, rng))
 
 
-def require_prior_runs(study: Study, method: str, rng: np.random.Generator) -> None:
+def require_prior_runs(study: Study, method: str) -> None:
     """Refuse a table of runs whose parameters plainly do not follow the prior."""
-    if len(study.theta) < LEAST_RUNS:
-        return
-    from scipy.stats import ks_2samp
-
-    given, drawn = study.prior.jittered(study.theta, rng), study.prior.sample(4096, rng)
-    if ks_2samp(given, drawn, method="asymp").pvalue.min() < 1e-5 / study.prior.width:
+    if len(study.theta) >= LEAST_RUNS and not follows_prior(study):
         raise ValueError(
             f"method={method!r} needs runs drawn from `prior`, and these were not. Use "
             "method='kernel_bayes' or 'auto', which correct for where the runs were made."
@@ -53,7 +48,7 @@ def summarized(
     theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`comparable`, after long outputs are replaced by learned summaries."""
-    if outputs.shape[1] > _MAX_OUTPUTS:
+    if outputs.shape[1] > MAX_OUTPUTS:
         outputs, observed = learn_summaries(theta, outputs, observed)
     return comparable(outputs, observed)
 
