@@ -15,6 +15,7 @@ from sklearn.neural_network import MLPClassifier
 
 import bayeskme as bk
 from benchmarks.common import in_fresh_process, main, row, timed
+from models import epidemic
 from models.benchmark_tasks import TASKS, Task
 
 
@@ -102,6 +103,50 @@ def coverage(repeats=100, tasks="two_moons,sir,gaussian_linear_uniform,queue,mov
         row(name, *np.mean(hits, axis=0))
 
 
+def given(repeats=50, tasks="influenza,two_moons,sir,gaussian_linear_uniform,queue"):
+    """Coverage of 90% regions by `given`, from 1,000 runs that were steered to other data"""
+    row("task", "joint region", "marginal intervals", "sd / prior sd", "reported as misfits")
+    for name in tasks.split(","):
+        prior, simulator = (TASKS | UNTUNED | {"influenza": _influenza})[name]()
+        centre = {site: np.asarray(law.mean) for site, law in prior.items()}
+        observed = simulator(np.random.default_rng(0), centre)
+        fit = bk.calibrate(prior, simulator, observed, progress=False)
+        check = bk.simulation_based_calibration(fit, num_datasets=repeats, progress=False)
+        *marginals, joint = check.coverage(0.9).values()
+        width, misfits = np.mean([*check.widths.values()]), np.mean(check.fit_p_values <= 0.01)
+        row(name, joint, np.mean(marginals), width, misfits)
+
+
+def _influenza():
+    return Task(epidemic.PRIOR, epidemic.simulator)
+
+
+_FAILING = {
+    "ellipse": lambda t: t[0] ** 2 + 6 * (t[1] - 0.1) ** 2 > 0.42,
+    "cubic": lambda t: t[1] > 8 * (t[0] - 0.6) ** 3,
+    "wave": lambda t: t[0] > 0.62 + 0.1 * np.cos(12 * t[1]),
+}
+
+
+def boundaries(repeats=3):
+    """A curved edge of failing runs through the posterior's centre: draws beyond it, 1,000 runs"""
+    prior, centre = {"theta": dist.Uniform(-np.ones(2), np.ones(2))}, np.array([0.6, 0.0])
+    exact = np.random.default_rng(0).normal(centre, 0.13, (20_000, 2))
+    row("edge", "share of draws beyond it", "largest error of a mean, in sds")
+    for name, fails in _FAILING.items():
+
+        def simulator(rng, params, fails=fails):
+            return np.nan if fails(params["theta"]) else rng.normal(params["theta"], 0.13)
+
+        fits = (
+            bk.calibrate(prior, simulator, centre, key=k, progress=False) for k in range(repeats)
+        )
+        draws = np.array([fit.sample(10_000, key=0)["theta"] for fit in fits])
+        inside = exact[~fails(exact.T)]
+        error = abs(draws.mean(axis=1) - inside.mean(axis=0)) / inside.std(axis=0)
+        row(name, fails(draws.T).mean(), error.max())
+
+
 _MOON = np.array([-0.6, 0.15])
 
 
@@ -171,4 +216,4 @@ def scaling():
 
 
 if __name__ == "__main__":
-    main(accuracy, coverage, speed, scaling)
+    main(accuracy, coverage, given, boundaries, speed, scaling)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import numpyro.distributions as dist
-from common import main, row
 
 import bayeskme as bk
+from benchmarks.common import main, row
 
 PRIOR = {"mu": dist.Normal(np.zeros(2), 1.0)}
 LINE = {"a": dist.Normal(0.0, 3.0), "b": dist.Normal(0.0, 3.0)}
@@ -54,6 +54,26 @@ def gaussian(trials=30):
         row(name, error**0.5, spread, covered, size)
 
 
+def categories(trials=12):
+    """A category of three beside three normal parameters, 300 runs: total variation from exact."""
+    prior = {"k": dist.Categorical(np.ones(3) / 3), "mu": dist.Normal(np.zeros(3), 1.0)}
+    means = np.array([0, 2, 1])
+
+    def simulator(rng, params):
+        return rng.normal([means[params["k"]], *params["mu"]], [NOISE, 0.5, 0.5, 0.5])
+
+    for method in ("kernel_abc", "kelfi"):
+        errors = []
+        for trial in range(trials):
+            rng = np.random.default_rng(100 + trial)
+            observed = simulator(rng, {"k": rng.integers(3), "mu": rng.standard_normal(3)})
+            exact = np.exp(-(((observed[0] - means) / NOISE) ** 2) / 2)
+            fit = bk.calibrate(prior, simulator, observed, method=method, num_simulations=300)
+            shares = np.bincount(fit.sample(2000, key=0)["k"], minlength=3) / 2000
+            errors.append(abs(shares - exact / exact.sum()).sum() / 2)
+        row(method, np.mean(errors), np.max(errors))
+
+
 def shift(trials=60):
     """A line fitted to x³ - x: 200 inputs from N(0.5, 0.5²), a target of N(0, 0.3²), 200 runs."""
     grid, results = np.linspace(-0.4, 0.4, 5), {"given": [], "estimated": [], "ignored": []}
@@ -75,15 +95,16 @@ def shift(trials=60):
         row(name, error**0.5, covered)
 
 
-def discrepancy(trials=60):
+def discrepancy(trials=60, lengthscale=0.7):
     """a exp(-b x) plus a Matérn discrepancy of sd 0.2 and noise of 0.05: 30 inputs, 200 runs."""
     prior = {"a": dist.LogNormal(1.0, 0.5), "b": dist.LogNormal(0.0, 0.5)}
+    kernel = bk.kernels.Matern(float(lengthscale))
     inside, beyond, results = np.linspace(0.2, 2.8, 8), np.array([3.25, 3.5]), []
     for trial in range(trials):
         rng = np.random.default_rng(trial)
         truth = {"a": rng.lognormal(1, 0.5), "b": rng.lognormal(0, 0.5)}
         x = np.concatenate([rng.uniform(0, 3, 30), inside, beyond])
-        delta = 0.2 * rng.multivariate_normal(np.zeros(40), bk.kernels.Matern(0.7).gram(x))
+        delta = 0.2 * rng.multivariate_normal(np.zeros(40), kernel.gram(x))
         real = decay(rng, truth, x) + delta
         y = real[:30] + rng.normal(0, 0.05, 30)
         fit = bk.calibrate_with_discrepancy(prior, decay, x[:30], y, num_simulations=200, key=trial)
@@ -104,4 +125,4 @@ def _score(prediction, truth):
 
 
 if __name__ == "__main__":
-    main(gaussian, shift, discrepancy)
+    main(gaussian, categories, shift, discrepancy)

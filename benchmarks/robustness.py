@@ -23,20 +23,29 @@ def _natural(theta):
 
 def outliers(repeats=6, num_draws=16):
     """g-and-k, 2,048 rows: squared error of the posterior mean over (a, b, g, k)"""
-    row("outliers", "mean squared error", "its standard error", "ratio to clean", "RMS z-score")
+    row(
+        "outliers",
+        "mean squared error",
+        "its standard error",
+        "ratio to clean",
+        "RMS z-score",
+        "converged",
+    )
     errors = {}
     for share in (0.0, 0.1):
-        misses, spreads = [], []
+        misses, spreads, converged = [], [], 0
         for seed in range(repeats):
             observed = g_and_k.observe(np.random.default_rng(seed), 2048, share)
             posterior = bk.mmd_bootstrap(_g_and_k, observed, START, num_draws=num_draws, key=seed)
             draws = _natural(posterior.draws["params"])
+            converged += posterior.fit.converged
             misses.append(draws.mean(axis=0) - _natural(TRUTH))
             spreads.append(draws.var(axis=0, ddof=1))
         squared = np.square(misses).mean(axis=1)
         errors[share] = squared.mean()
         score = np.sqrt(np.mean(np.square(misses) / np.mean(spreads, axis=0)))
-        row(share, errors[share], squared.std() / repeats**0.5, errors[share] / errors[0.0], score)
+        ratio = errors[share] / errors[0.0]
+        row(share, errors[share], squared.std() / repeats**0.5, ratio, score, converged)
 
 
 def _normal(key, theta):
