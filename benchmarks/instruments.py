@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import bayeskme as bk
 from benchmarks.common import best_time, in_fresh_process, main, row, timed
-from models.instruments import CURVES, demand, low_dimensional, sigmoid
+from models.instruments import CURVES, demand, low_dimensional, sigmoid, two_steps
 
 LINEAR = {
     "kernel_treatment": bk.kernels.Linear(),
@@ -96,6 +96,12 @@ def coverage(repeats=25):
         )
 
 
+def staircase(repeats=20):
+    """Pointwise 95% intervals for two jumps that the instrument blurs, at 1,000 rows"""
+    row("squared error", "coverage", "width", "F")
+    row(*_scores(partial(two_steps, n=1000), repeats, False))
+
+
 def _dense(y, x, z, lengthscales=(0.6, 0.7, 1.2, 2.0, 6.0), amplitudes=9):
     """MMR-IV on dense matrices, searching as many lengthscales and amplitudes by evidence.
 
@@ -144,4 +150,4 @@ def speed():
 
 
 if __name__ == "__main__":
-    main(published, accuracy, coverage, speed)
+    main(published, accuracy, coverage, staircase, speed)

@@ -43,6 +43,14 @@ def sigmoid(rng: np.random.Generator, n: int) -> Sample:
     return Sample(curve(x) + 0.5 * v + 0.75**0.5 * other, x, ndtr(u), grid, curve(grid))
 
 
+def two_steps(rng: np.random.Generator, n: int) -> Sample:
+    """Two jumps, so close beside the treatment's own noise that the moments see nearly a line."""
+    z, confounder, own = rng.standard_normal((3, n + 1000))
+    x = z + 0.8 * confounder
+    f = 1.0 * (x > -1) + (x > 1)
+    return Sample((f + 0.5 * confounder + 0.6 * own)[:n], x[:n], z[:n], x[n:], f[n:])
+
+
 def demand(rng: np.random.Generator, n: int, confounding: float = 0.5) -> Sample:
     """Ticket sales against price, time and sentiment, with fuel cost as the instrument."""
 

@@ -21,6 +21,7 @@ _TUNING_ROWS = 400
 _LINEAR_RANGE = 50  # robust scales, past which one row would rule a trend
 _SQUARE_RANGE = 8
 _MAX_JUMPS = 4
+_SEARCHED = 10  # columns, for each jump
 _MAX_WIDTH = 400  # of a family
 
 
@@ -111,7 +112,11 @@ def _jumps(columns: np.ndarray, smooth: np.ndarray, outcome: np.ndarray) -> np.n
     outcome = outcome - outcome.mean()
     while columns.size and found.shape[1] < _MAX_JUMPS:
         left = outcome - span @ (span.T @ outcome)
-        gain, cut, j = max((*_best_cut(c, span, left), j) for j, c in enumerate(columns[:n].T))
+        # Allowing for the whole span is dear, so the constant alone picks the likely columns.
+        likely = sorted(
+            range(columns.shape[1]), key=lambda j: _best_cut(columns[:n, j], span[:, :1], left)
+        )
+        gain, cut, j = max((*_best_cut(columns[:n, j], span, left), j) for j in likely[-_SEARCHED:])
         noise = left @ left / max(n - span.shape[1], 1) + 1e-12 * outcome.var()
         if gain <= 2 * np.log(n * columns.shape[1]) * noise:
             break

@@ -7,6 +7,7 @@ import scipy
 
 from bayeskme.causal.units import decorrelated
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.ridge import Ridge
 
 _FOLDS = 5
 _SHARED = (0.0, 0.1, 0.4, 1.5, 6.0)  # the values of `Regression.shared` that are tried
@@ -61,20 +62,24 @@ class Regression(NamedTuple):
 
     def on(self, seen: np.ndarray) -> "Regression":
         """The same penalties, for other rows."""
-        known = self.features[seen]
-        weighted = decorrelated(known, self.units[seen], self.shared, 1)
-        members = self.folds[seen] == np.arange(_FOLDS)[:, None]
-        moments = np.array([known[rows].T @ weighted[rows] for rows in members])
-        inverses = np.linalg.inv(moments.sum(axis=0) - moments + np.diag(self.penalties))
+        known, units = self.features[seen], self.units[seen]
+        white, weighted = (decorrelated(known, units, self.shared, power) for power in (0.5, 1))
+        moments, inverses = white.T @ white, np.empty((_FOLDS, *[known.shape[1]] * 2))
+        for k in range(_FOLDS):
+            held = white[self.folds[seen] == k]
+            rest = white[self.folds[seen] != k]
+            inverses[k] = _inverse(rest, self.penalties, moments - held.T @ held)
         return self._replace(seen=seen, weighted=weighted, inverses=inverses)
 
     def leverage(self, independent: float) -> float:
         """Degrees of freedom per row. Those that tell units apart are per `independent` row."""
-        inverse, units = self.inverses.mean(axis=0), self.units[self.seen]
-        total, within = (1 - self.penalties * inverse.diagonal()).sum(), 0.0
+        units, within = self.units[self.seen], 0.0
+        total = (1 - self.penalties * self.inverses.mean(axis=0).diagonal()).sum()
         if np.bincount(units).max() > 1:
             centred = decorrelated(self.weighted, units, np.inf, 1)
-            within = (inverse * (centred.T @ centred)).sum() * (1 - 1 / _FOLDS)
+            for k, inverse in enumerate(self.inverses):
+                used = centred[self.folds[self.seen] != k]
+                within += (inverse * (used.T @ used)).sum() / _FOLDS
         return float((total - within) / independent + within / len(units))
 
     def predict(self, targets: np.ndarray) -> np.ndarray:
@@ -97,6 +102,16 @@ class Regression(NamedTuple):
         return pulled + (weights.sum() - pulled.sum()) / len(pulled)
 
 
+def _inverse(x: np.ndarray, penalties: np.ndarray, moments: np.ndarray | None = None) -> np.ndarray:
+    """(xᵀx + diag(penalties))⁻¹, through the rows if they are fewer. `moments` is xᵀx, if known."""
+    if 2 * len(x) < len(penalties):
+        spread = x / penalties
+        root = np.linalg.inv(np.linalg.cholesky(spread @ x.T + np.eye(len(x)))) @ spread
+        return np.diag(1 / penalties) - root.T @ root
+    moments = x.T @ x if moments is None else moments
+    return Ridge.cholesky(moments + np.diag(penalties), 0.0).inverse()
+
+
 def _tuned(
     x: np.ndarray, block: np.ndarray, units: np.ndarray, shared: float, y: np.ndarray
 ) -> tuple[float, float, np.ndarray, float]:
@@ -105,12 +120,14 @@ def _tuned(
     x, y = (decorrelated(values, units, shared, 0.5) for values in (x, (y - y.mean()) / scale))
     moments, projected, penalties, noise = x.T @ x, x.T @ y, np.where(block, 1.0, _FLAT), 1.0
     for _ in range(12):
-        inverse = np.linalg.inv(moments + np.diag(penalties))
+        inverse = _inverse(x, penalties, moments)
         slopes, used = inverse @ projected, 1 - penalties * inverse.diagonal()
         noise = max(((y - x @ slopes) ** 2).sum() / max(len(y) - used.sum(), 1), _LEAST_NOISE)
         ratios = noise * np.bincount(block, used) / (np.bincount(block, slopes**2) + 1e-30)
         last, penalties = penalties, np.where(block, ratios.clip(1e-4, _MAX_PENALTY)[block], _FLAT)
-    volume = -np.linalg.slogdet(inverse * last)[1]
+    scaled = x / np.sqrt(last)
+    gram = scaled @ scaled.T if len(x) < len(last) else moments / np.sqrt(np.outer(last, last))
+    volume = np.linalg.slogdet(gram + np.eye(len(gram)))[1]
     volume += np.log1p(np.bincount(units) * shared).sum() + len(y) * np.log(noise)
     return -(volume + (y @ y - projected @ slopes) / noise) / 2, shared, penalties, noise * scale**2
 
@@ -152,7 +169,7 @@ def logistic(
     for _ in range(steps):
         chance = scipy.special.expit(offset + x @ slopes)
         scaled = x * np.sqrt(shares * chance * (1 - chance))[:, None]
-        inverse = np.linalg.inv(scaled.T @ scaled + np.diag(penalties))
+        inverse = _inverse(scaled, penalties)
         gradient = x.T @ (shares * (labels - chance)) - penalties * slopes
         step, before = inverse @ gradient, loss(slopes)
         if gradient @ step < 1e-4:

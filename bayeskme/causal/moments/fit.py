@@ -55,9 +55,11 @@ def fit_moments(
         )
     chosen = given.kernel()
     flat, local = minimize(model, given.features(chosen, size))
-    controls = find_controls(local, given.table)
-    if kernel is None and controls.any():
+    all_moments = local
+    if kernel is None and (controls := find_controls(local, given.table)).any():
         features = instrument_features(local.features, given, controls)
         flat, local = minimize(replace(model, template=model.unflatten(flat)), features)
     kind = errors if groups is None else "clustered"
-    return MomentFit(chosen, kind, flat, model, given, local, Strength.of(local, given))
+    return MomentFit(
+        chosen, kind, flat, model, given, local, Strength.of(local, given), all_moments
+    )

@@ -40,6 +40,7 @@ class MomentFit:
     _given: Conditioning
     _local: Linearization
     _strength: Strength
+    _all_moments: Linearization  # with curves in the controls at full weight, for the test
 
     @property
     def params(self) -> Any:
@@ -103,8 +104,7 @@ class MomentFit:
 
     def test(self, *, num_permutations: int = 1999, key: Key = 0) -> TestResult:
         """Test the model's form, allowing for the fit: see `moment_test`."""
-        features = self._given.features(self.kernel, len(self._flat))
-        return run_moment_test(self._local, features, self._given, num_permutations, key)
+        return run_moment_test(self._all_moments, self._given, num_permutations, key)
 
     def embedding(self, residual: int = 0) -> MomentEmbedding:
         """Where one column of the residuals departs from 0, with a band that allows for the fit."""

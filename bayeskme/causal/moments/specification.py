@@ -52,30 +52,28 @@ def moment_test(
         local = Linearization.at(model, model.start, features)
     else:
         local = _known(model.residuals(model.start), features)
-    return run_moment_test(local, features, given, num_permutations, key)
+    return run_moment_test(local, given, num_permutations, key)
 
 
-def run_moment_test(
-    local: Linearization, features: np.ndarray, given: Conditioning, count: int, key: Key
-) -> TestResult:
+def run_moment_test(local: Linearization, given: Conditioning, count: int, key: Key) -> TestResult:
     """Flip the sign of each unit's moments, less what that unit's pull on the fit would absorb."""
     count = checks.count(count, "num_permutations")
-    if (size := features.shape[1] * len(local.scales)) <= len(local.gains):
+    if local.axes.shape[0] <= local.axes.shape[1]:
         raise ValueError(
-            f"`x` gives {size} moment(s), and the parameters can set them all to 0, so "
+            f"`x` gives {len(local.axes)} moment(s), and the parameters can set them all to 0, so "
             "nothing is left to test. Add instruments to `x`, or use fewer parameters."
         )
-    kernels, sets = [given.kernel()], [features]
+    kernels, sets = [given.kernel()], [local.features]
     if given.given is None and not given.table.schema.categorical.all():
         kernels.append(given.kernel(_FINE))
         sets.append(given.features(kernels[-1]))
     local, slots = local.refitted(), given.slots(MAX_PIECES)
     noise, signs = local.noise(given.units), sign_flips(slots.max() + 1, count, key)
     scores, statistics = local.scores(noise, slots), []
-    for own in sets:
-        shares = unit_moments(own, noise, slots) - scores @ moments(own, local.gradient).T
+    for features in sets:
+        shares = unit_moments(features, noise, slots) - scores @ moments(features, local.gradient).T
         norms = ((shares.T @ signs.columns) ** 2).sum(axis=0)
-        norms[0] = (moments(own, local.residuals) ** 2).sum()
+        norms[0] = (moments(features, local.residuals) ** 2).sum()
         statistics.append((norms - (shares**2).sum()) / len(slots) ** 2)
     stacked = np.stack(statistics) * (not local.exact)
     return conclude(

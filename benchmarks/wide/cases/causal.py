@@ -39,7 +39,7 @@ def _dense_iv(y, x, z, grid):
     return mean - 1.96 * spread, mean + 1.96 * spread
 
 
-@case(large=30_000)
+@case(large=20_000)
 def iv_regression(data):
     (y, x, z), grid = _instrumented(data), np.linspace(-2, 2, 50)[:, None]
     held = data.held(y, x, z)
@@ -107,7 +107,7 @@ def _dense_moments(y, design, gram):
     return pull @ y, y - design @ (pull @ y), pull
 
 
-@case()
+@case(large=50_000)
 def fit_moments(data):
     """The plain side knows that the model is linear, and solves it in closed form."""
     (y, design, z), held = _linear_model(data)
@@ -184,7 +184,7 @@ def _cross_fitted(x, y, seen):
     return predicted, chances.clip(0.02, 0.98)
 
 
-@case(large=20_000)
+@case(large=20_000, widths=(1, 10))
 def counterfactual(data):
     """The mean effect, its interval and the test, as the summary gives them."""
     y, treated, x = _treated(data)
@@ -212,7 +212,7 @@ def counterfactual__distribution(data):
     return ours, None
 
 
-@case(large=10_000)
+@case(large=10_000, widths=(1, 10))
 def policy_value(data):
     y, treated, x = _treated(data)
     wanted = x[:, -1] > 0
@@ -224,3 +224,13 @@ def policy_value(data):
         return terms.mean(), terms.std() / data.n**0.5
 
     return lambda: bk.policy_value(*held).interval(), dense
+
+
+@case(large=2000, widths=(200,))
+def counterfactual__wide(data):
+    return counterfactual(data)
+
+
+@case(large=2000, widths=(200,))
+def policy_value__wide(data):
+    return policy_value(data)

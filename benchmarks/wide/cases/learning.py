@@ -94,7 +94,7 @@ def BagFeatures(data):
     return lambda: [learning.BagFeatures().fit_transform(held)], lambda: _nystroem(bags, 1, 256)
 
 
-@case(large=30_000, power=2)
+@case(large=20_000, power=2)
 def SupportMeasureClassifier(data):
     bags, held, shifts = _bags(data)
 
@@ -105,13 +105,13 @@ def SupportMeasureClassifier(data):
     return lambda: learning.SupportMeasureClassifier().fit(held, shifts > 0), dense
 
 
-@case(large=30_000, power=2)
+@case(large=20_000, power=2)
 def DistributionRegressor(data):
     bags, held, y = _bags(data)
     return lambda: learning.DistributionRegressor().fit(held, y), lambda: _best_for_bags(bags, y)
 
 
-@case(large=30_000)
+@case(large=20_000)
 def BayesianDistributionRegressor(data):
     """The plain side takes the bags' means as exact, so its intervals ignore a bag's size."""
     bags, held, y = _bags(data)
@@ -123,7 +123,7 @@ def BayesianDistributionRegressor(data):
     return lambda: learning.BayesianDistributionRegressor().fit(held, y), dense
 
 
-@case(large=30_000, power=2)
+@case(large=20_000, power=2)
 def OneClassSupportMeasure(data):
     bags, held, _ = _bags(data)
 
@@ -160,7 +160,7 @@ def _dense_domains(parts, y):
     return np.linalg.solve(best[1] + best[2] * np.eye(len(x)), y)
 
 
-@case(large=20_000)
+@case(large=10_000)
 def DomainRegressor(data):
     parts, table, y = _domains(data)
     return lambda: learning.DomainRegressor(-1).fit(table, y), lambda: _dense_domains(parts, y)
@@ -175,7 +175,7 @@ def DomainClassifier(data):
     )
 
 
-@case(large=30_000)
+@case(large=20_000)
 def DICA(data):
     """Both sides try four weights on invariance, in five folds."""
     parts, table, y = _domains(data)
