@@ -237,7 +237,7 @@ def scaling():
     row("100,000 each", small, "1,000,000 each", large, "ratio", large / small, memory)
 
 
-def compress_then_test(repeats=20, n=4**10, levels="0,1"):
+def compress_then_test(repeats=30, n=4**9, levels="1", first=0):
     """Power and seconds on a mean shift of 5 / √n in one of ten columns, beside goodpoints' CTT"""
     from goodpoints.ctt import ctt
 
@@ -247,7 +247,7 @@ def compress_then_test(repeats=20, n=4**10, levels="0,1"):
             ctt(x, y, g=g, lam=6.2, null_seed=seed, statistic_seed=seed).rejects
         )
     results = []
-    for seed in range(repeats):
+    for seed in range(first, first + repeats):
         x, y = (sample.astype(float) for sample in _pair(n, 10, 5 / n**0.5, seed))
         results.append([timed(partial(test, x, y, seed)) for test in tests.values()])
     row("test", "rejections", "median seconds")

@@ -72,7 +72,7 @@ def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.nd
         _Centred.between(k, rows, units) for k, rows in zip(kernels, (x, y), strict=True)
     )
     # Centring uses up degrees of freedom: as many as for this number of equally large units.
-    effective = max(n**2 / (sizes @ sizes), 4)
+    effective = max(float(n**2 / (sizes @ sizes)), 4.0)
     pairs = (n**2 - sizes @ sizes) * (effective - 3) / (effective - 1)
     sums = _product_gram(first, second).times(np.ones(n), units) / pairs
     own = _mean_product(first, first, True) * _mean_product(second, second, True)

@@ -83,19 +83,15 @@ def run_two_sample_test(
     moments = None
     # For independent rows, moments from the rows themselves do not depend on order or key.
     if exact and design.pieces == "rows" and len(family) > 1:
-        whole = len(gram[0]) == len(probe) == len(rows)
-        moments = _null_moments(
-            gram if whole else _dense(family, probe), np.bincount(design.sample)
-        )
+        blocks = gram if len(gram[0]) == len(probe) == len(rows) else _dense(family, probe)
+        moments = _null_moments(blocks, np.bincount(design.sample))
     if design.serial:
         gram = without_neighbours(gram, slots.of_row, slots.mass)
     statistics, rounding = relabelled_mmd_squared(gram, design, slots, resamples, rows.dtype)
     if design.serial:
         share = _share_within_slots(samples, slots)
         statistics = statistics / namespace(share).where(np.arange(len(statistics[0])), share, 1)
-    single = "within-group MMD²" if design.within else "unbiased MMD²"
-    single = "MMD² without neighbouring blocks" if design.serial else single
-    name = single if len(family) == 1 else "MMDAgg" if aggregate else "MMD-FUSE"
+    name = _statistic_name(design, len(family), aggregate)
     return conclude(
         statistics,
         rounding,
@@ -108,6 +104,14 @@ def run_two_sample_test(
         moments=moments,
         aggregate=aggregate,
     )
+
+
+def _statistic_name(design: Design, kernels: int, aggregate: bool) -> str:
+    if kernels > 1:
+        return "MMDAgg" if aggregate else "MMD-FUSE"
+    if design.serial:
+        return "MMD² without neighbouring blocks"
+    return "within-group MMD²" if design.within else "unbiased MMD²"
 
 
 def _share_within_slots(samples: Samples, slots: Slots) -> Array:
@@ -140,7 +144,8 @@ def _prepare(
 
 def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
     """The rows in robust scales, with categories as they were, and the probe's places in them."""
-    xp, some = namespace(pooled), subset(len(pooled), _SCALED_ROWS)
+    xp = namespace(pooled)
+    some = subset(len(pooled), _SCALED_ROWS if xp is np else len(pooled))
     table = standardize(pooled[some])
     rows = table.values
     if len(some) < len(pooled):

@@ -58,7 +58,7 @@ def sign_flips(size: int, count: int, key: Key) -> Resamples:
 
     def flip(rng: np.random.Generator) -> np.ndarray:
         if exhaustive:
-            flipped = np.arange(total) >> np.arange(size)[:, None] & 1
+            flipped = (np.arange(total) >> np.arange(size)[:, None] & 1).astype(bool)
         else:
             flipped = rng.integers(2, size=(size, total), dtype=bool)
             flipped[:, 0] = False
