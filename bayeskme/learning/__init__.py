@@ -1,5 +1,6 @@
 """Learning on distributions: scikit-learn estimators whose examples are bags of points."""
 
+from bayeskme.learning import migration
 from bayeskme.learning.bayesian import BayesianDistributionRegressor
 from bayeskme.learning.causal_pairs import generate_causal_pairs
 from bayeskme.learning.dica import DICA
@@ -35,3 +36,5 @@ __all__ = [
     "quantum_embed",
     "split_bags",
 ]
+
+migration.install()

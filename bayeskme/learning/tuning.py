@@ -22,7 +22,7 @@ _MAX_BAGS = 5000  # each candidate costs an eigendecomposition
 _MOST_BLENDED = 6
 
 
-class Chart(NamedTuple):
+class BagChart(NamedTuple):
     """A kernel's positive semi-definite part, scaled to variance 1 over the reference bags.
 
     Their coordinates are `vectors * roots`, and a new bag's are its kernel row times `projection`.
@@ -35,19 +35,20 @@ class Chart(NamedTuple):
     projection: np.ndarray
 
     @staticmethod
-    def of(reference: Reference, outer: Outer) -> "Chart":
+    def of(reference: Reference, outer: Outer) -> "BagChart":
         matrix = outer(reference.own).copy()
         if outer.kind == "linear":
             # This diagonal makes the matrix semi-definite and leaves every other entry as it is.
             # No prediction reads it, so a new bag's size still cannot shift its expected score.
             np.fill_diagonal(matrix, reference.plain_norms)
         values, vectors = positive_part(matrix)
-        if not len(values):
+        variance = vectors.var(axis=0) @ values
+        if variance <= 1e-12 * values.sum():  # the kernel cannot tell the bags apart
             nothing = np.zeros((len(vectors), 1))
-            return Chart(reference, outer, nothing, np.zeros(1), nothing)
-        spread = max(vectors.var(axis=0) @ values, 1e-12 * values.mean()) ** 0.5
+            return BagChart(reference, outer, nothing, np.zeros(1), nothing)
+        spread = variance**0.5
         roots = np.sqrt(values)
-        return Chart(reference, outer, vectors, roots / spread, vectors / (roots * spread))
+        return BagChart(reference, outer, vectors, roots / spread, vectors / (roots * spread))
 
     def held_out_error(self, targets: np.ndarray, penalties: np.ndarray) -> float:
         """The least leave-one-out error of ridge regression with a free intercept."""
@@ -65,7 +66,7 @@ class Chart(NamedTuple):
 class Blend:
     """Coordinates for bags, whose dot products are a weighted sum of kernels: the best first."""
 
-    charts: list[Chart]
+    charts: list[BagChart]
     weights: np.ndarray
 
     @staticmethod
@@ -80,7 +81,7 @@ class Blend:
         checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
         checks.enough_rows(count := len(targets), "y", 2, "fitting")
         charts = (
-            Chart.of(reference, Outer.suiting(reference.own, kind, width, degree))
+            BagChart.of(reference, Outer.suiting(reference.own, kind, width, degree))
             for reference in candidates
             for kind in (("linear", "gaussian") if outer == "auto" else (outer,))
             for width in (_WIDTHS if kind == "gaussian" else (1.0,))

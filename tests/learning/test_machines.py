@@ -21,7 +21,7 @@ from bayeskme.learning import (
     SupportMeasureClassifier,
 )
 from bayeskme.learning.similarity import Outer, Reference
-from bayeskme.learning.tuning import Chart
+from bayeskme.learning.tuning import BagChart
 from models.bags import correlated_bags, mixture_groups, shifted_bags
 
 SUPERVISED = [
@@ -131,7 +131,7 @@ def test_intervals_cover_at_each_size_and_beat_plain_means():
 def test_held_out_error_is_scikit_learns(rng):
     bags, y = shifted_bags(rng, [5] * 20)
     reference = Reference.of(bk.kernels.Gaussian(2.0), bk.learning.bags.read_bags(bags), None, 0)
-    chart, penalties = Chart.of(reference, Outer.suiting(reference.own, "gaussian")), [0.01, 1]
+    chart, penalties = BagChart.of(reference, Outer.suiting(reference.own, "gaussian")), [0.01, 1]
     expected = -RidgeCV(penalties).fit(chart.vectors * chart.roots, y).best_score_
     assert chart.held_out_error(y[:, None], np.array(penalties)) == pytest.approx(expected)
 
