@@ -14,7 +14,7 @@ from bayeskme.numerics.smoother import Smoother, fit_smoother
 
 _LEAST_ROWS, _MOST_ROWS = 20, 700
 _LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, both routes count equally
-_REACH = 1.25
+_REACH, _ROWS_PER_COLUMN = 1.25, 30
 _BENEFIT_OF_DOUBT = 2.5  # standard errors, in favour of the learnt likelihood
 
 
@@ -33,7 +33,7 @@ class SecondRoute(NamedTuple):
 def second_route(
     prior: Embedding, hidden: np.ndarray, problem: Problem, fit: Smoother, predictive: Embedding
 ) -> SecondRoute | None:
-    """The learnt likelihood, for numeric data that has enough rows near the prior."""
+    """The learnt likelihood, for numeric data that has enough rows."""
     if prior.schema.categorical.any() or problem.schema.categorical.any():
         return None
     atoms = condensed(prior.discretized(1024))
@@ -41,18 +41,18 @@ def second_route(
     atoms = Embedding(atoms.kernel, atoms.points[positive], atoms.weights[positive], atoms.schema)
     # All rows near the prior inform the likelihood, and those that it favours count more.
     near = _near(atoms.points, hidden)
-    if near.sum() < _LEAST_ROWS or not problem.shares[near].any():
+    if len(hidden) < _LEAST_ROWS or not problem.shares[near].any():
         return None
     chances = near * (problem.shares + 1 / near.sum())
     rows, counts = near.nonzero()[0], chances[near] / chances.sum()
     if len(rows) > _MOST_ROWS:
         _, counts, rows = resampled(hidden, chances, _MOST_ROWS)
     hidden, seen = hidden[rows], problem.x[rows]
-    shares = counts * problem.shares[rows] / chances[rows]
+    shares, own = (counts * s[rows] / chances[rows] for s in (problem.shares, fit.shares))
     if not (np.ptp(hidden, axis=0).any() and np.ptp(seen, axis=0).any()):
         return None
     shares /= shares.sum()
-    regression = fit_smoother(fit.kernel, seen, fit.regularization, shares)
+    regression = fit_smoother(fit.kernel, seen, fit.regularization, own / own.sum())
     errors = regression.residuals(hidden) * (np.ptp(hidden, axis=0) > 0)
     narrow = kernel_with(
         starting_lengthscale(predictive.points, problem.schema) / 2, problem.schema
@@ -64,10 +64,11 @@ def second_route(
 
 
 def _near(atoms: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Which rows lie not much further from the atoms' centre than the furthest atom does."""
+    """Which rows lie not much further out than the atoms do, or are needed to have enough."""
     centre, inverse = atoms.mean(axis=0), safe_divide(1.0, np.ptp(atoms, axis=0))
     own, theirs = (np.linalg.norm((a - centre) * inverse, axis=1) for a in (atoms, rows))
-    return theirs <= _REACH * own.max()
+    enough = np.sort(theirs)[: _ROWS_PER_COLUMN * rows.shape[1]][-1]
+    return theirs <= max(_REACH * own.max(), enough)
 
 
 def _trust(errors: np.ndarray, shifts: np.ndarray, shares: np.ndarray) -> float:

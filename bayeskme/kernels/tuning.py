@@ -123,16 +123,16 @@ def kernel_with(lengthscale: np.ndarray, schema: Schema, family: Radial | None =
 
 
 def maximize_evidence(
-    problem: Problem, family: Radial, penalty: float | None = None, *, pooled: bool = False
+    problem: Problem, family: Radial, penalty: float | None = None
 ) -> tuple[np.ndarray, float]:
     """Per-column lengthscales and the noise-to-signal ratio with the best marginal likelihood.
 
-    Each target has its own amplitude, unless `pooled`. A given `penalty` fixes the ratio.
+    Each target has its own amplitude. A given `penalty` fixes the ratio.
     """
     start = starting_lengthscale(problem.x, problem.schema)
     if not problem.importance.any():
         return start, penalty or 1.0
-    objective = _Evidence(problem, family, start, pooled)
+    objective = _Evidence(problem, family, start)
     ratio = np.log(penalty or 0.1)
     guesses = [np.append(np.full(len(start), scale), ratio) for scale in (0.0, -1.2, -2.4)]
     limits = (ratio, ratio) if penalty else (np.log(_LEAST_PENALTY), np.log(1e4))
@@ -151,8 +151,8 @@ def maximize_evidence(
 class _Evidence:
     """The negative log marginal likelihood per row and its gradient, in the log parameters."""
 
-    def __init__(self, problem: Problem, family: Radial, start: np.ndarray, pooled: bool) -> None:
-        self.profile, self.slope, self.pooled = family.profile, family.slope, pooled
+    def __init__(self, problem: Problem, family: Radial, start: np.ndarray) -> None:
+        self.profile, self.slope = family.profile, family.slope
         self.categorical = problem.schema.categorical
         self.rows = ((problem.x - np.median(problem.x, axis=0)) / start)[:, ~self.categorical]
         self.mismatches = [c[:, None] != c for c in problem.x[:, self.categorical].T]
@@ -175,7 +175,6 @@ class _Evidence:
         ridge = Ridge.cholesky(values * self.outer, penalty)
         solved = ridge.solve(self.targets)
         fits = (self.targets * solved).sum(axis=0) + 1e-300
-        fits = self.importance * fits.sum() if self.pooled else fits
         precision = np.where(logs[:-1] < 0, *_PRIOR_WIDTHS) ** -2
         value = n * self.importance @ np.log(fits / n) + ridge.log_determinant()
 

@@ -10,7 +10,6 @@ from bayeskme.embeddings.conditional import ConditionalEmbedding, require_condit
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, read_vector
@@ -94,7 +93,7 @@ def bayes_imp(conditional: ConditionalEmbedding, y: Any, outcome: Any) -> TwoSta
     """A function posterior over x ↦ E[f(Y) | x], when f is learned from a second data set.
 
     Args:
-        conditional: Y given x. What it left open is chosen again, by BayesIMP's evidence.
+        conditional: Y given x. Its lengthscales are kept; BayesIMP's evidence chooses the rest.
         y: Further rows of Y.
         outcome: f plus noise, at each of those rows.
     """
@@ -183,25 +182,18 @@ def first_stage(
 def _maximize_evidence(
     conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel, penalty: float | None
 ) -> tuple[Kernel, float]:
-    """Minimise m log det K_λ + tr(K_λ⁻¹ L R⁻¹ L) over whatever was left open.
+    """Minimise m log det K_λ + tr(K_λ⁻¹ L R⁻¹ L) over K's amplitude and λ, where left open.
 
     m counts the directions of R that rise above its jitter. The others hold no data, and
     counting them would drive λ to 0.
     """
-    schema, given = conditional.schema_x, conditional.given[0]
     rows = _evidence_rows(conditional.x, conditional.y)
     x, y = conditional.x[rows], conditional.y[rows]
     interpolator, outputs = _interpolator(prior, y), Gram(kernel_y, y).dense()
     count = len(y) - interpolator.penalty * interpolator.inverse_diagonal().sum()
     values, vectors = np.linalg.eigh(outputs @ interpolator.solve(outputs) / count)
-    kept = values > 1e-10 * values[-1]
+    kept, kernel = values > 1e-10 * values[-1], conditional.kernel_x
     targets, size = vectors[:, kept] * values[kept] ** 0.5, values.mean()
-    kernel, ratio = given, 1.0
-    if kernel is None:
-        importance, shares = values[kept] / values[kept].sum(), np.full(len(x), 1 / len(x))
-        problem = Problem(x, schema, targets / size**0.5, importance, shares)
-        lengthscale, ratio = maximize_evidence(problem, Gaussian(), pooled=True)
-        kernel = kernel_with(lengthscale, schema)
     spectrum = Ridge.spectral(Gram(kernel, x).dense(), 1.0)
     squares = ((spectrum.vectors.T @ targets) ** 2).sum(axis=1)
 
@@ -209,13 +201,16 @@ def _maximize_evidence(
         variances = np.outer(amplitudes, spectrum.values) + np.reshape(noises, (-1, 1))
         return (np.log(variances) + squares / variances).sum(axis=1)
 
-    if given is not None:
-        return given, minimize_on_log_grid(partial(losses, 1.0), 1e-5 * size, 20 * size)
+    def amplitudes(ratios: Array) -> Array:
+        return (squares / (spectrum.values + ratios[..., None])).mean(axis=-1)
+
+    if conditional.given[0] is not None:
+        return kernel, minimize_on_log_grid(partial(losses, 1.0), 1e-5 * size, 20 * size)
     if penalty is not None:
         scaled = minimize_on_log_grid(lambda a: losses(a, penalty), 1e-4 * size, 20 * size)
         return kernel * scaled, penalty
-    amplitude = (squares / (spectrum.values + ratio)).mean()
-    return kernel * amplitude, ratio * amplitude
+    ratio = minimize_on_log_grid(lambda r: losses(amplitudes(r), r * amplitudes(r)), 1e-6, 1e3)
+    return kernel * amplitudes(ratio), ratio * amplitudes(ratio)
 
 
 def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float, float, float]:

@@ -182,14 +182,19 @@ def _missed_variance(
 ) -> Array:
     """The smoother's squared bias on plausible curves, beyond what its own error bar allows.
 
-    One curve is the pilot's. The other predicts f(Y) from the fitted mean of Y, which is often
-    clear where f(Y) is too noisy to show any structure by itself.
+    One curve is the pilot's. The mean of Y is often clear where f(Y) is too noisy to show any
+    structure by itself, so one more predicts f(Y) from it. The last is that mean itself, as large
+    as the noise in f(Y) could hide.
     """
     x, curves = conditional.x, [values - pilot.residuals(values)]
     y, means = conditional.y, conditional.smoother.economical
     if pilot is not means and not conditional.schema_y.categorical.any():
         problem = Problem.of(y - means.residuals(y), conditional.schema_y, values, pilot.shares)
-        curves.append(tuned_smoother(problem, None, None).predict(values, means.predict(y, x)))
+        fitted = means.predict(y, x)
+        curves.append(tuned_smoother(problem, None, None).predict(values, fitted))
+        # The standard error of the variance that a fit with so many degrees of freedom explains.
+        unseen = (values - curves[0]).var() * (2 * means.leverage.sum()) ** 0.5 / len(x)
+        curves.append(safe_divide(fitted * unseen**0.5, fitted.std(axis=0)))
     plausible = np.column_stack(curves)
     bias = (pilot.shares @ (plausible - smoother.predict(plausible, x)) ** 2).max()
     allowed = prior_amplitude(smoother, values) * smoother.regularization * smoother.leverage.sum()

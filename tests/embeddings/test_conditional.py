@@ -61,11 +61,11 @@ def test_dense_low_rank_and_iterative_solvers_agree(rng):
     close(low_rank.weights(low_rank.sections(z)), dense.weights(dense.sections(z)), 1e-3)
 
 
-@pytest.mark.parametrize(("family", "pooled"), [(Gaussian(), True), (Matern(1.0, 1.5), False)])
-def test_evidence_gradient(rng, family, pooled):
+@pytest.mark.parametrize("family", [Gaussian(), Matern(1.0, 1.5)])
+def test_evidence_gradient(rng, family):
     x, schema = read({"a": rng.normal(size=(30, 2)), "b": list("uvw") * 10}, "x")
     problem = tuning.Problem.of(x, schema, rng.normal(size=(30, 2)), rng.dirichlet(np.ones(30)))
-    evidence, at = tuning._Evidence(problem, family, np.ones(3), pooled), rng.normal(size=4) / 2
+    evidence, at = tuning._Evidence(problem, family, np.ones(3)), rng.normal(size=4) / 2
     close(evidence(at)[1], optimize.approx_fprime(at, lambda v: evidence(v)[0], 1e-6), 1e-4)
 
 
