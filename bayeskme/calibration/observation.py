@@ -120,11 +120,14 @@ def _is_new_text(array: np.ndarray, like: np.ndarray) -> bool:
 
 
 def _named_like(record: Record, like: Record) -> Record:
-    """The parts that `like` has, in its order. A run may leave out the dates and text."""
+    """The parts that `like` has, in its order. A run may leave out text that labels numbers."""
     numbers = _numbers_like(numeric(record), numeric(like))
     if len(numbers) == len(like):
         return numbers
-    parts = like | {name: array for name, array in record.items() if is_text(array)} | numbers
+    text = {name: array for name, array in record.items() if is_text(array)}
+    if not numbers and not like.keys() <= text.keys():  # the text is then the data itself
+        raise _mismatch(record, like)
+    parts = like | text | numbers
     return {name: parts[name] for name in like}
 
 
@@ -139,7 +142,11 @@ def _numbers_like(record: Record, like: Record) -> Record:
     alike = len({array.shape for array in record.values()}) == 1
     if alike and list(like) == [UNNAMED] and like[UNNAMED].shape[-1:] == (len(record),):
         return {UNNAMED: np.stack(list(record.values()), axis=-1)}
-    raise MismatchError(
+    raise _mismatch(record, like)
+
+
+def _mismatch(record: Record, like: Record) -> MismatchError:
+    return MismatchError(
         f"`observed` has parts {_describe(like)}, but a run gives {_describe(record)}. "
         "`observed` must look like the output of one run: keep only what the simulator makes."
     )

@@ -20,7 +20,10 @@ def as_frame(value: Any) -> Any:
 
 
 def to_record(value: Any, name: str) -> Record:
-    """Copy a number, array, frame or dict of them. Named parts may be dates or text as well."""
+    """Copy a number, array, frame or dict of them. Durations become seconds.
+
+    Named parts may be dates or text as well.
+    """
     if (frame := as_frame(value)) is not None:
         value = {column.name: column.to_numpy() for column in frame.iter_columns()}
     elif is_labelled(value):
@@ -53,6 +56,8 @@ def _as_array(value: Any) -> np.ndarray | None:
         array = np.array(value)
         if array.dtype.kind in "biuf":
             return array
+        if array.dtype.kind == "m":
+            return np.array(array / np.timedelta64(1, "s"))
         if array.dtype.kind == "M":
             return np.array(np.datetime_as_string(array, "auto"))
         if array.dtype.kind in "OU":  # `pd.NA != pd.NA` is neither true nor false
@@ -95,7 +100,7 @@ def in_container(record: Record, like: Any) -> Any:
         columns = {column.name: _dated(array, column) for column, array in parts}
         held = nw.from_dict(columns, backend=nw.get_native_namespace(frame)).to_native()
     elif nw.dependencies.is_into_series(like):
-        held = type(like)(arrays[0])
+        held = type(like)(_dated(arrays[0], like))
     else:
         return arrays[0]
     if hasattr(like, "set_axis") and len(held) == len(like):
@@ -104,6 +109,8 @@ def in_container(record: Record, like: Any) -> Any:
 
 
 def _dated(array: Any, like: Any) -> Any:
-    """Text as dates again, if `like` holds dates."""
-    kind = np.asarray(like).dtype if is_text(np.asarray(array)) else None
-    return array.astype(kind) if kind is not None and kind.kind == "M" else array
+    """Text as dates again, and seconds as durations, if `like` holds those."""
+    kind = np.asarray(like).dtype
+    if kind.kind == "m":
+        return (array * np.timedelta64(10**9, "ns")).astype(kind)
+    return array.astype(kind) if kind.kind == "M" else array

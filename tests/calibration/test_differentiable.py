@@ -18,10 +18,11 @@ def normal(key, params):
     return params["mean"] + jnp.exp(params["log_sd"]) * jax.random.normal(key)
 
 
-def test_batch_loss_has_the_gradient_of_the_unbiased_mmd(rng):
-    x, y = rng.normal(size=(2, 6, 2))
+@pytest.mark.parametrize("width", [2, 6])
+def test_batch_loss_has_the_gradient_of_the_unbiased_mmd(width, rng):
+    x, y = rng.normal(size=(2, 6, width))
     kernel = sum(map(bk.kernels.Gaussian, (1, 0.5, 0.25)), bk.kernels.Gaussian(2)) * 0.25
-    mine = jax.jit(jax.grad(lambda x: batch_loss(MultiScale(np.ones(2)).pairwise, x, y)))(x)
+    mine = jax.jit(jax.grad(lambda x: batch_loss(MultiScale(np.ones(width)).pairwise, x, y)))(x)
     step = 1e-5 * rng.normal(size=x.shape)
     up, down = (bk.mmd_squared(x + s, y, kernel=kernel) for s in (step, -step))
     assert 2 * (np.asarray(mine) * step).sum() == pytest.approx(up - down, rel=1e-3)

@@ -175,6 +175,10 @@ def test_dates_and_text_label_the_rows(tmp_path):
             lambda f: f.groupby(f.day.dt.day // 3).y.sum(),
         ),
         (
+            pd.DataFrame({"day": DAYS, "y": [1.0, 2, 4]}).set_index(DAYS),
+            lambda f: f.y.resample("2D").sum(),
+        ),
+        (
             pl.DataFrame({"kind": ["u", "u", "v"], "y": [1.0, 2, 4]}),
             lambda f: f.group_by("kind").sum().sort("kind"),
         ),
@@ -185,6 +189,18 @@ def test_a_summary_sees_dates_and_text_even_if_runs_leave_them_out(observed, sum
     assert observation.flat.tolist() == [3, 4]
     run = observation.measured({"y": np.array([5.0, 6, 7])}, None)
     assert observation.vector(run).tolist() == [11, 7]
+
+
+def test_simulated_categories_are_summarised_and_never_borrowed():
+    def cases(rng, params):
+        sick = rng.random(rng.integers(40, 60)) < params["a"]
+        return pd.DataFrame({"kind": np.where(sick, "sick", "well")}) if params["a"] < 0.9 else None
+
+    observed = pd.DataFrame({"kind": ["sick"] * 15 + ["well"] * 35})
+    options = {"summary": lambda f: (f.kind == "sick").mean(), "num_simulations": 80}
+    fit = bk.calibrate({"a": dist.Uniform(0, 1)}, cases, observed, **options)
+    assert fit.num_failed == np.sum(fit.runs.parameters["a"] >= 0.9) > 0
+    assert fit.sample(500, key=0)["a"].mean() == pytest.approx(16 / 52, abs=0.04)
 
 
 def test_sizes_past_a_limit_are_refused():

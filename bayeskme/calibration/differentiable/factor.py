@@ -19,7 +19,6 @@ from bayeskme.calibration.differentiable.objective import (
 )
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.distances import summed_differences
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key, subset
@@ -33,9 +32,8 @@ class FarSighted(MultiScale):
     It is conditionally positive definite, which is all that an MMD needs.
     """
 
-    def pairwise(self, x: Array, y: Array) -> Array:
-        distances = summed_differences(lambda d: d * d, x, y, self.lengthscale)
-        return super().pairwise(x, y) - 0.05 * namespace(distances).log(1 + distances / 4)
+    def profile(self, distances: Array) -> Array:
+        return super().profile(distances) - 0.05 * namespace(distances).log(1 + distances / 4)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

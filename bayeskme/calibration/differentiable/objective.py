@@ -13,10 +13,11 @@ from bayeskme.kernels.default import median_lengthscale
 from bayeskme.numerics import checks
 from bayeskme.numerics.distances import summed_differences
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, is_traced, matmul, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, constant, is_traced, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
 
 BATCH = 32  # rows per step; the cost of a row grows with this, and its information barely does
+_FEW_COLUMNS = 4
 Pairwise = Callable[[Array, Array], Array]
 
 
@@ -59,7 +60,15 @@ class MultiScale(Kernel):
     depth: int = eqx.field(static=True, default=4)
 
     def pairwise(self, x: Array, y: Array) -> Array:
-        distances = summed_differences(lambda d: d * d, x, y, self.lengthscale)
+        if x.shape[1] <= _FEW_COLUMNS:
+            return self.profile(summed_differences(lambda d: d * d, x, y, self.lengthscale))
+        # `squared_distances` would take differences as well, since `vmap` runs both its branches.
+        x, y = ((rows - constant(x.mean(axis=0))) / self.lengthscale for rows in (x, y))
+        distances = (x * x).sum(axis=1)[:, None] + (y * y).sum(axis=1) - 2 * matmul(x, y.T)
+        return self.profile(namespace(distances).maximum(distances, 0))
+
+    def profile(self, distances: Array) -> Array:
+        """The kernel at these squared distances."""
         terms = [namespace(distances).exp(-distances / 8)]
         for _ in range(self.depth - 1):
             terms.append(terms[-1] ** 4)  # halves the lengthscale without another exponential
