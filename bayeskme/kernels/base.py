@@ -23,6 +23,8 @@ class Kernel(eqx.Module):
 
     __array_ufunc__: ClassVar[None] = None  # so that `np.float64(2) * kernel` reaches __rmul__
     __hash__ = object.__hash__  # so that `jax.jit(kernel.gram)` works
+    # Equinox would make a pytree of every bound method, which costs more than a small tile.
+    __getattribute__ = object.__getattribute__
 
     def evaluate(self, x: Array, y: Array) -> Array:
         """k(x, y) for two rows of shape `(d,)`."""

@@ -196,6 +196,9 @@ def same_length(name: str, length: int, rows: int | None) -> None:
 
 
 def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema, tuple[int, ...]]:
+    if _is_frame_of_numbers(data):
+        schema = Schema(tuple(np.asarray(data.columns, object)), (None,) * data.shape[1], True)
+        return _float_copy(data.to_numpy(), keep_float32), schema, data.shape
     try:
         table = (
             data
@@ -209,10 +212,6 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
     if isinstance(table, nw.Series):
         label = 0 if table.name in (None, "") else table.name
         return *_stack({label: _read_series(table, name)}, False, keep_float32), (len(table),)
-    if isinstance(table, nw.DataFrame) and _only_numbers(table):
-        names = tuple(table.columns)
-        schema = Schema(names, (None,) * len(names), named=True)
-        return _float_copy(table.to_numpy(), keep_float32), schema, table.shape
     if isinstance(table, nw.DataFrame):
         columns = {series.name: _read_series(series, name) for series in table.iter_columns()}
         return *_stack(columns, True, keep_float32), table.shape
@@ -230,11 +229,13 @@ def _read_table(data: Any, name: str, keep_float32: bool) -> tuple[Array, Schema
     return *_stack(by_position, False, keep_float32), array.shape
 
 
-def _only_numbers(frame: nw.DataFrame) -> bool:
-    """Whether the frame converts in one piece, which is far quicker than column by column."""
-    if not frame.implementation.is_pandas():
-        return all(t.is_float() or t.is_integer() for t in frame.schema.values())
-    return all(isinstance(t, np.dtype) and t.kind in "iuf" for t in set(frame.to_native().dtypes))
+def _is_frame_of_numbers(data: Any) -> bool:
+    """Whether it converts in one piece, which is far quicker than column by column."""
+    if nw.dependencies.is_polars_dataframe(data):
+        return all(t.is_float() or t.is_integer() for t in data.dtypes)
+    if not nw.dependencies.is_pandas_dataframe(data) or not data.columns.is_unique:
+        return False
+    return all(isinstance(t, np.dtype) and t.kind in "iuf" for t in set(data.dtypes))
 
 
 def _float_copy(matrix: np.ndarray, keep_float32: bool) -> np.ndarray:
