@@ -17,7 +17,7 @@ from bayeskme.interop.supports import Support, read_support
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.selection import select
+from bayeskme.numerics.selection import Pool
 
 _BLOCK, _POOL = 256, 2048  # points that are moved together, and the places that they may take
 _LEAST_VISITS = 8
@@ -57,7 +57,7 @@ def herd(
 
 def _among(embedding: Embedding, size: int, pool: np.ndarray, distinct: bool) -> np.ndarray:
     target = embedding.at(pool)
-    return pool[select(embedding.kernel, pool, target, size, sweeps=2, distinct=distinct)]
+    return pool[Pool(embedding.kernel, pool).select(target, size, sweeps=2, distinct=distinct)]
 
 
 def _within(
@@ -80,6 +80,8 @@ def _within(
         wanted = size * embedding.at(pool) - Gram(embedding.kernel, pool, points) @ others
         rows = len(block)
         points[block] = pool[
-            select(embedding.kernel, pool, wanted / rows, rows, sweeps=1, placed=rows)
+            Pool(embedding.kernel, pool).select(
+                wanted / rows, rows, sweeps=1, start=np.arange(rows)
+            )
         ]
     return points[rng.permutation(size)]

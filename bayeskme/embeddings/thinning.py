@@ -1,7 +1,8 @@
 """Summarising a large sample by a few of its rows."""
 
 from collections.abc import Iterator
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,21 @@ from bayeskme.numerics.inputs import read
 from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import standardize
-from bayeskme.numerics.selection import select
+from bayeskme.numerics.selection import Pool
 
 # Each cell keeps at most _KEPT rows from a pool of _POOL, so the cost is linear in n and in size.
 _KEPT, _POOL = 512, 8192
+_DENSE_POOL = 2048  # its matrix serves every sweep
 _SWEEPS, _OVERSHOOTS, _MOMENTUM = 2, 9, 0.7
+
+
+class _Trial(NamedTuple):
+    misfit: float  # the squared MMD, less a constant
+    rows: np.ndarray
+    error: np.ndarray  # the target less the rows' embedding, on the pool
+
+
+_misfit = attrgetter("misfit")
 
 
 def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
@@ -61,22 +72,23 @@ def _cells(values: np.ndarray, rows: np.ndarray, size: int) -> Iterator[tuple[np
 
 def _thin_cell(kernel: Kernel, shuffled: np.ndarray, size: int) -> np.ndarray:
     """Improve a subset by swaps, against the exact embedding of the whole cell."""
-    pool = shuffled[:_POOL]
-    target = Gram(kernel, pool, shuffled) @ np.full(len(shuffled), 1 / len(shuffled))
-    equal = np.full(size, 1 / size)
+    pool = Pool(kernel, shuffled[:_POOL], _DENSE_POOL)
+    if pool.matrix is None:
+        target = Gram(kernel, pool.rows, shuffled) @ np.full(len(shuffled), 1 / len(shuffled))
+    else:
+        target = pool.matrix.mean(axis=1)
 
-    def misfit(rows: np.ndarray) -> float:
-        return Gram(kernel, pool[rows]).quadratic(equal) - 2 * target[rows].mean()
+    def judged(rows: np.ndarray) -> _Trial:
+        error = target - pool.sums(rows) / size
+        return _Trial(-(target + error)[rows].mean(), rows, error)
 
     # A random start tends to win on clustered data, and a herded one elsewhere.
-    starts = [select(kernel, pool, target, size, sweeps=_SWEEPS, placed=n) for n in (size, 0)]
-    tried, push = [min(starts, key=misfit)], np.zeros(len(pool))
+    starts = [pool.select(target, size, sweeps=_SWEEPS, start=np.arange(n)) for n in (size, 0)]
+    tried, push = [min(map(judged, starts), key=_misfit)], np.zeros(len(target))
     # Single swaps soon stall. Aiming past the target, by the error that persists, frees them;
     # every third sweep aims true again.
     for turn in range(1, _OVERSHOOTS + 1):
-        rows = tried[-1]
-        push = _MOMENTUM * push + target - Gram(kernel, pool, pool[rows]) @ equal
+        push = _MOMENTUM * push + tried[-1].error
         aim = target + push if turn % 3 else target
-        order = np.concatenate([rows, np.delete(np.arange(len(pool)), rows)])
-        tried.append(order[select(kernel, pool[order], aim[order], size, sweeps=1, placed=size)])
-    return min(tried, key=misfit)
+        tried.append(judged(pool.select(aim, size, sweeps=1, start=tried[-1].rows)))
+    return min(tried, key=_misfit).rows

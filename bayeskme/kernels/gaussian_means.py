@@ -1,5 +1,7 @@
 """Closed forms of E k(X, Y) for independent Gaussian X and Y."""
 
+import numpy as np
+
 from bayeskme.kernels.base import Kernel, Scaled, Sum
 from bayeskme.kernels.dot import Linear, Polynomial
 from bayeskme.kernels.radial import Gaussian
@@ -26,7 +28,13 @@ def gaussian_mean(kernel: Kernel, a: Array, cov_a: Array, b: Array, cov_b: Array
         return sum(gaussian_mean(k, a, cov_a, b, cov_b) for k in (kernel.left, kernel.right))
     if isinstance(kernel, Gaussian):
         inverse = xp.broadcast_to(1 / kernel.lengthscale, a.shape)
-        root = xp.linalg.cholesky(xp.eye(len(a)) + (cov_a + cov_b) * xp.outer(inverse, inverse))
+        covariance = cov_a + cov_b
+        if xp is np and np.count_nonzero(covariance) == np.count_nonzero(covariance.diagonal()):
+            widening = 1 + covariance.diagonal() * inverse**2  # independent columns need no solve
+            gaps = b - a
+            gaps *= gaps
+            return np.exp(-0.5 * (gaps @ (inverse**2 / widening) + np.log(widening).sum()))
+        root = xp.linalg.cholesky(xp.eye(len(a)) + covariance * xp.outer(inverse, inverse))
         whitened = ((b - a) * inverse) @ xp.linalg.inv(root).T
         return xp.exp(-0.5 * (whitened**2).sum(axis=1) - xp.log(root.diagonal()).sum())
     if not isinstance(kernel, Polynomial):

@@ -46,10 +46,18 @@ def pivoted_cholesky(
     max_rank = min(max_rank, rows)
     factor = np.empty((max_rank, rows))  # pages that are never written cost no memory
     pivots = np.empty(0, dtype=int)
+    points = gram.x.astype(float, copy=False)
+    whole = Gram(gram.kernel, points).dense() if rows <= 4 * _BLOCK else None
+
+    def entries(chosen: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
+        if whole is not None:
+            return whole[chosen][:, columns]
+        return Gram(gram.kernel, points[chosen], points[columns]).dense()
+
     while residual.sum() > tolerance * trace and (rank := len(pivots)) < max_rank:
         proposed = np.unique(rng.choice(rows, _BLOCK, p=residual / residual.sum()))
         known = factor[:rank, proposed]
-        block = Gram(gram.kernel, gram.x[proposed].astype(float)).dense() - known.T @ known
+        block = entries(proposed, proposed) - known.T @ known
         # A pivot that the rest of its block nearly explains would only amplify rounding.
         floor = max(1e-2 * residual.mean(), 1e-14 * trace / rows)
         root, order, kept, _ = scipy.linalg.lapack.dpstrf(block, tol=floor, lower=True)
@@ -57,7 +65,7 @@ def pivoted_cholesky(
         if kept == 0 or block.diagonal().max() <= floor:
             break
         chosen = proposed[order[:kept] - 1]
-        new = Gram(gram.kernel, gram.x[chosen].astype(float), gram.x).dense()
+        new = entries(chosen, slice(None))
         new -= factor[:rank, chosen].T @ factor[:rank]
         added = factor[rank : rank + kept]
         np.matmul(np.linalg.inv(np.tril(root[:kept, :kept])), new, out=added)
@@ -74,7 +82,8 @@ def principal_features(kernel: Pairwise, x: Array, size: int = 8, num_landmarks:
     block = Gram(kernel, landmarks).dense()
     centring = np.eye(len(block)) - 1 / len(block)
     values, vectors = xp.linalg.eigh(centring @ block @ centring)
-    values, vectors = values[-size:], vectors[:, -size:]
+    # A faint axis mixes with the constant one, which dividing by its length would magnify.
+    values, vectors = values[-size:], centring @ vectors[:, -size:]
     resolved = values > 1e3 * xp.finfo(values.dtype).eps * block.trace()
     return Gram(kernel, x, landmarks) @ (
         vectors * resolved / xp.sqrt(xp.where(resolved, values, 1))

@@ -9,49 +9,70 @@ from bayeskme.numerics.gram import Gram, Pairwise
 from bayeskme.numerics.precision import Array, in_float64
 from bayeskme.numerics.tiles import bucket
 
-_DENSE_POOL = 1024  # up to here, the whole matrix costs less than compiling a loop
+_NONE = np.empty(0, int)
 
 
-def select(
-    kernel: Pairwise,
-    pool: np.ndarray,
+class Pool:
+    """Candidate rows. Up to `dense_rows` of them, the whole matrix costs less than a loop."""
+
+    def __init__(self, kernel: Pairwise, rows: np.ndarray, dense_rows: int = 1024) -> None:
+        self.kernel, self.rows = kernel, rows
+        self.matrix = Gram(kernel, rows).dense() if len(rows) <= dense_rows else None
+
+    def sums(self, chosen: np.ndarray) -> np.ndarray:
+        """Each row's kernel values with the chosen ones, summed."""
+        if self.matrix is not None:
+            return self.matrix[chosen].sum(axis=0)
+        if not len(chosen):
+            return np.zeros(len(self.rows))
+        return Gram(self.kernel, self.rows, self.rows[chosen]) @ np.ones(len(chosen))
+
+    def select(
+        self,
+        target: np.ndarray,
+        size: int,
+        *,
+        sweeps: int,
+        start: np.ndarray = _NONE,
+        distinct: bool = True,
+    ) -> np.ndarray:
+        """The indices of `size` rows, given the `target` embedding's values on the pool.
+
+        Herding adds to the rows in `start`. Each sweep then swaps every choice in turn for the row
+        that lowers the MMD most, at a cost of O(pool × size).
+        """
+        cost = self.sums(start) + Gram(self.kernel, self.rows).diagonal() / 2
+        taken = np.zeros(len(cost), bool)
+        taken[start] = distinct
+        if self.matrix is not None:
+            return _in_matrix(self.matrix, target, cost, taken, start, size, sweeps, distinct)
+        # Padding, which an infinite cost keeps from being chosen, lets sizes share compiled code.
+        extra = (0, bucket(len(cost), 2**40, smallest=2048, growth=2) - len(cost))
+        arrays = (
+            np.pad(self.rows, (extra, (0, 0)), mode="edge"),
+            np.pad(target, extra),
+            np.pad(cost, extra, constant_values=np.inf),
+            np.pad(taken, extra),
+            np.pad(start, (0, bucket(size, 2**40, smallest=4096) - len(start))),
+        )
+        scalars = map(np.asarray, (len(start), size, sweeps, distinct))
+        return np.array(in_float64(_herd_and_swap, self.kernel, *arrays, *scalars)[:size])
+
+
+def _in_matrix(
+    matrix: np.ndarray,
     target: np.ndarray,
+    cost: np.ndarray,
+    taken: np.ndarray,
+    start: np.ndarray,
     size: int,
-    *,
     sweeps: int,
-    placed: int = 0,
-    distinct: bool = True,
-) -> np.ndarray:
-    """The indices of `size` rows, given the `target` embedding's values on the pool.
-
-    The first `placed` rows of the pool start as chosen, and herding adds the rest. Each sweep then
-    swaps every choice in turn for the row that lowers the MMD most. Costs O(pool × size) a sweep.
-    """
-    if len(pool) <= _DENSE_POOL:
-        return _select_in_matrix(Gram(kernel, pool).dense(), target, size, sweeps, placed, distinct)
-    sums = Gram(kernel, pool, pool[:placed]) @ np.ones(placed) if placed else np.zeros(len(pool))
-    cost = sums + Gram(kernel, pool).diagonal() / 2
-    # Padding, which an infinite cost keeps from being chosen, lets sizes share compiled code.
-    extra = (0, bucket(len(pool), 2**40, smallest=2048, growth=2) - len(pool))
-    arrays = (
-        np.pad(pool, (extra, (0, 0)), mode="edge"),
-        np.pad(target, extra),
-        np.pad(cost, extra, constant_values=np.inf),
-        np.arange(bucket(size, 2**40, smallest=4096)),
-    )
-    scalars = map(np.asarray, (placed, size, sweeps, distinct))
-    return np.array(in_float64(_herd_and_swap, kernel, *arrays, *scalars)[:size])
-
-
-def _select_in_matrix(
-    matrix: np.ndarray, target: np.ndarray, size: int, sweeps: int, placed: int, distinct: bool
+    distinct: bool,
 ) -> np.ndarray:
     """The steps of `_herd_and_swap`, in NumPy."""
-    chosen, barrier = list(range(size)), np.inf if distinct else 0.0
-    cost, barred = matrix[:placed].sum(axis=0) + matrix.diagonal() / 2, np.zeros(len(matrix))
-    barred[:placed] = barrier
-    for slot in range(placed, size):
-        chosen[slot] = new = (cost + barred - (slot + 1) * target).argmin()
+    chosen, barrier, barred = start.tolist(), np.inf if distinct else 0, np.where(taken, np.inf, 0)
+    while len(chosen) < size:
+        chosen.append(new := (cost + barred - (len(chosen) + 1) * target).argmin())
         cost += matrix[new]
         barred[new] = barrier
     rounding = 1e-14 * abs(cost).max()
@@ -72,6 +93,7 @@ def _herd_and_swap(
     pool: Array,
     target: Array,
     cost: Array,
+    taken: Array,
     chosen: Array,
     placed: Array,
     size: Array,
@@ -96,5 +118,4 @@ def _herd_and_swap(
         new = jnp.where(swapping & tied, old, new)
         return chosen.at[slot].set(new), taken.at[new].set(distinct), without + column(new)
 
-    taken = distinct & (jnp.arange(len(pool)) < placed)
     return jax.lax.fori_loop(placed, size * (1 + sweeps), step, (chosen, taken, cost))[0]

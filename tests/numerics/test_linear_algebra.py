@@ -4,7 +4,7 @@ import pytest
 
 from bayeskme.kernels import Gaussian, Linear
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.lowrank import pivoted_cholesky, principal_features
 from bayeskme.numerics.ridge import Ridge
 from tests.oracles import close, gaussian
 
@@ -72,3 +72,11 @@ def test_ridge(rng, form, shape):
     close(ridge.solve(right), expected)
     close(ridge.solve(right[:, 0]), expected[:, 0])
     close(ridge.log_determinant(), np.linalg.slogdet(system)[1])
+
+
+def test_principal_features_reproduce_the_centred_gram_matrix(rng):
+    kernel, centring = Gaussian(1.5), np.eye(8) - 1 / 8
+    for x in rng.normal(size=(20, 8, 1)):
+        features = centring @ principal_features(kernel, x)
+        expected = centring @ kernel.gram(x) @ centring
+        np.testing.assert_allclose(features @ features.T, expected, atol=1e-8)

@@ -12,7 +12,7 @@ from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.selection import select
+from bayeskme.numerics.selection import Pool
 
 _POOL = 2048
 _RESOLUTION = 1e-3  # of the draws around the estimate, in spreads of the last round
@@ -71,5 +71,7 @@ def _herd(
     pool = np.vstack([pool, prior.sample(max(size, 256), rng)])
     pool = pool[feasibility(study)(pool)]
     seen = prior.rounded(pool)
-    rows = select(kernel, seen, Gram(kernel, seen, theta) @ weights, min(size, len(pool)), sweeps=0)
+    rows = Pool(kernel, seen).select(
+        Gram(kernel, seen, theta) @ weights, min(size, len(pool)), sweeps=0
+    )
     return pool[rows], float(min(1 / (weights @ weights), len(theta)))

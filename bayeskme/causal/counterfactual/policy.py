@@ -14,7 +14,7 @@ from bayeskme.causal.counterfactual.overlap import Overlap
 from bayeskme.causal.counterfactual.treatment import read_propensity
 from bayeskme.causal.estimate import Estimate
 from bayeskme.causal.units import independent_shares, read_several_units
-from bayeskme.embeddings.density_ratio import require_concrete
+from bayeskme.embeddings.arguments import require_concrete
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes
 from bayeskme.kernels.default import choose_kernel

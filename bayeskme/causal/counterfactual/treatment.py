@@ -17,7 +17,7 @@ from bayeskme.causal.counterfactual.significance import effect_test
 from bayeskme.causal.units import independent_shares
 from bayeskme.discrepancy.design import read_units
 from bayeskme.discrepancy.hsic import Variable
-from bayeskme.embeddings.density_ratio import require_concrete
+from bayeskme.embeddings.arguments import require_concrete
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
