@@ -198,7 +198,7 @@ def to_arviz(data):
 def simulation_based_calibration(data):
     """Ten data sets. The time is in proportion to their number."""
     fit = _Toy(data).fit()
-    return lambda: bk.simulation_based_calibration(fit, num_datasets=10).p_value, None
+    return lambda: bk.simulation_based_calibration(fit, num_datasets=10, progress=False), None
 
 
 @case(large=10_000, widths=(10,))
