@@ -7,9 +7,9 @@ import numpy as np
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
-from bayeskme.numerics.gram import MAX_ENTRIES, Gram
+from bayeskme.numerics.gram import MAX_ENTRIES
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.lowrank import pivoted_cholesky, principal_features
+from bayeskme.numerics.lowrank import Nystrom, principal_features
 from bayeskme.numerics.randomness import subset
 
 _MAX_COLUMNS = 5000  # once categories are indicators; the cost is cubic in them
@@ -56,32 +56,16 @@ def _check_width(table: Table) -> None:
         )
 
 
-class KernelBasis(NamedTuple):
-    """Functions k(z, landmarks) @ rotation, orthonormal in the kernel's Hilbert space."""
-
-    kernel: Kernel
-    landmarks: np.ndarray
-    rotation: np.ndarray
-
-    @staticmethod
-    def of(kernel: Kernel, rows: np.ndarray, max_rank: int) -> "KernelBasis":
-        sample = rows[subset(len(rows), 4000)]
-        low_rank = pivoted_cholesky(Gram(kernel, sample), tolerance=1e-8, max_rank=max_rank)
-        return KernelBasis(kernel, sample[low_rank.pivots], np.linalg.inv(low_rank.root).T)
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return Gram(self.kernel, rows, self.landmarks) @ self.rotation
-
-    def moments(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """weights.T @ self(rows), without storing the latter."""
-        return (Gram(self.kernel, self.landmarks, rows) @ weights).T @ self.rotation
+def kernel_basis(kernel: Kernel, rows: np.ndarray, max_rank: int) -> Nystrom:
+    """Functions that span the kernel's at these rows."""
+    return Nystrom.among(kernel, rows[subset(len(rows), 4000)], max_rank)
 
 
 def features(kernel: Kernel, table: Table, max_rank: int) -> np.ndarray:
     """The kernel's features at the rows. The linear kernel's are the columns themselves."""
     if isinstance(kernel, Linear):
         return Trend.of(table, standardized=False)(table.rows)
-    return KernelBasis.of(kernel, table.rows, max_rank)(table.rows)
+    return kernel_basis(kernel, table.rows, max_rank)(table.rows)
 
 
 def control_span(controls: Table | None, rows: int, flexible: bool) -> np.ndarray:

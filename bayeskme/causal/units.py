@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import scipy
 
 from bayeskme.discrepancy.design import read_units
+from bayeskme.numerics.partition import summing
 
 
 def read_several_units(groups: Any, rows: int) -> np.ndarray:
@@ -14,12 +14,6 @@ def read_several_units(groups: Any, rows: int) -> np.ndarray:
     if groups is not None and not units.any():
         raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
     return units
-
-
-def summing(labels: np.ndarray, weights: np.ndarray | None = None) -> Any:
-    """The sparse matrix that takes a weighted sum over the rows with each label."""
-    entries = np.ones(len(labels)) if weights is None else weights
-    return scipy.sparse.csc_array((entries, labels, np.arange(len(labels) + 1)))
 
 
 def decorrelated(values: np.ndarray, units: np.ndarray, shared: float, power: float) -> np.ndarray:

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
 from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.partition import summing
 from bayeskme.numerics.randomness import Key, generator
 
 MAX_DOMAINS = 2000
@@ -39,8 +39,7 @@ class Domains(NamedTuple):
     def means(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The mean of each column in each domain, or the part of it that comes from `rows`."""
         sizes, codes = self.sizes, self.codes[rows]
-        entries = 1 / sizes[codes], codes, np.arange(len(codes) + 1)
-        return scipy.sparse.csc_array(entries, (len(sizes), len(codes))) @ values
+        return summing(codes, 1 / sizes[codes], len(sizes)) @ values
 
     def folds(self, key: Key) -> np.ndarray:
         """Each row's fold. A domain is never split, and its label plays no part."""

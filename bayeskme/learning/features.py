@@ -1,7 +1,6 @@
 """Shared features for bags: each embedding's coordinates in the span of a few landmarks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,28 +12,15 @@ from bayeskme.learning.bags import Bags, read_bags
 from bayeskme.learning.gram import closed_forms, without_self_pairs
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.lowrank import Nystrom
 from bayeskme.numerics.randomness import Key, subset
+from bayeskme.numerics.tiles import NUMPY_PAIRS
 
 _CANDIDATES = 4096  # points that landmarks are drawn from
-_BLOCK = 2**17  # kernel values at a time: few enough for NumPy, so that nothing compiles
 
 
-@dataclass(frozen=True)
-class Landmarks:
-    """The Nyström map φ(x) = k(x, points) @ whitener, with φ(x)ᵀφ(y) near k(x, y)."""
-
-    kernel: Kernel
-    points: np.ndarray
-    whitener: np.ndarray
-
-    @staticmethod
-    def among(
-        kernel: Kernel, points: np.ndarray, size: int, key: Key, tolerance: float = 1e-8
-    ) -> "Landmarks":
-        """At most `size` of the points; fewer if they already reproduce the kernel."""
-        factor = pivoted_cholesky(Gram(kernel, points), tolerance=tolerance, max_rank=size, key=key)
-        return Landmarks(kernel, points[factor.pivots], np.linalg.inv(factor.root).T)
+class Landmarks(Nystrom):
+    """A Nyström map that also averages over bags."""
 
     @staticmethod
     def spanning(kernel: Kernel, bags: Bags, size: int, key: Key) -> "Landmarks":
@@ -42,10 +28,6 @@ class Landmarks:
         size, points = checks.count(size, "num_features"), bags.balanced_points
         points = points[subset(len(points), max(_CANDIDATES, 2 * size))]
         return Landmarks.among(kernel, points, size, key, 1e-6)
-
-    def __call__(self, points: np.ndarray) -> np.ndarray:
-        gram = Gram(self.kernel, points, self.points)
-        return gram.map_row_blocks(lambda block: block @ self.whitener, _BLOCK)
 
     def means(self, bags: Bags) -> np.ndarray:
         """One row of features for each bag."""
@@ -76,7 +58,7 @@ class Landmarks:
         return total
 
     def _runs(self, bags: Bags) -> Iterator[tuple[slice, slice, np.ndarray]]:
-        return bags.runs(int(np.clip(_BLOCK // len(self.points), 1, 1024)))
+        return bags.runs(int(np.clip(NUMPY_PAIRS // len(self.points), 1, 1024)))
 
     def _with_closed_forms(self, means: np.ndarray, bags: Bags) -> np.ndarray:
         for i, embedding in closed_forms(self.kernel, bags).items():

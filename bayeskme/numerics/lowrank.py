@@ -1,6 +1,7 @@
 """A low-rank factor of a Gram matrix, by blocked, randomly pivoted Cholesky."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy
@@ -9,6 +10,7 @@ from bayeskme.numerics.gram import Gram, Pairwise
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.tiles import NUMPY_PAIRS
 
 _BLOCK = 64
 
@@ -73,6 +75,31 @@ def pivoted_cholesky(
         residual[chosen] = 0
         pivots = np.concatenate([pivots, chosen])
     return LowRank(factor[: len(pivots)].T, pivots, float(residual.sum() / trace) if trace else 0.0)
+
+
+@dataclass(frozen=True)
+class Nystrom:
+    """Features φ(x) = k(x, points) @ whitener, orthonormal in the kernel's Hilbert space."""
+
+    kernel: Any
+    points: np.ndarray
+    whitener: np.ndarray
+
+    @classmethod
+    def among(
+        cls, kernel: Pairwise, points: np.ndarray, size: int, key: Key = 0, tolerance: float = 1e-8
+    ) -> Self:
+        """At most `size` of the points; fewer if they already reproduce the kernel."""
+        factor = pivoted_cholesky(Gram(kernel, points), tolerance=tolerance, max_rank=size, key=key)
+        return cls(kernel, points[factor.pivots], np.linalg.inv(factor.root).T)
+
+    def __call__(self, rows: Array) -> Array:
+        gram = Gram(self.kernel, rows, self.points)
+        return gram.map_row_blocks(lambda block: block @ self.whitener, NUMPY_PAIRS)
+
+    def moments(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """weights.T @ self(rows), without storing the latter."""
+        return (Gram(self.kernel, self.points, rows) @ weights).T @ self.whitener
 
 
 def principal_features(kernel: Pairwise, x: Array, size: int = 8, num_landmarks: int = 64) -> Array:

@@ -1,7 +1,10 @@
 """Work on entries that are sorted into cells, numbered from 0."""
 
+from typing import Any
+
 import jax
 import numpy as np
+import scipy
 
 from bayeskme.numerics.precision import Array, is_traced
 
@@ -33,6 +36,13 @@ def cell_sums(values: Array, cells: np.ndarray) -> Array:
     if len(counts) == len(cells):
         return ordered
     return np.add.reduceat(ordered, counts.cumsum() - counts)
+
+
+def summing(cells: np.ndarray, weights: np.ndarray | None = None, size: int | None = None) -> Any:
+    """The sparse matrix that takes a weighted sum over the rows of each of `size` cells."""
+    entries = np.ones(len(cells)) if weights is None else weights
+    shape = size or cells.max() + 1, len(cells)
+    return scipy.sparse.csc_array((entries, cells, np.arange(len(cells) + 1)), shape)
 
 
 def cell_means(values: Array, cells: np.ndarray) -> Array:

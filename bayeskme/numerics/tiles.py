@@ -24,7 +24,7 @@ from bayeskme.numerics.precision import Array, float64_scope, namespace, to_host
 
 TILE = 1024  # rows, so that a block stays in a CPU's cache
 _ACCELERATOR_GROWTH = 8  # longer tiles there, so that a block outlasts the call that launches it
-_NUMPY_PAIRS = 2**17  # up to here, NumPy finishes before a compiled tile would
+NUMPY_PAIRS = 2**17  # up to here, NumPy finishes before a compiled tile would
 
 Tile = tuple[Array, ...]  # points, then anything else with one entry per row
 
@@ -74,7 +74,7 @@ class Tiling(Loops):
     ) -> None:
         self.shared, self.rows = shared, (len(left[0]), len(right[0]))
         pairs = self.rows[0] * self.rows[1]
-        self.compiled = not numpy_safe or pairs > _NUMPY_PAIRS
+        self.compiled = not numpy_safe or pairs > NUMPY_PAIRS
         self.mesh = devices.row_mesh() if pairs > TILE**2 else None
         self.strip = 1 if self.mesh is None else self.mesh.size
         sizes = list(self.rows)

@@ -170,12 +170,14 @@ def test_bad_input_is_named():
 
 
 @pytest.mark.parametrize(("placed", "distinct"), [(0, True), (0, False), (12, True)])
-def test_the_dense_and_compiled_selections_agree(rng, monkeypatch, placed, distinct):
+def test_the_dense_and_compiled_selections_agree(rng, placed, distinct):
     pool, kernel = rng.normal(size=(60, 2)), bk.kernels.Gaussian()
-    arguments = kernel, pool, kernel.gram(pool).mean(axis=1), 12
-    dense = selection.select(*arguments, sweeps=2, placed=placed, distinct=distinct)
-    monkeypatch.setattr(selection, "_DENSE_POOL", 0)
-    compiled = selection.select(*arguments, sweeps=2, placed=placed, distinct=distinct)
+    dense, compiled = (
+        selection.Pool(kernel, pool, dense_rows).select(
+            kernel.gram(pool).mean(axis=1), 12, sweeps=2, start=np.arange(placed), distinct=distinct
+        )
+        for dense_rows in (60, 0)
+    )
     assert dense.tolist() == compiled.tolist()
 
 

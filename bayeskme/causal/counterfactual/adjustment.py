@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.causal.counterfactual.nuisance import Regression
-from bayeskme.causal.units import summing
+from bayeskme.numerics.partition import summing
 
 
 class Adjustment(NamedTuple):

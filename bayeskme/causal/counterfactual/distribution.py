@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import KernelBasis
+from bayeskme.causal.bases import kernel_basis
 from bayeskme.causal.counterfactual.adjustment import Adjustment
 from bayeskme.discrepancy.effect import Effect, value_range
 from bayeskme.embeddings import signed
@@ -12,6 +12,7 @@ from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes, plot_function
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read
+from bayeskme.numerics.lowrank import Nystrom
 from bayeskme.numerics.randomness import normal
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
 
@@ -113,7 +114,7 @@ class DistributionEffect(NamedTuple):
     """
 
     witness: Embedding
-    basis: KernelBasis
+    basis: Nystrom
     covariance: np.ndarray
     estimate: Effect
     shift: Shift
@@ -121,7 +122,7 @@ class DistributionEffect(NamedTuple):
     @staticmethod
     def of(shift: Shift, counterfactual: Embedding) -> "DistributionEffect":
         kernel, y, adjustment = counterfactual.kernel, shift.y[:, None], shift.adjustment
-        basis = KernelBasis.of(kernel, y, _RANK)
+        basis = kernel_basis(kernel, y, _RANK)
         features = basis(y)
         influence = adjustment.influence(features[adjustment.regression.seen], features)
         gap, sampling = adjustment.contrast @ features, influence.T @ influence
@@ -159,7 +160,7 @@ class DistributionEffect(NamedTuple):
         values, vectors = np.linalg.eigh(self.covariance)
         root = self.basis(z) @ (vectors * values.clip(0) ** 0.5)
         # Half an unseen row of the largest weight keeps the band open where no outcome fell.
-        unseen = np.abs(adjustment.contrast).max() / 2 * self.basis(self.basis.landmarks).max()
+        unseen = np.abs(adjustment.contrast).max() / 2 * self.basis(self.basis.points).max()
         deviation = np.linalg.norm(root, axis=1) + 1e-300
         peaks = np.abs(root / deviation[:, None] @ normal(0, (len(values), 2000))).max(axis=0)
         critical = np.quantile(peaks, checks.probability(prob))

@@ -1,10 +1,11 @@
 """Gaussian-process priors on the structural curve, and their posteriors given the moments."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import KernelBasis, Table, Trend
+from bayeskme.causal.bases import Table, Trend, kernel_basis
 from bayeskme.causal.iv.breaks import Breaks, weigh_breaks
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
@@ -12,6 +13,7 @@ from bayeskme.kernels.dot import Linear
 from bayeskme.kernels.radial import Gaussian, Matern
 from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.lowrank import Nystrom
 
 _VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
 _FLAT = 1e4  # the same for the intercept
@@ -30,7 +32,7 @@ class Space(NamedTuple):
     """Curves: a constant, a trend, and a kernel's functions. Outcomes are standardised."""
 
     trend: Trend | None
-    basis: KernelBasis | None
+    basis: Nystrom | None
     design: np.ndarray  # the moments of each function
     fixed: np.ndarray  # the leading functions' prior sds; the others share an amplitude
     breaks: Breaks | None = None  # their functions come last
@@ -49,11 +51,11 @@ class Space(NamedTuple):
         fixed = np.array([_FLAT] + [_VAGUE] * (design.shape[1] - 1) * with_trend)
         if kernel is None or isinstance(kernel, Linear):
             return Space(trend, None, design, fixed)
-        basis = KernelBasis.of(kernel, rows, 100 if rows.shape[1] == 1 else 400)
+        basis = kernel_basis(kernel, rows, 100 if rows.shape[1] == 1 else 400)
         curved = basis.moments(rows, vectors)
         if kernel.stationary:  # functions that no moment sees keep their prior, in closed form
             seen = np.linalg.svd(curved, full_matrices=False)[2].T
-            basis, curved = basis._replace(rotation=basis.rotation @ seen), curved @ seen
+            basis, curved = replace(basis, whitener=basis.whitener @ seen), curved @ seen
         return Space(trend, basis, np.hstack([design, curved]), fixed)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bayeskme.causal.bases import KernelBasis, Table, features
+from bayeskme.causal.bases import Table, features, kernel_basis
 from bayeskme.causal.iv.curve import Component
 from bayeskme.causal.iv.priors import Space
 from bayeskme.kernels.base import Kernel
@@ -25,7 +25,7 @@ def two_stage(
     Each stage's ridge is chosen on the other half, the second by its fit to y, as published. The
     covariance is the second stage's Gaussian-process posterior, and ignores the first's error.
     """
-    basis = KernelBasis.of(kernels[0], treatment.rows, _RANK)
+    basis = kernel_basis(kernels[0], treatment.rows, _RANK)
     raw = basis(treatment.rows)
     phi, psi, y = (
         a - span @ (span.T @ a) for a in (raw, features(kernels[1], instrument, _RANK), y[:, None])

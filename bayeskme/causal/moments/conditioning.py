@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.causal.bases import Table, Trend, directions
-from bayeskme.causal.units import read_several_units, summing
+from bayeskme.causal.units import read_several_units
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
@@ -13,6 +13,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
 from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.partition import summing
 from bayeskme.numerics.randomness import generator
 
 _RANKS = 64, 256  # the cap on features falls between these as the rows grow

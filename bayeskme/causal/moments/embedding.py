@@ -6,7 +6,6 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.causal.moments.conditioning import Conditioning
-from bayeskme.causal.units import summing
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel
@@ -14,6 +13,7 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, read_vector, same_length
+from bayeskme.numerics.partition import summing
 from bayeskme.numerics.precision import Array
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess

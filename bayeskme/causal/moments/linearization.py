@@ -6,7 +6,7 @@ import numpy as np
 
 from bayeskme.causal.moments.conditioning import moments
 from bayeskme.causal.moments.model import Model
-from bayeskme.causal.units import summing
+from bayeskme.numerics.partition import summing
 
 _RESOLVED = 1e-11  # singular values, relative to the largest
 
