@@ -47,9 +47,9 @@ def run(name, case, d, options):
         cell = (n, d, False, options.seed)
         ours = measure(case.build, cell, plain=False, **limits)
         frames = None
-        if ours.warm < options.long:  # beyond that, reading a frame is lost in the noise
+        if ours.warm < 1:  # beyond that, reading a frame is lost in the noise
             frames = measure(case.build, (n, d, True, options.seed), plain=False, **limits)
-        limits["patience"] = max(1.0, options.lead * np.nan_to_num(ours.warm))
+        limits["patience"] = max(1.5, options.lead * np.nan_to_num(ours.warm))
         plain = measure(case.build, cell, plain=True, **limits)
         above = ">" if plain.stopped == "stopped" else ""
         columns = [
@@ -71,9 +71,9 @@ def main():
     parser.add_argument("--n", type=int, nargs="+")
     parser.add_argument("--d", type=int, nargs="+")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--patience", type=float, default=120, help="seconds allowed to our call")
+    parser.add_argument("--patience", type=float, default=60, help="seconds allowed to our call")
     parser.add_argument("--lead", type=float, default=2, help="stop a plain call this far behind")
-    parser.add_argument("--long", type=float, default=4, help="do not repeat a call this slow")
+    parser.add_argument("--long", type=float, default=3, help="do not repeat a call this slow")
     options = parser.parse_args()
     for module in pkgutil.iter_modules(cases.__path__, f"{cases.__name__}."):
         importlib.import_module(module.name)

@@ -13,7 +13,7 @@ from benchmarks.wide.case import Data
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["bayeskme", "bayeskme.learning", "pandas"])
 _PLAIN_MEMORY = 12 * 2**30
-_WARM_SECONDS = 0.25  # repeats go on for this long, and the best one counts
+_WARM_SECONDS = 0.1  # repeats go on for this long, and the best one counts
 
 
 @dataclass
