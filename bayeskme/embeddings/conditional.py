@@ -68,8 +68,9 @@ class ConditionalEmbedding(eqx.Module):
 
     def __call__(self, x_new: Any) -> Conditioned:
         """The embeddings at the rows of `x_new`: weights have shape `(len(x_new), n)`."""
-        z, far = self.read_queries(x_new)
-        return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
+        z = read(x_new, "x_new", self.schema_x)[0]
+        weights = self.weights_at(z)  # first, since it refuses too many queries
+        return Conditioned(self.kernel_y, self.y, weights, self.schema_y, self._flagged(z))
 
     def mean(self, x_new: Any) -> Array:
         """E[Y | x] at each row of `x_new`."""
@@ -157,9 +158,12 @@ class ConditionalEmbedding(eqx.Module):
     def read_queries(self, x_new: Any, name: str = "x_new") -> tuple[Array, Array]:
         """Clean queries and which are extrapolations, with a warning if any is."""
         z = read(x_new, name, self.schema_x)[0]
+        return z, self._flagged(z)
+
+    def _flagged(self, z: Array) -> Array:
         far = self.outside(z)
         warn_if_any(far, "queries lie")
-        return z, far
+        return far
 
     def outside(self, z: Array) -> Array:
         """Which rows are well beyond the data's range, or out of the kernel's reach."""

@@ -84,4 +84,4 @@ def install() -> None:
         (_direction, [CauseEffectClassifier]),
     ):
         for estimator in estimators:
-            estimator.__setstate__ = _converting(convert)
+            estimator.__setstate__ = _converting(convert)  # type: ignore[attr-defined]

@@ -28,6 +28,8 @@ def squared_distances(x: Array, y: Array, scale: Array) -> Array:
     take differences instead.
     """
     xp = namespace(x, y, scale)
+    if xp is not np and len(x) == 1:  # one fused pass over y beats preparing it for a product
+        return summed_differences(xp.square, x, y, scale)
     inverse = xp.asarray(1 / scale, dtype=x.dtype)
     centre = constant(x.mean(axis=0))
     left, right = x - centre, y - centre

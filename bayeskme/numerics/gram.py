@@ -13,7 +13,7 @@ from bayeskme.numerics.precision import (
     namespace,
     to_host,
 )
-from bayeskme.numerics.tiles import TILE, Loops, Tile, Tiling, TracedTiling, bucket
+from bayeskme.numerics.tiles import TILE, ConcreteTiling, Tile, Tiling, TracedTiling, bucket
 
 MAX_ENTRIES = 400_000_000  # of a dense matrix: 3.2 GB
 
@@ -103,10 +103,12 @@ class Gram:
         ]
         return namespace(parts).concatenate(parts)
 
-    def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Loops:
+    def _tiling(self, left: Tile, right: Tile, tile: int = TILE) -> Tiling:
         built_in = self.kernel.numpy_safe  # a user's kernel may need far more than its block
         if not is_traced(self.kernel, left, right):
-            return Tiling(self.kernel, left, right, numpy_safe=built_in, tile=tile, grow=built_in)
+            return ConcreteTiling(
+                self.kernel, left, right, numpy_safe=built_in, tile=tile, grow=built_in
+            )
         if self.kernel.stationary and not is_traced(self.x):
             # Centre concrete points before the caller's float32 can round them.
             left, right = ((side[0] - self.x[0], *side[1:]) for side in (left, right))

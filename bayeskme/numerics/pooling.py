@@ -11,7 +11,7 @@ import numpy as np
 from bayeskme.numerics import checks
 from bayeskme.numerics.partition import cell_members, cell_sums
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
-from bayeskme.numerics.tiles import TILE, Tile, Tiling, bucket
+from bayeskme.numerics.tiles import TILE, ConcreteTiling, Tile, bucket
 
 _NUMPY_PAIRS = 2**19  # up to here, NumPy is about as fast as a tile, and has nothing to compile
 
@@ -59,7 +59,9 @@ def pooled_gram(
     local = (slots - np.repeat(starts, tile)[: len(x)]).astype(np.int32)
     width = bucket(local.max() + 1, tile)
     rows = x, weights, units, local
-    tiling = Tiling(_Pooler(family, np.arange(width)), rows, rows, numpy_safe=False, tile=tile)
+    tiling = ConcreteTiling(
+        _Pooler(family, np.arange(width)), rows, rows, numpy_safe=False, tile=tile
+    )
     total = np.zeros((len(family), size + width, size + width))
     for i, j, pooled in tiling.upper(_pool):
         a, b = starts[i], starts[j]
@@ -77,7 +79,9 @@ def pooled_sections(
         return cell_sums(blocks.swapaxes(0, 1), slots).transpose(1, 2, 0)
     sums = []
     for rows in cell_members(slots):
-        tiling = Tiling(family, (z,), (x[rows], weights[rows]), numpy_safe=family.numpy_safe)
+        tiling = ConcreteTiling(
+            family, (z,), (x[rows], weights[rows]), numpy_safe=family.numpy_safe
+        )
         sums.append(tiling.fold_rows(_add_sums, lambda size: np.zeros((size, len(family)))))
     return np.transpose(sums, (2, 1, 0))
 

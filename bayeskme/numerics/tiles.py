@@ -1,4 +1,4 @@
-"""Loops over tiles of rows, so that memory is linear in n.
+"""Tiling over tiles of rows, so that memory is linear in n.
 
 One loop body runs in three ways. Small concrete jobs call it on NumPy arrays, with nothing to
 compile. Large ones call it compiled, on tiles padded to a few fixed shapes, so that a new n does
@@ -40,7 +40,7 @@ def _suited(tile: int, grow: bool) -> int:
     return tile * _ACCELERATOR_GROWTH if grow and jax.default_backend() != "cpu" else tile
 
 
-class Loops(abc.ABC):
+class Tiling(abc.ABC):
     """How to run loop bodies `body(shared, ...)` over the pairs of two sets of rows."""
 
     @abc.abstractmethod
@@ -56,7 +56,7 @@ class Loops(abc.ABC):
         """The whole matrix, from `block(shared, left, right)`."""
 
 
-class Tiling(Loops):
+class ConcreteTiling(Tiling):
     """A loop on the host. Each call takes a strip: one left tile for every device.
 
     Tiles have at most `tile` rows, unless they may `grow` to suit an accelerator.
@@ -109,13 +109,13 @@ class Tiling(Loops):
 
     def upper(self, term: Callable) -> Iterator[tuple[int, int, np.ndarray]]:
         """`(i, j, term(shared, tile i, tile j))` for i ≤ j."""
-        term = term if self.mesh is None else _WithLeadingAxis(term)
+        body: Any = term if self.mesh is None else _WithLeadingAxis(term)
         firsts = range(0, len(self.right), self.strip)
         pairs = ((i, j) for i in firsts for j in range(i, len(self.right)))
         # Batches keep the devices busy while bounding the results that wait to be used.
         while batch := list(itertools.islice(pairs, 32)):
             with self._scope():
-                call = self._bind(term)
+                call = self._bind(body)
                 values = [call(self.left[i // self.strip], self.right[j]) for i, j in batch]
             for (first, j), value in zip(batch, values, strict=True):
                 parts = [np.asarray(value)] if self.mesh is None else to_host(value)
@@ -143,7 +143,7 @@ class Tiling(Loops):
         return _compiled(body, self.shared, self.mesh)
 
 
-class TracedTiling(Loops):
+class TracedTiling(Tiling):
     """A loop inside the caller's trace."""
 
     def __init__(self, shared: Any, left: Tile, right: Tile, *, tile: int, grow: bool) -> None:

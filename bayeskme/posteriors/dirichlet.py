@@ -14,7 +14,7 @@ from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.rowwise import apply_to_rows
-from bayeskme.posteriors.bands import Spread
+from bayeskme.posteriors.bands import Spread, simultaneous_critical
 from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
 from bayeskme.posteriors.process import GaussianProcess
 from bayeskme.posteriors.units import Units
@@ -22,6 +22,7 @@ from bayeskme.posteriors.units import Units
 DEFAULT_STRENGTH = 0.5
 _SAMPLED_UNITS = 2048  # enough for extremes and correlations; means and variances use all
 _CENTRE_POINTS = 32
+_BLOCK = 2**23  # values held at a time
 
 
 class DirichletPosterior(GaussianProcess):
@@ -98,13 +99,16 @@ class DirichletPosterior(GaussianProcess):
 
     def covariance_at(self, z: Array) -> Array:
         mean, size = self.mean_at(z), len(self.units)
-        blocks = np.array_split(np.arange(size), -(-size * len(z) // 2**23))
+        blocks = np.array_split(np.arange(size), -(-size * len(z) // _BLOCK))
         roots = (self.root_at(z, mean, self.units.take(block)) for block in blocks)
         return sum(root @ root.T for root in roots)
 
     def rough_covariance_at(self, z: Array) -> Array:
         sample = self.units.thinned(_SAMPLED_UNITS)
-        values, shares = sample.values(z), sample.shares / sample.shares.sum()
+        return self._covariance_of(sample.values(z), sample.shares)
+
+    def _covariance_of(self, values: Array, shares: Array) -> Array:
+        shares = shares / shares.sum()
         root = (values - (values @ shares)[:, None]) * shares**0.5
         return root @ root.T / (self.concentration + 1)
 
@@ -115,15 +119,12 @@ class DirichletPosterior(GaussianProcess):
     def spread_at(self, z: Array) -> Spread:
         """How k(z, X), averaged within units, varies over them."""
         sample = self.units if self.units.sizes else self.units.thinned(_SAMPLED_UNITS)
-        xp, shares = namespace(sample, z), sample.shares
-
-        def summarize(block: Array) -> Array:
-            values = sample.average(block)
-            mean = values @ shares / shares.sum()
-            variance = (values - mean[:, None]) ** 2 @ shares
-            return xp.stack([mean, variance, values.min(axis=1), values.max(axis=1)], axis=1)
-
-        mean, variance, low, high = sample.gram(z).map_row_blocks(summarize).T
+        xp, step = namespace(sample, z), max(1, _BLOCK // len(sample))
+        parts = [
+            _summarize(sample.values(z[at : at + step]), sample.shares)
+            for at in range(0, len(z), step)
+        ]
+        mean, variance, low, high = xp.concatenate(parts, axis=1)
         if sample is not self.units:
             shift, square = self.units.gram(z).moments(self.embedding.weights, mean)
             mean, variance = mean + shift, xp.maximum(square - shift**2, 0)
@@ -138,6 +139,17 @@ class DirichletPosterior(GaussianProcess):
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         return self.bounds_from(self.spread_at(z), critical)
+
+    def band_at(self, z: Array, prob: float = 0.95) -> tuple[Array, Array]:
+        if len(self.units) > _SAMPLED_UNITS or len(self.units) * len(z) > _BLOCK:
+            return super().band_at(z, prob)
+        # One pass over the rows serves both the correlations and the spread.
+        values, shares = self.units.values(z), self.units.shares
+        critical = simultaneous_critical(
+            lambda at: self._covariance_of(values[at], shares), np.arange(len(z)), prob
+        )
+        mean, variance, low, high = _summarize(values, shares)
+        return self.bounds_from(Spread(mean, variance, low, high, self.concentration), critical)
 
     def bounds_from(self, spread: Spread, critical: Array) -> tuple[Array, Array]:
         return spread.bounds_with_unseen(critical, self.kernel.bounds, self.effective_rows)
@@ -154,6 +166,13 @@ class DirichletPosterior(GaussianProcess):
             f"Dirichlet posterior over an embedding, from {len(self.sites):,} rows{groups} of "
             f"{self.schema.width} column(s)\n  kernel  {self.kernel}"
         )
+
+
+def _summarize(values: Array, shares: Array) -> Array:
+    """The weighted mean, variance, least and greatest of each row, as four rows."""
+    mean = values @ shares / shares.sum()
+    variance = (values - mean[:, None]) ** 2 @ shares
+    return namespace(mean).stack([mean, variance, values.min(axis=1), values.max(axis=1)])
 
 
 def wide_centre(data: Embedding) -> Embedding:

@@ -9,6 +9,8 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import subset
 
+_LARGE_UNIT = 2**16  # kernel values, from which a unit is worth a product of its own
+
 
 class Units(eqx.Module):
     """The embedding's rows, sorted by unit; unit g has `sizes[g]` equally weighted rows.
@@ -57,7 +59,12 @@ class Units(eqx.Module):
 
     def values(self, z: Array) -> Array:
         """Each unit's embedding at each row of z, with shape `(len(z), units)`."""
-        return self.gram(z).map_row_blocks(self.average)
+        gram = self.gram(z)
+        if is_traced(self, z) or len(gram.y) * len(z) < _LARGE_UNIT * len(self) or not self.sizes:
+            return gram.map_row_blocks(self.average)
+        units = np.split(gram.y, np.cumsum(self.sizes)[:-1])
+        means = [Gram(gram.kernel, z, rows) @ np.full(len(rows), 1 / len(rows)) for rows in units]
+        return np.stack(means, axis=1)
 
     def gram(self, z: Array) -> Gram:
         return Gram(self.embedding.kernel, z, self.embedding.points)

@@ -122,7 +122,7 @@ def _dealt(kernels: Sequence[Kernel], points: np.ndarray) -> list[tuple[Kernel, 
 
 def _require_constant(changed: np.ndarray, schema: Schema) -> None:
     if changed.any():
-        names = [schema.names[j] for j in changed.any(axis=0).nonzero()[0]]
+        names = [schema.names[j] for j in np.flatnonzero(changed.any(axis=0))]
         raise ValueError(
             f"Columns {names} vary in the batches but not in `at`, so the default kernel has no "
             "scale for them. Pass a `kernel`, such as `default_kernel(sample_rows(batches))`."

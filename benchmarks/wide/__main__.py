@@ -13,6 +13,7 @@ from benchmarks.wide.measure import measure
 
 SIZES = (100, 2_000, 10_000)
 _SLACK = 1.5  # for caches and noise, in the check of growth
+_RUNTIME_MB = 150  # JAX's compiler, which a smaller size may not have loaded
 
 
 def seconds(value):
@@ -26,28 +27,28 @@ def gap(ours, plain):
 
 
 def misses(case, n, ours, plain, earlier):
-    """The targets that this cell misses. `earlier` is the size before, with its timing."""
+    """The targets that this cell misses. `earlier` has the timings of smaller sizes."""
     found = [ours.stopped] if ours.stopped else []
     if ours.warm > plain.warm + (1e-3 if n < 2_000 else 0):
         found.append("SLOWER")
-    if earlier and earlier[0] >= 2_000:
-        growth, before = n / earlier[0], earlier[1]
+    if n == case.large and (sizes := [size for size in earlier if 2_000 <= size <= n / 5]):
+        growth, before = n / sizes[-1], earlier[sizes[-1]]
         if ours.warm > _SLACK * before.warm * growth**case.power:
             found.append("TIME GROWTH")
-        if ours.megabytes > _SLACK * before.megabytes * growth**case.memory_power:
+        if ours.megabytes - _RUNTIME_MB > _SLACK * before.megabytes * growth**case.memory_power:
             found.append("MEMORY GROWTH")
     return found
 
 
 def run(name, case, d, options):
-    earlier = None
+    earlier = {}
     sizes = options.n or sorted({*SIZES, case.large})
     for n in (n for n in sizes if n <= case.large):
         limits = {"patience": options.patience, "long": options.long}
         cell = (n, d, False, options.seed)
         ours = measure(case.build, cell, plain=False, **limits)
         frames = None
-        if ours.warm < 1:  # beyond that, reading a frame is lost in the noise
+        if ours.warm < 0.25:  # beyond that, reading a frame is lost in the noise
             frames = measure(case.build, (n, d, True, options.seed), plain=False, **limits)
         limits["patience"] = max(1.5, options.lead * np.nan_to_num(ours.warm))
         plain = measure(case.build, cell, plain=True, **limits)
@@ -62,7 +63,7 @@ def run(name, case, d, options):
             ", ".join(misses(case, n, ours, plain, earlier)),
         ]
         print("| " + " | ".join(map(str, columns)) + " |", flush=True)
-        earlier = n, ours
+        earlier[n] = ours
 
 
 def main():

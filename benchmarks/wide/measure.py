@@ -1,10 +1,12 @@
 """Time one side of one case in a process of its own, so that a first call is a first call."""
 
 import multiprocessing
+import re
 import resource
 import time
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from benchmarks.wide.case import Data
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["bayeskme", "bayeskme.learning", "pandas"])
 _PLAIN_MEMORY = 12 * 2**30
-_WARM_SECONDS = 0.1  # repeats go on for this long, and the best one counts
+_WARM_SECONDS = 0.1  # the best repeat counts; short calls get at least three
 
 
 @dataclass
@@ -25,8 +27,11 @@ class Timing:
     stopped: str = ""  # why there is no time
 
 
-def _peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _peak(reset=False):
+    """Linux's high-water mark of the resident size, in MB."""
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _timed(call):
@@ -44,7 +49,7 @@ def _work(pipe, build, cell, plain, long):
         resource.setrlimit(resource.RLIMIT_DATA, (_PLAIN_MEMORY, _PLAIN_MEMORY))
     pipe.send("ready")
     try:
-        before = _peak()
+        before = _peak(reset=True)
         first, value = _timed(call)
     except MemoryError:
         return pipe.send(Timing(stopped="out of memory"))
@@ -52,7 +57,7 @@ def _work(pipe, build, cell, plain, long):
         return pipe.send(Timing(stopped=f"refused: {refusal}"))
     pipe.send("called")
     megabytes, times = _peak() - before, []
-    while first < long and sum(times) < _WARM_SECONDS:
+    while first < long and sum(times) < (_WARM_SECONDS if len(times) > 2 else 1):
         times.append(_timed(call)[0])
     numbers = np.asarray(value) if isinstance(value, float | np.ndarray) else None
     return pipe.send(Timing(first, min(times, default=first), megabytes, numbers))

@@ -97,7 +97,7 @@ def test_stated_properties(case):
 
 @pytest.mark.usefixtures("quick_compile")
 def test_compiled_tiles(case, monkeypatch):
-    monkeypatch.setattr(tiles, "_NUMPY_PAIRS", 0)
+    monkeypatch.setattr(tiles, "NUMPY_PAIRS", 0)
     close(case[0].gram(X, Y), slow(case[1], X, Y), 1e-12)
 
 

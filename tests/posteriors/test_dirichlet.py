@@ -84,3 +84,12 @@ def test_expectations_cover_a_skewed_mean(rng):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         bk.posterior([0, 1, 3], kernel=K, **options)
+
+
+def test_large_groups_give_the_moments_of_their_own_means(rng):
+    x, z, groups = rng.normal(size=3000), np.linspace(-2, 2, 100), rng.integers(4, size=3000)
+    kernel = bk.kernels.Gaussian(1.0)
+    post = bk.posterior(x, kernel=kernel, groups=groups, strength=0)
+    means = np.array([kernel.gram(z, x[groups == g]).mean(axis=1) for g in range(4)])
+    np.testing.assert_allclose(post.variance(z), means.var(axis=0) / 5)
+    np.testing.assert_allclose(post.band(z), bk.GaussianProcess.band_at(post, z[:, None]))
