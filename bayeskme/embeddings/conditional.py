@@ -68,9 +68,9 @@ class ConditionalEmbedding(eqx.Module):
 
     def __call__(self, x_new: Any) -> Conditioned:
         """The embeddings at the rows of `x_new`: weights have shape `(len(x_new), n)`."""
-        z = read(x_new, "x_new", self.schema_x)[0]
-        weights = self.weights_at(z)  # first, since it refuses too many queries
-        return Conditioned(self.kernel_y, self.y, weights, self.schema_y, self._flagged(z))
+        self._require_few(len(read(x_new, "x_new", self.schema_x)[0]))
+        z, far = self.read_queries(x_new)
+        return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
 
     def mean(self, x_new: Any) -> Array:
         """E[Y | x] at each row of `x_new`."""
@@ -158,12 +158,9 @@ class ConditionalEmbedding(eqx.Module):
     def read_queries(self, x_new: Any, name: str = "x_new") -> tuple[Array, Array]:
         """Clean queries and which are extrapolations, with a warning if any is."""
         z = read(x_new, name, self.schema_x)[0]
-        return z, self._flagged(z)
-
-    def _flagged(self, z: Array) -> Array:
         far = self.outside(z)
         warn_if_any(far, "queries lie")
-        return far
+        return z, far
 
     def outside(self, z: Array) -> Array:
         """Which rows are well beyond the data's range, or out of the kernel's reach."""
@@ -185,12 +182,15 @@ class ConditionalEmbedding(eqx.Module):
         shift = self._mean_shift(z)
         return fit if shift is None else fit + shift @ (self._tilts @ targets)
 
-    def weights_at(self, z: Array) -> Array:
-        if len(z) * len(self.y) > MAX_ENTRIES:
+    def _require_few(self, queries: int) -> None:
+        if queries * len(self.y) > MAX_ENTRIES:
             raise ValueError(
-                f"Weights for {len(z):,} queries on {len(self.y):,} rows are over the limit of "
+                f"Weights for {queries:,} queries on {len(self.y):,} rows are over the limit of "
                 f"{MAX_ENTRIES:,} entries. Use `mean` or `expect`, or fewer queries at a time."
             )
+
+    def weights_at(self, z: Array) -> Array:
+        self._require_few(len(z))
         weights = self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
         shift = self._mean_shift(z)
         return weights if shift is None else weights + shift @ self._tilts
