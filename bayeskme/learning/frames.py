@@ -7,6 +7,7 @@ import narwhals as nw
 import numpy as np
 
 from bayeskme.numerics.inputs import read, read_groups
+from bayeskme.numerics.partition import cell_members
 
 
 def split_bags(
@@ -38,8 +39,13 @@ def split_bags(
         )
     identities = table[:, [table.columns.index(key) for key in keys]]
     (units,) = read_groups({"by": (identities.to_native(), len(table))})
-    firsts = np.unique(units, return_index=True)[1]
-    leaders, firsts = firsts[units], np.sort(firsts)
+    members = cell_members(units)
+    firsts = np.array([rows[0] for rows in members])
+    leaders, members, firsts = (
+        firsts[units],
+        [members[i] for i in firsts.argsort()],
+        np.sort(firsts),
+    )
     if keyed:
         ids = [row if len(keys) > 1 else row[0] for row in identities[firsts].rows()]
         labels = in_order(label, ids, "label")
@@ -52,8 +58,8 @@ def split_bags(
                 "Give each bag one label."
             )
         labels = column.to_numpy()[firsts]
-    ordered = table.drop(used)[np.argsort(leaders, kind="stable")].to_native()
-    rows, ends = getattr(ordered, "iloc", ordered), np.bincount(leaders)[firsts].cumsum().tolist()
+    ordered = table.drop(used)[np.concatenate(members)].to_native()
+    rows, ends = getattr(ordered, "iloc", ordered), np.cumsum(list(map(len, members))).tolist()
     return [rows[start:end] for start, end in zip([0, *ends], ends, strict=False)], labels
 
 

@@ -1,4 +1,4 @@
-"""Tiling over tiles of rows, so that memory is linear in n.
+"""Loops over tiles of rows, so that memory is linear in n.
 
 One loop body runs in three ways. Small concrete jobs call it on NumPy arrays, with nothing to
 compile. Large ones call it compiled, on tiles padded to a few fixed shapes, so that a new n does

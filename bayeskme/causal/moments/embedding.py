@@ -19,6 +19,7 @@ from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess
 
 _SLOTS = 2048
+_BLOCK_ROWS = 4096
 
 
 def mmr_squared(
@@ -85,12 +86,12 @@ class MomentEmbedding(GaussianProcess):
         return self.embedding.at(z)
 
     def variance_at(self, z: Array) -> Array:
-        gram = Gram(self.kernel, z, self.sites)
-        return gram.map_row_blocks(lambda block: (self._root(block) ** 2).sum(axis=1))
+        roots = (self._root(z[at : at + _SLOTS]) for at in range(0, len(z), _SLOTS))
+        return np.concatenate([np.einsum("ij,ij->j", root, root) for root in roots])
 
     def covariance_at(self, z: Array) -> Array:
-        root = Gram(self.kernel, z, self.sites).map_row_blocks(self._root)
-        return root @ root.T
+        root = self._root(z)
+        return root.T @ root
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         return super().bounds_at(z, student_critical(critical, self.num_units - 1))
@@ -110,10 +111,15 @@ class MomentEmbedding(GaussianProcess):
         ax.set_ylabel(self.label)
         return ax
 
-    def _root(self, block: Array) -> Array:
+    def _root(self, z: np.ndarray) -> np.ndarray:
         """Each slot's share of the error. Left uncentred, it stays honest where rows are few."""
-        own = (summing(self.slots, self.noise) @ block.T).T
-        return (own - block @ self.gradient @ self.scores.T) / len(self.slots)
+        own, pull = (np.zeros((size, len(z))) for size in self.scores.shape)
+        for at in range(0, len(self.sites), _BLOCK_ROWS):
+            rows = slice(at, at + _BLOCK_ROWS)
+            block = Gram(self.kernel, self.sites[rows], z).dense()
+            own += summing(self.slots[rows], self.noise[rows], len(own)) @ block
+            pull += self.gradient[rows].T @ block
+        return (own - self.scores @ pull) / len(self.slots)
 
     def __repr__(self) -> str:
         fitted = ", allowing for the fit" * bool(self.gradient.size)
