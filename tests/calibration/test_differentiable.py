@@ -44,6 +44,13 @@ def test_a_scale_with_little_effect_does_not_hold_back_the_mean():
     assert steps[0, 0] > 1e3 and steps[1, 0] < 0.01  # the mean's direction leaves the scale alone
 
 
+def test_a_trial_step_that_overflows_does_not_freeze_its_parameter():
+    # A step of 2¹⁶ gives rows near 1e200: finite, but their squares are not.
+    with jax.enable_x64():
+        step = step_basis(lambda p: jnp.exp(0.007 * p) * NOISE[:8, None], jnp.zeros(1), [1])
+    assert 10 < abs(float(step[0, 0])) < 1000
+
+
 def test_bootstrap_spread_is_the_sampling_error():
     posterior = bk.mmd_bootstrap(normal, NOISE, START, num_draws=64)
     # A robust estimate is somewhat less efficient than the mean.

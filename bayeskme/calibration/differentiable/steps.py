@@ -52,10 +52,12 @@ def _reach(movement: Callable[[Array], Array], direction: Array, rounding: Array
         exponent = carry[0] + width
         moves = jax.vmap(movement)(_PROBES[:, None] * 2**exponent * direction)
         # A few rows far out in a heavy tail may not set the step for all.
-        moves /= 1 + jnp.linalg.norm(moves, axis=-1, keepdims=True).max(axis=0) / 3
+        sizes = jnp.linalg.norm(moves, axis=-1, keepdims=True).max(axis=0)
+        moves /= 1 + sizes / 3
         full, half = moves[::3], moves[1:3]
         moved, bent = (jnp.sqrt((a**2).sum(axis=-1).mean(axis=-1)) for a in (full, full - 2 * half))
         fine = jnp.all((moved <= 0.75) & (bent <= 0.25 * moved + rounding))
+        fine &= jnp.isfinite(sizes).all()  # an overflow would pass for no movement at all
         found = exponent, (full[1] - full[0]).ravel()
         return jax.tree.map(lambda new, old: jnp.where(fine, new, old), found, carry), None
 
