@@ -47,7 +47,7 @@ def test_a_scale_with_little_effect_does_not_hold_back_the_mean():
 def test_a_trial_step_that_overflows_does_not_freeze_its_parameter():
     # A step of 2¹⁶ gives rows near 1e200: finite, but their squares are not.
     with jax.enable_x64():
-        step = step_basis(lambda p: jnp.exp(0.007 * p) * NOISE[:8, None], jnp.zeros(1), [1])
+        step = step_basis(lambda p: jnp.exp(0.007 * p) * NOISE[:8].reshape(4, 2), jnp.zeros(1), [1])
     assert 10 < abs(float(step[0, 0])) < 1000
 
 
