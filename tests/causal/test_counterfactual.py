@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import bayeskme as bk
 from bayeskme.causal.counterfactual.adjustment import Adjustment
-from bayeskme.causal.counterfactual.nuisance import Regression
+from bayeskme.causal.counterfactual.nuisance import Regression, _inverse
 from bayeskme.causal.units import independent_shares
 from models import treatments
 
@@ -169,3 +169,12 @@ def test_a_group_treated_as_a_whole_counts_once():
     units = np.repeat(np.arange(6), [2, 3, 4, 5, 6, 7])
     assert independent_shares(units % 2 == 0, units).sum() == pytest.approx(6)
     assert independent_shares(np.arange(27) % 2 == 0, units).sum() == 27
+
+
+def test_the_inverse_through_few_rows_is_the_plain_one(rng):
+    x, penalties, right = rng.normal(size=(4, 11)), rng.uniform(1, 2, 11), rng.normal(size=(11, 11))
+    found, expected = _inverse(x, penalties), np.linalg.inv(x.T @ x + np.diag(penalties))
+    np.testing.assert_allclose(found @ right, expected @ right)
+    np.testing.assert_allclose(found @ right[0], expected @ right[0])
+    np.testing.assert_allclose(right @ found, right @ expected)
+    np.testing.assert_allclose(found.diagonal(), expected.diagonal())

@@ -1,6 +1,7 @@
 """Cross-fitted ridge and logistic regressions, with each block's penalty set by the evidence."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -102,12 +103,31 @@ class Regression(NamedTuple):
         return pulled + (weights.sum() - pulled.sum()) / len(pulled)
 
 
-def _inverse(x: np.ndarray, penalties: np.ndarray, moments: np.ndarray | None = None) -> np.ndarray:
+@dataclass(frozen=True)
+class _WideInverse:
+    """diag(1 / penalties) - rootᵀ root, which is only written out on demand."""
+
+    penalties: np.ndarray
+    root: np.ndarray
+
+    def __matmul__(self, right: np.ndarray) -> np.ndarray:
+        return (right.T / self.penalties).T - self.root.T @ (self.root @ right)
+
+    def diagonal(self) -> np.ndarray:
+        return 1 / self.penalties - np.einsum("ij,ij->j", self.root, self.root)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        matrix = -self.root.T @ self.root
+        np.fill_diagonal(matrix, self.diagonal())
+        return matrix
+
+
+def _inverse(x: np.ndarray, penalties: np.ndarray, moments: np.ndarray | None = None) -> Any:
     """(xᵀx + diag(penalties))⁻¹, through the rows if they are fewer. `moments` is xᵀx, if known."""
     if 2 * len(x) < len(penalties):
         spread = x / penalties
         root = np.linalg.inv(np.linalg.cholesky(spread @ x.T + np.eye(len(x)))) @ spread
-        return np.diag(1 / penalties) - root.T @ root
+        return _WideInverse(penalties, root)
     moments = x.T @ x if moments is None else moments
     return Ridge.cholesky(moments + np.diag(penalties), 0.0).inverse()
 
@@ -159,7 +179,7 @@ def logistic(
     *,
     steps: int,
     offset: np.ndarray | float = 0.0,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, Any]:
     """Damped Newton steps from `slopes`: the new slopes and the inverse Hessian."""
 
     def loss(slopes: np.ndarray) -> float:
