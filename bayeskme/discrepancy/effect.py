@@ -71,15 +71,6 @@ def value_range(kernel: Kernel) -> Array:
     return np.inf if kernel.bounds is None else kernel.bounds[1] - kernel.bounds[0]
 
 
-def require_few_pairs(rows: int, what: str, limit: int, alternative: str) -> None:
-    """Refuse, before any work, an exact sum over so many pairs that it would take hours."""
-    if rows > limit:
-        raise ValueError(
-            f"{what} visits every pair of rows and is limited to {limit:,}, but got {rows:,}. "
-            f"{alternative}"
-        )
-
-
 class Parts(NamedTuple):
     """Sets of rows that cover the data, so that an effect averaged over them takes linear time.
 

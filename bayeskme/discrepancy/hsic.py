@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from bayeskme.discrepancy.effect import Effect, require_few_pairs, value_range
+from bayeskme.discrepancy.effect import Effect, value_range
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
@@ -56,7 +56,7 @@ def hsic(
     variables = read_variables(x, y, kernel)
     n = len(variables[0].rows)
     checks.enough_rows(n, "x", 4 if unbiased else 2, "this estimate of HSIC")
-    require_few_pairs(n, "`hsic`", _MAX_ROWS, "`independence_test` estimates it in linear time.")
+    checks.few_pairs(n, "`hsic`", _MAX_ROWS, "`independence_test` estimates it in linear time.")
     first, second = (_Centred.of(v.kernel(), v.rows, unbiased) for v in variables)
     value = _mean_product(first, second, unbiased)
     if not normalized:

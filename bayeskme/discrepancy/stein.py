@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.discrepancy.design import read_units
-from bayeskme.discrepancy.effect import require_few_pairs
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.discrepancy.scores import Scored, read_scored
 from bayeskme.discrepancy.serial import autocorrelation_time, memory, share_within
@@ -44,7 +43,7 @@ def ksd_squared(
     scored = read_scored(draws, target, model_args, model_kwargs)
     n = len(scored.points)
     checks.enough_rows(n, "draws", 1 + unbiased, "this estimate of the Stein discrepancy")
-    require_few_pairs(n, "`ksd_squared`", _MAX_ROWS, "Thin the draws, or use `stein_test`.")
+    checks.few_pairs(n, "`ksd_squared`", _MAX_ROWS, "Thin the draws, or use `stein_test`.")
     family, rows, _ = SteinKernels.of(scored, kernel, (1.0,))
     apart = pooled_gram(family, rows, np.ones(n), np.zeros(n, dtype=int), np.arange(n)).sum()
     return float(

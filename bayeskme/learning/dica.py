@@ -20,6 +20,7 @@ from bayeskme.learning.domain_data import (
 from bayeskme.learning.features import Landmarks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
+from bayeskme.numerics.partition import renumbered
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.ridge import Ridge
 
@@ -114,7 +115,7 @@ class DICA(TransformerMixin, BaseEstimator):
         errors, folds = np.zeros(len(candidates)), data.folds(self.key)
         for fold in range(folds.max() + 1):
             seen = folds != fold
-            part = data._replace(codes=np.unique(data.codes[seen], return_inverse=True)[1])
+            part = data._replace(codes=renumbered(data.codes[seen]))
             if np.ptp(outcomes[seen], axis=0).any() and np.ptp(features[seen], axis=0).any():
                 errors += [
                     _transfer_error(features @ axes, outcomes, data.shares, seen)

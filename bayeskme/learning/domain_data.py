@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.partition import summing
+from bayeskme.numerics.partition import renumbered, summing
 from bayeskme.numerics.randomness import Key, generator
 
 MAX_DOMAINS = 2000
@@ -64,7 +64,7 @@ def read_domains(table: Any, domain: Hashable, like: Schema | None = None) -> Do
         raise ValueError("`X` holds only the `domain` column. Add at least one input column.")
     if np.abs(values[:, column]).max() >= 2**53:
         raise ValueError("The `domain` labels are too long to tell apart. Convert them to text.")
-    index = np.unique(values[:, column], return_inverse=True)[1]
+    index = renumbered(values[:, column])
     return Domains(np.delete(values, column, axis=1), index, schema, column)
 
 

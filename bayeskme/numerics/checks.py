@@ -64,6 +64,15 @@ def dense_size(rows: int, what: str, alternative: str, limit: int = DENSE_LIMIT)
         )
 
 
+def few_pairs(rows: int, what: str, limit: int, alternative: str) -> None:
+    """Refuse, before any work, an exact sum over so many pairs that it would take hours."""
+    if rows > limit:
+        raise ValueError(
+            f"{what} visits every pair of rows and is limited to {limit:,}, but got {rows:,}. "
+            f"{alternative}"
+        )
+
+
 def pair(value: Any, name: str) -> tuple[Any, Any]:
     """An argument that holds one entry for each of two samples."""
     if not isinstance(value, tuple | list) or len(value) != 2:
