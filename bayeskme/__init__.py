@@ -42,18 +42,22 @@ from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.discrepancy.stein import ksd_squared, stein_test
 from bayeskme.discrepancy.two_sample import two_sample_test
-from bayeskme.embeddings.bayes_filter import BayesFilter, bayes_filter
-from bayeskme.embeddings.bayes_rule import BayesRule, bayes_rule
-from bayeskme.embeddings.conditional import ConditionalEmbedding, ExtrapolationWarning, conditional
-from bayeskme.embeddings.density_ratio import DensityRatio, density_ratio
+from bayeskme.embeddings.conditioning.bayes_filter import BayesFilter, bayes_filter
+from bayeskme.embeddings.conditioning.bayes_rule import BayesRule, bayes_rule
+from bayeskme.embeddings.conditioning.conditional import (
+    ConditionalEmbedding,
+    ExtrapolationWarning,
+    conditional,
+)
+from bayeskme.embeddings.conditioning.density_ratio import DensityRatio, density_ratio
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
-from bayeskme.embeddings.herding import herd
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
-from bayeskme.embeddings.preimages import mixture_preimage, preimage
-from bayeskme.embeddings.quadrature import quadrature
+from bayeskme.embeddings.samples.herding import herd
+from bayeskme.embeddings.samples.preimages import mixture_preimage, preimage
+from bayeskme.embeddings.samples.quadrature import quadrature
+from bayeskme.embeddings.samples.thinning import thin
 from bayeskme.embeddings.shrinkage import shrink
-from bayeskme.embeddings.thinning import thin
 from bayeskme.posteriors.bayesimp import bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.expectation import Expectation

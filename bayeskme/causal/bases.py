@@ -9,8 +9,8 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
 from bayeskme.numerics.gram import MAX_ENTRIES
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.lowrank import Nystrom, principal_features
 from bayeskme.numerics.randomness import subset
+from bayeskme.regression.features import Nystrom, principal_features
 
 _MAX_COLUMNS = 5000  # once categories are indicators; the cost is cubic in them
 

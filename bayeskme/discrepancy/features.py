@@ -7,11 +7,11 @@ import numpy as np
 from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.numerics.lowrank import principal_features
 from bayeskme.numerics.partition import cell_members, cell_sums, effects_between
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.resampling import Resamples, quadratic_forms, sign_flips
+from bayeskme.regression.features import principal_features
 
 SCALES = {1.0: 24, 0.35: 40, 0.12: 48}  # multiples of the default lengthscale, and features at each
 _GIVEN_RANK = 128

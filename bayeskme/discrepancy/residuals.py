@@ -8,11 +8,11 @@ import numpy as np
 
 from bayeskme.discrepancy.features import Features
 from bayeskme.discrepancy.hsic import Variable
-from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics.partition import cell_members, centre_within
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import standardize
-from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.tuning import Problem, tuned_smoother
 
 Step = Callable[[np.ndarray], np.ndarray]  # a linear map from targets to residuals
 

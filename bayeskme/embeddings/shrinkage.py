@@ -10,9 +10,9 @@ from bayeskme.embeddings.fitted_shrinkage import FIT_LIMIT, shrink_to_fit, stein
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.optimize import minimize_on_log_grid
+from bayeskme.numerics.inverse import Inverse, SpectralInverse
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide
-from bayeskme.numerics.ridge import Ridge, SpectralRidge
+from bayeskme.regression.select import minimize_on_log_grid
 
 SPECTRAL_LIMIT = 5_000  # rows; the eigendecomposition takes half a minute there
 
@@ -99,23 +99,23 @@ def scalar_amount(
     return namespace(amount).clip(amount, 0, 1)
 
 
-def spectral_shrinkage(plain: Embedding, regularization: Array | None) -> tuple[Ridge, Array]:
+def spectral_shrinkage(plain: Embedding, regularization: Array | None) -> tuple[Inverse, Array]:
     """S-KMSE: the factor of K + nλI, and the weights (K + nλI)⁻¹ K 1/n."""
     n = len(plain.points)
     checks.dense_size(n, "Spectral shrinkage", "The default method has no limit.", SPECTRAL_LIMIT)
     matrix = Gram(plain.kernel, plain.points).dense()
-    ridge: Ridge
+    ridge: Inverse
     if regularization is None:
-        spectrum = Ridge.spectral(matrix, 1.0)
+        spectrum = Inverse.spectral(matrix, 1.0)
         scale = spectrum.values.mean() + 1e-30
         best = minimize_on_log_grid(lambda c: spectral_loss(spectrum, c), 1e-6 * scale, 1e3 * scale)
         ridge = spectrum.with_penalty(n * best)
     else:
-        ridge = Ridge.cholesky(matrix, n * regularization)
+        ridge = Inverse.cholesky(matrix, n * regularization)
     return ridge, ridge.solve(matrix @ plain.weights)
 
 
-def spectral_loss(spectrum: SpectralRidge, regularizations: Array) -> Array:
+def spectral_loss(spectrum: SpectralInverse, regularizations: Array) -> Array:
     """S-KMSE's leave-one-out score at each λ, in O(n²) apiece."""
     values, vectors = spectrum.values[:, None], spectrum.vectors
     n, squares, ones = len(vectors), vectors**2, vectors.sum(axis=0)[:, None]

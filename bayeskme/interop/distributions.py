@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bayeskme.numerics.inverse import cholesky
 from bayeskme.numerics.precision import Array, as_float, constant, in_float64, namespace
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.ridge import cholesky
 
 
 class Atoms(NamedTuple):

@@ -20,9 +20,9 @@ from bayeskme.learning.domain_data import (
 from bayeskme.learning.features import Landmarks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.partition import renumbered
 from bayeskme.numerics.randomness import Key
-from bayeskme.numerics.ridge import Ridge
 
 _NORM_PENALTY = 0.1  # the paper's λ
 _EXPLAINED = 0.95
@@ -136,7 +136,7 @@ class DICA(TransformerMixin, BaseEstimator):
             outcomes = outcomes - outcomes.mean(axis=0)
             cross = outcomes.T @ centred @ axes
             penalty = rows * checks.positive(self.regularization, "regularization")
-            wanted = cross.T @ Ridge.cholesky(outcomes.T @ outcomes, penalty).solve(cross)
+            wanted = cross.T @ Inverse.cholesky(outcomes.T @ outcomes, penalty).solve(cross)
         means = data.means(centred) @ axes
         means -= means.mean(axis=0)
         between, norms = means.T @ means / len(means), np.diag(1 + _NORM_PENALTY / spectrum)

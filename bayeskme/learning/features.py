@@ -12,9 +12,9 @@ from bayeskme.learning.bags import Bags, read_bags
 from bayeskme.learning.gram import closed_forms, without_self_pairs
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.lowrank import Nystrom
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.tiles import NUMPY_PAIRS
+from bayeskme.regression.features import Nystrom
 
 _CANDIDATES = 4096  # points that landmarks are drawn from
 

@@ -6,21 +6,21 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.conditional import ConditionalEmbedding, require_conditional
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, read_vector
+from bayeskme.numerics.inverse import CholeskyInverse, Inverse
 from bayeskme.numerics.lowrank import pivoted_cholesky
-from bayeskme.numerics.optimize import minimize_on_log_grid
 from bayeskme.numerics.precision import Array, is_traced, namespace
-from bayeskme.numerics.ridge import CholeskyRidge, Ridge
 from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.conjugate import ConditionedProcess
 from bayeskme.posteriors.flaxman import Convolved
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.regression.select import minimize_on_log_grid
 
 _LIMIT = 5_000  # rows in each stage
 _EVIDENCE_ROWS = 200
@@ -37,7 +37,7 @@ class TwoStagePosterior(GaussianProcess):
     kernel_x: Kernel
     kernel_y: Kernel
     x: Array
-    ridge: Ridge
+    ridge: Inverse
     centre: Array
     fitted: Array
     features: Array
@@ -117,7 +117,7 @@ def bayes_imp(conditional: ConditionalEmbedding, y: Any, outcome: Any) -> TwoSta
     first, second = (whitener @ Gram(prior, pivots, at).dense() for at in (conditional.y, sites))
 
     _, amplitude, ratio = regression_evidence(prior, sites, centred)
-    regression = Ridge.cholesky(Gram(prior, sites).dense(), ratio)
+    regression = Inverse.cholesky(Gram(prior, sites).dense(), ratio)
     f_mean = second @ regression.solve(centred)
     f_covariance = amplitude * (marginal - second @ regression.solve(second.T))
     f_moment = f_covariance + np.outer(f_mean, f_mean)
@@ -168,7 +168,7 @@ def convolved(kernel: Gaussian, y: Array) -> Convolved:
 
 def first_stage(
     conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel
-) -> tuple[Kernel, Ridge]:
+) -> tuple[Kernel, Inverse]:
     """The input kernel and the factorised K + nλI."""
     kernel, _, regularization = conditional.given
     penalty = None if regularization is None else len(conditional.x) * regularization
@@ -176,7 +176,7 @@ def first_stage(
         if is_traced(conditional):
             raise TypeError("BayesIMP cannot be tuned under `jit`: give `kernel_x` and λ.")
         kernel, penalty = _maximize_evidence(conditional, kernel_y, prior, penalty)
-    return kernel, Ridge.cholesky(Gram(kernel, conditional.x).dense(), penalty)
+    return kernel, Inverse.cholesky(Gram(kernel, conditional.x).dense(), penalty)
 
 
 def _maximize_evidence(
@@ -194,7 +194,7 @@ def _maximize_evidence(
     values, vectors = np.linalg.eigh(outputs @ interpolator.solve(outputs) / count)
     kept, kernel = values > 1e-10 * values[-1], conditional.kernel_x
     targets, size = vectors[:, kept] * values[kept] ** 0.5, values.mean()
-    spectrum = Ridge.spectral(Gram(kernel, x).dense(), 1.0)
+    spectrum = Inverse.spectral(Gram(kernel, x).dense(), 1.0)
     squares = ((spectrum.vectors.T @ targets) ** 2).sum(axis=1)
 
     def losses(amplitudes: Array, noises: Array) -> Array:
@@ -216,7 +216,7 @@ def _maximize_evidence(
 def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float, float, float]:
     """The least -2 log evidence of a GP regression, its amplitude, and its noise ratio."""
     rows = _evidence_rows(y, centred)
-    spectrum = Ridge.spectral(Gram(prior, y[rows]).dense(), 1.0)
+    spectrum = Inverse.spectral(Gram(prior, y[rows]).dense(), 1.0)
     squares, scale = (centred[rows] @ spectrum.vectors) ** 2, spectrum.values.mean()
 
     def amplitudes(ratios: Array) -> Array:
@@ -242,10 +242,10 @@ def _evidence_rows(*columns: Array) -> np.ndarray:
     return standardize(np.column_stack(columns)).representatives(_EVIDENCE_ROWS)
 
 
-def _interpolator(prior: Kernel, y: Array) -> CholeskyRidge:
+def _interpolator(prior: Kernel, y: Array) -> CholeskyInverse:
     """R⁻¹, with the jitter that so smooth a kernel needs."""
     matrix = Gram(prior, y).dense()
-    return Ridge.cholesky(matrix, 1e-11 * matrix.trace())
+    return Inverse.cholesky(matrix, 1e-11 * matrix.trace())
 
 
 def _checked_kernel(conditional: ConditionalEmbedding) -> Gaussian:

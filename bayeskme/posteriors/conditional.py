@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.embeddings.conditional import ConditionalEmbedding, require_conditional
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.lowrank import principal_features
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.rowwise import apply_to_rows
-from bayeskme.numerics.smoother import Smoother
 from bayeskme.posteriors import bayesimp
 from bayeskme.posteriors.bands import Spread
 from bayeskme.posteriors.process import GaussianProcess
@@ -24,6 +22,8 @@ from bayeskme.posteriors.regression import (
     prior_amplitude,
     rough_smoother,
 )
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.smoother import Smoother
 
 
 class ConditionalEmbeddingPosterior(GaussianProcess):

@@ -8,8 +8,8 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.precision import Array, namespace
-from bayeskme.numerics.ridge import Ridge
 from bayeskme.posteriors.process import GaussianProcess
 
 
@@ -23,7 +23,7 @@ class ConditionedProcess(GaussianProcess):
     model: str = eqx.field(static=True)
     kernel: Kernel
     fitted: Embedding
-    ridge: Ridge
+    ridge: Inverse
     explained: Array = 1.0
 
     @property
@@ -65,7 +65,7 @@ def rubenstein_scalar(plain: Embedding, regularization: Array | None) -> Conditi
     """μ ~ GP(0, k), seen through noise GP(0, γk). The mean is R-KMSE with λ = γ."""
     kept = 1 - scalar_amount(plain, None, regularization, leave_one_out=True)
     matrix = Gram(plain.kernel, plain.points).dense()
-    ridge = Ridge.cholesky(matrix, 1e-11 * matrix.trace() + 1e-30)
+    ridge = Inverse.cholesky(matrix, 1e-11 * matrix.trace() + 1e-30)
     return ConditionedProcess("rubenstein_scalar", plain.kernel, kept * plain, ridge, kept)
 
 

@@ -15,12 +15,12 @@ from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_samples
-from bayeskme.numerics.optimize import minimize_on_log_grid
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import subset
-from bayeskme.numerics.ridge import Ridge
 from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.conjugate import ConditionedProcess
+from bayeskme.regression.select import minimize_on_log_grid
 
 _LANDMARKS = 50
 _MAX_LANDMARKS = 2_000
@@ -117,7 +117,7 @@ def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> Cond
             likelihood = _log_likelihood(rows, landmarks, scale, _WIDTH)
             noise = minimize_on_log_grid(lambda t: -likelihood(t), 1e-10, 10.0)
     prior = Convolved(scale, np.float64(_WIDTH), standardize(points).centre, unit)
-    ridge = Ridge.cholesky(Gram(prior, points).dense(), noise / n)
+    ridge = Inverse.cholesky(Gram(prior, points).dense(), noise / n)
     weights = ridge.solve(Gram(kernel, points) @ plain.weights)
     return ConditionedProcess(
         "flaxman", kernel, Embedding(prior, points, weights, plain.schema), ridge

@@ -3,15 +3,15 @@
 import jax
 import numpy as np
 
-from bayeskme.embeddings.conditional import ConditionalEmbedding
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding
 from bayeskme.kernels.radial import Gaussian, Matern
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
-from bayeskme.numerics.smoother import Smoother, fit_smoother
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 
 _QUERY_BLOCK = 512
 _EVIDENCE_ROWS = 600

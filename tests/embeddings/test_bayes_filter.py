@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import bayeskme as bk
-from bayeskme.embeddings import filter_step
+from bayeskme.embeddings.conditioning import filter_step
 from models import state_space
 
 MODEL = state_space.damped_rotation()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.embeddings.likelihood import Noise
+from bayeskme.embeddings.conditioning.likelihood import Noise
 from bayeskme.kernels import Gaussian
 from benchmarks.bayes_rule import published_rule
 from models.conjugate import GaussianPairs, centred_normal, normal_posterior

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import bayeskme as bk
-from bayeskme.kernels import Gaussian, Linear, Matern, tuning
+from bayeskme.kernels import Gaussian, Linear, Matern
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.smoother import ExactSmoother, LowRankSmoother, fit_smoother
+from bayeskme.regression import tuning
+from bayeskme.regression.smoother import ExactSmoother, LowRankSmoother, fit_smoother
 from tests.oracles import close, gaussian
 
 pytestmark = pytest.mark.filterwarnings("error::bayeskme.ExtrapolationWarning")

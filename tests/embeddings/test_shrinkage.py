@@ -5,7 +5,7 @@ import pytest
 import bayeskme as bk
 from bayeskme.embeddings.shrinkage import spectral_loss
 from bayeskme.kernels import Gaussian
-from bayeskme.numerics.ridge import Ridge
+from bayeskme.numerics.inverse import Inverse
 from tests.oracles import close, gaussian, normal_embedding
 
 K = Gaussian()
@@ -17,7 +17,7 @@ def test_known_values():
     close(bk.shrink(x, kernel=K, method="r-kmse").amount, 0.5987317, 1e-7)
     spectral = bk.shrink(x, kernel=K, method="s-kmse", regularization=0.1)
     close(spectral.weights, [0.2772013, 0.2900887, 0.2613919], 1e-7)
-    close(spectral_loss(Ridge.spectral(gaussian(x), 1.0), np.array([0.1])), [1.0410861], 1e-7)
+    close(spectral_loss(Inverse.spectral(gaussian(x), 1.0), np.array([0.1])), [1.0410861], 1e-7)
 
 
 @pytest.mark.parametrize(

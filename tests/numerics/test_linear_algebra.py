@@ -4,8 +4,9 @@ import pytest
 
 from bayeskme.kernels import Gaussian, Linear
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.lowrank import pivoted_cholesky, principal_features
-from bayeskme.numerics.ridge import Ridge
+from bayeskme.numerics.inverse import Inverse
+from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.regression.features import principal_features
 from tests.oracles import close, gaussian
 
 
@@ -67,7 +68,7 @@ def test_ridge(rng, form, shape):
     matrix, scaling = factor @ factor.T, shape and rng.normal(size=shape)
     s = np.eye(8) if shape is None else np.diag(scaling) if len(shape) == 1 else scaling
     system = s.T @ matrix @ s + 0.3 * np.eye(s.shape[1])
-    ridge = getattr(Ridge, form)(factor if form == "low_rank" else matrix, 0.3, scaling)
+    ridge = getattr(Inverse, form)(factor if form == "low_rank" else matrix, 0.3, scaling)
     expected = s @ np.linalg.solve(system, s.T @ right)
     close(ridge.solve(right), expected)
     close(ridge.solve(right[:, 0]), expected[:, 0])

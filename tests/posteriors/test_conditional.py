@@ -4,8 +4,8 @@ import pytest
 
 import bayeskme as bk
 from bayeskme.kernels import Gaussian
-from bayeskme.numerics.smoother import fit_smoother
 from bayeskme.posteriors.regression import error_covariance
+from bayeskme.regression.smoother import fit_smoother
 from tests.oracles import assert_rate_at_least, close, gaussian, holds
 
 

@@ -12,7 +12,7 @@ from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.smc import effective_size
-from bayeskme.embeddings.density_ratio import density_ratio
+from bayeskme.embeddings.conditioning.density_ratio import density_ratio
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.kernels.base import Kernel

@@ -10,10 +10,10 @@ from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import rebalanced, smoothed, uninformed
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.embeddings.bayes_rule import bayes_rule
-from bayeskme.embeddings.conditional import ConditionalEmbedding, conditional
+from bayeskme.embeddings.conditioning.bayes_rule import bayes_rule
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, conditional
+from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.embedding import embed
-from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.interop.priors import Prior, read_prior
 
 _POINTS = 4096

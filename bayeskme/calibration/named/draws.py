@@ -9,8 +9,8 @@ from bayeskme.calibration.checks import follows_prior
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.smc import effective_size, resample
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.embeddings.conditional import conditional
-from bayeskme.embeddings.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.conditioning.conditional import conditional
+from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
 from bayeskme.interop.distributions import covariance_root
 
 _BANDWIDTHS = np.geomspace(0.02, 0.95, 16)

@@ -8,10 +8,10 @@ from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import least_tolerance, rebalanced, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.smoother import Smoother
+from bayeskme.regression.smoother import Smoother
+from bayeskme.regression.tuning import Problem, tuned_smoother
 
 _CANDIDATES = 16_384
 _WIDENINGS = np.geomspace(1, 1e3, 19)

@@ -8,11 +8,11 @@ from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import feasibility, smoothed, uninformed
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.kernels.default import default_kernel
-from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.selection import Pool
+from bayeskme.regression.tuning import Problem, tuned_smoother
 
 _POOL = 2048
 _RESOLUTION = 1e-3  # of the draws around the estimate, in spreads of the last round

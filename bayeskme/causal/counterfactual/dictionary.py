@@ -10,10 +10,10 @@ from bayeskme.discrepancy.residuals import softened
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
-from bayeskme.numerics.lowrank import principal_features
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.robust import standardize
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 Family = list[np.ndarray]  # blocks of one kind, each with a penalty of its own
 

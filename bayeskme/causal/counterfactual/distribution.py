@@ -12,9 +12,9 @@ from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes, plot_function
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.lowrank import Nystrom
 from bayeskme.numerics.randomness import normal
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
+from bayeskme.regression.features import Nystrom
 
 _RANK = 100
 

@@ -7,8 +7,8 @@ import numpy as np
 import scipy
 
 from bayeskme.causal.units import decorrelated
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.ridge import Ridge
 
 _FOLDS = 5
 _SHARED = (0.0, 0.1, 0.4, 1.5, 6.0)  # the values of `Regression.shared` that are tried
@@ -129,7 +129,7 @@ def _inverse(x: np.ndarray, penalties: np.ndarray, moments: np.ndarray | None = 
         root = np.linalg.inv(np.linalg.cholesky(spread @ x.T + np.eye(len(x)))) @ spread
         return _WideInverse(penalties, root)
     moments = x.T @ x if moments is None else moments
-    return Ridge.cholesky(moments + np.diag(penalties), 0.0).inverse()
+    return Inverse.cholesky(moments + np.diag(penalties), 0.0).inverse()
 
 
 def _tuned(

@@ -25,7 +25,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_vector, same_length
 from bayeskme.numerics.randomness import Key
-from bayeskme.numerics.smoother import fit_smoother
+from bayeskme.regression.smoother import fit_smoother
 
 _METHODS = ("doubly_robust", "weighted", "plain")
 _LEAST_ROWS = 5  # in each arm

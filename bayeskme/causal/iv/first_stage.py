@@ -8,10 +8,10 @@ from bayeskme.causal.bases import Table, Trend, directions, features
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
-from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.optimize import minimize_on_log_grid
 from bayeskme.numerics.partition import summing
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 _MAX_MOMENTS = 200
 _MAX_SHOCKS = 8

@@ -11,9 +11,9 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.dot import Linear
 from bayeskme.kernels.radial import Gaussian, Matern
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.lowrank import Nystrom
+from bayeskme.regression.features import Nystrom
+from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 _VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
 _FLAT = 1e4  # the same for the intercept

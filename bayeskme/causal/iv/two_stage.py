@@ -6,8 +6,8 @@ from bayeskme.causal.bases import Table, features, kernel_basis
 from bayeskme.causal.iv.curve import Component
 from bayeskme.causal.iv.priors import Space
 from bayeskme.kernels.base import Kernel
-from bayeskme.numerics.optimize import minimize_on_log_grid
 from bayeskme.numerics.randomness import generator
+from bayeskme.regression.select import minimize_on_log_grid
 
 _RANK = 400
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.lowrank import principal_features
-from bayeskme.numerics.smoother import Smoother
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.smoother import Smoother
 
 _BLOCK_ENTRIES = 2**24
 _FEW_VALUES = 30

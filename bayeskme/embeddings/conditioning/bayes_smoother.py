@@ -5,15 +5,15 @@ from functools import cached_property, partial
 import numpy as np
 import scipy
 
-from bayeskme.embeddings.density_ratio import DensityRatio, resampled
+from bayeskme.embeddings.conditioning.density_ratio import DensityRatio, resampled
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.radial import Gaussian
-from bayeskme.kernels.tuning import Problem, kernel_with, maximize_evidence
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.optimize import coordinate_search
 from bayeskme.numerics.precision import Array
-from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.regression.select import coordinate_search
+from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 FOLDS = 5
 _EVIDENCE_ROWS = 300

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.embeddings.density_ratio import condensed, resampled
+from bayeskme.embeddings.conditioning.density_ratio import condensed, resampled
+from bayeskme.embeddings.conditioning.likelihood import Likelihood, learn_likelihood
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.likelihood import Likelihood, learn_likelihood
 from bayeskme.kernels.default import starting_lengthscale
-from bayeskme.kernels.tuning import Problem, kernel_with
 from bayeskme.numerics.precision import Array, safe_divide
-from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.tuning import Problem, kernel_with
 
 _LEAST_ROWS, _MOST_ROWS = 20, 700
 _LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, both routes count equally

@@ -12,24 +12,24 @@ from bayeskme.embeddings.arguments import (
     optional_penalty,
     require_concrete,
 )
-from bayeskme.embeddings.bayes_smoother import FOLDS, weighted_smoother
-from bayeskme.embeddings.conditional import ConditionalEmbedding, regression_problem
-from bayeskme.embeddings.density_ratio import (
+from bayeskme.embeddings.conditioning.bayes_smoother import FOLDS, weighted_smoother
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, regression_problem
+from bayeskme.embeddings.conditioning.density_ratio import (
     DensityRatio,
     fit_ratio,
     read_distribution,
     resampled,
 )
+from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.conditioning.second_route import SecondRoute, second_route
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.extrapolation import ExtrapolationWarning
-from bayeskme.embeddings.second_route import SecondRoute, second_route
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
-from bayeskme.kernels.tuning import Problem, kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
 from bayeskme.numerics.precision import Array, is_traced
-from bayeskme.numerics.smoother import Smoother
+from bayeskme.regression.smoother import Smoother
+from bayeskme.regression.tuning import Problem, kernel_with
 
 _SQUARED_ROWS = 5000
 _SUMMARY_ROWS = 700

@@ -9,10 +9,10 @@ import numpy as np
 import scipy
 
 from bayeskme.numerics.gram import Gram, Pairwise
+from bayeskme.numerics.inverse import CholeskyInverse, Inverse
 from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import subset
-from bayeskme.numerics.ridge import CholeskyRidge, Ridge
 from bayeskme.numerics.threads import blas_threads
 
 _DENSE_ROWS = 700  # up to here, a low-rank factor is not worth trying
@@ -115,8 +115,8 @@ class ExactSmoother(Smoother):
         return self.preconditioner or self
 
     @cached_property
-    def ridge(self) -> CholeskyRidge:
-        return Ridge.cholesky(Gram(self.kernel, self.x).dense(), self.penalty, self._scaling)
+    def ridge(self) -> CholeskyInverse:
+        return Inverse.cholesky(Gram(self.kernel, self.x).dense(), self.penalty, self._scaling)
 
     def coefficients(self, centred: Array) -> Array:
         columns = centred.reshape(len(centred), -1).T
@@ -158,7 +158,7 @@ class LowRankSmoother(Smoother):
 
     landmarks: np.ndarray
     whitener: np.ndarray  # features are k(z, landmarks) @ whitener
-    ridge: Ridge  # of the features' weighted second moments
+    ridge: Inverse  # of the features' weighted second moments
     trace_error: float
     factor: np.ndarray | None  # the rows' features, kept while they are few
 
@@ -261,7 +261,7 @@ def _low_rank_smoother(
         scaled = block * scaling[rows, None] if uneven else block
         moments += scaled.T @ scaled
     error = max(1 - moments.trace() / (scaling**2 @ Gram(kernel, x).diagonal()), 0.0)
-    ridge = Ridge.cholesky(moments, exact.penalty)
+    ridge = Inverse.cholesky(moments, exact.penalty)
     settings = kernel, x, exact.shares, exact.regularization
     return LowRankSmoother(*settings, landmarks, whitener, ridge, error, factor)
 

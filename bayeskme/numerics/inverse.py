@@ -12,7 +12,7 @@ from bayeskme.numerics.threads import blas_threads
 
 # Plain dataclasses: searches build thousands, and a `Module` costs more than a small solve.
 @dataclass(frozen=True, eq=False)
-class Ridge(abc.ABC):
+class Inverse(abc.ABC):
     """A factorised S (SᵀKS + penalty I)⁻¹ Sᵀ.
 
     `scaling` is S: None for the identity, a vector for a diagonal, or a matrix.
@@ -22,30 +22,30 @@ class Ridge(abc.ABC):
     scaling: Array | None
 
     @staticmethod
-    def cholesky(matrix: Array, penalty: Array, scaling: Array | None = None) -> "CholeskyRidge":
+    def cholesky(matrix: Array, penalty: Array, scaling: Array | None = None) -> "CholeskyInverse":
         """For one penalty. The cheapest form, and the one to use where gradients flow."""
         xp = namespace(matrix, penalty, scaling)
         system = _sandwich(scaling, matrix)
         # Rounding leaves a Gram matrix slightly indefinite; no penalty may be smaller than that.
         penalty = xp.maximum(penalty, 4 * xp.finfo(xp.result_type(float)).eps * xp.trace(system))
-        return CholeskyRidge(penalty, scaling, cholesky(system, penalty))
+        return CholeskyInverse(penalty, scaling, cholesky(system, penalty))
 
     @staticmethod
-    def spectral(matrix: Array, penalty: Array, scaling: Array | None = None) -> "SpectralRidge":
+    def spectral(matrix: Array, penalty: Array, scaling: Array | None = None) -> "SpectralInverse":
         """For many penalties, from one eigendecomposition."""
         xp = namespace(matrix, scaling)
         values, vectors = xp.linalg.eigh(_sandwich(scaling, matrix))
-        return SpectralRidge(penalty, scaling, xp.maximum(values, 0), vectors)
+        return SpectralInverse(penalty, scaling, xp.maximum(values, 0), vectors)
 
     @staticmethod
-    def low_rank(factor: Array, penalty: Array, scaling: Array | None = None) -> "SpectralRidge":
+    def low_rank(factor: Array, penalty: Array, scaling: Array | None = None) -> "SpectralInverse":
         """For K = factor @ factor.T and many penalties, in O(n rank²)."""
         xp = namespace(factor, scaling)
         factor = _transposed_times(scaling, factor)
         values, rotation = xp.linalg.eigh(factor.T @ factor)
         resolved = values > xp.finfo(values.dtype).eps * values[-1] * 16
         vectors = factor @ (rotation * resolved / xp.sqrt(xp.where(resolved, values, 1)))
-        return SpectralRidge(penalty, scaling, xp.where(resolved, values, 0), vectors)
+        return SpectralInverse(penalty, scaling, xp.where(resolved, values, 0), vectors)
 
     def solve(self, right: Array) -> Array:
         """Apply the operator to a vector, or to each column of a matrix."""
@@ -62,7 +62,7 @@ class Ridge(abc.ABC):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class CholeskyRidge(Ridge):
+class CholeskyInverse(Inverse):
     lower: Array
 
     def inverse(self) -> np.ndarray:
@@ -95,12 +95,12 @@ class CholeskyRidge(Ridge):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class SpectralRidge(Ridge):
+class SpectralInverse(Inverse):
     values: Array
     vectors: Array  # orthonormal; directions outside their span have eigenvalue 0
 
-    def with_penalty(self, penalty: Array) -> "SpectralRidge":
-        return SpectralRidge(penalty, self.scaling, self.values, self.vectors)
+    def with_penalty(self, penalty: Array) -> "SpectralInverse":
+        return SpectralInverse(penalty, self.scaling, self.values, self.vectors)
 
     def _solve(self, right: Array) -> Array:
         explained = self.values / (self.values + self.penalty)

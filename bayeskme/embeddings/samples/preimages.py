@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.recovery import (
+from bayeskme.embeddings.samples.recovery import (
     Proposals,
     concrete,
     decoded,

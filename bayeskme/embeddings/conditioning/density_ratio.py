@@ -7,21 +7,21 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.arguments import optional_kernel, optional_penalty, require_concrete
+from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.signed import nearest_probabilities
 from bayeskme.interop.plots import axes
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
-from bayeskme.kernels.tuning import kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.lowrank import pivoted_cholesky
-from bayeskme.numerics.ridge import Ridge
 from bayeskme.numerics.robust import standardize
-from bayeskme.numerics.smoother import fit_smoother
+from bayeskme.regression.smoother import fit_smoother
+from bayeskme.regression.tuning import kernel_with
 
 _TUNING_ROWS = 2000
 _SCALES = (0.25, 0.5, 1.0, 2.0)
@@ -144,7 +144,7 @@ def _best_match(
     candidates = []
     for kernel in kernels:
         factor = pivoted_cholesky(Gram(kernel, x), tolerance=1e-4, max_rank=300).factor
-        ridge, values = Ridge.low_rank(factor, 1.0), target.under(kernel).at(x)
+        ridge, values = Inverse.low_rank(factor, 1.0), target.under(kernel).at(x)
         candidates += [ridge.with_penalty(penalty).solve(values) for penalty in penalties]
     weights = nearest_probabilities(np.array(candidates))
     risk = _NOISE * (weights**2).sum(axis=1)

@@ -13,12 +13,12 @@ from bayeskme.kernels.radial import Gaussian, Radial
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.optimize import minimize_on_log_grid
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.precision import Array, is_traced, namespace
-from bayeskme.numerics.ridge import Ridge
 from bayeskme.numerics.robust import standardize
-from bayeskme.numerics.smoother import Smoother, fit_smoother
 from bayeskme.numerics.threads import blas_threads
+from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.regression.smoother import Smoother, fit_smoother
 
 _EVIDENCE_ROWS = 400
 _VALIDATION_ROWS = 8_000
@@ -172,7 +172,7 @@ class _Evidence:
         parts = [m / s**2 for m, s in zip(self.mismatches, scales[self.categorical], strict=True)]
         distances = sum(parts, squared_distances(rows, rows, np.ones(())))
         values = self.profile(distances)
-        ridge = Ridge.cholesky(values * self.outer, penalty)
+        ridge = Inverse.cholesky(values * self.outer, penalty)
         solved = ridge.solve(self.targets)
         fits = (self.targets * solved).sum(axis=0) + 1e-300
         precision = np.where(logs[:-1] < 0, *_PRIOR_WIDTHS) ** -2
@@ -196,7 +196,7 @@ class _Evidence:
 def _best_penalty(problem: Problem, kernel: Kernel) -> Array:
     """The penalty with the least leave-one-out error, from one eigendecomposition."""
     scaling = (len(problem.x) * problem.shares) ** 0.5
-    spectrum = Ridge.spectral(Gram(kernel, problem.x).dense(), 1.0, scaling)
+    spectrum = Inverse.spectral(Gram(kernel, problem.x).dense(), 1.0, scaling)
     xp, vectors = namespace(spectrum, problem.targets), spectrum.vectors
     projected = vectors.T @ (scaling[:, None] * problem.targets)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.recovery import (
+from bayeskme.embeddings.samples.recovery import (
     Proposals,
     concrete,
     decoded,

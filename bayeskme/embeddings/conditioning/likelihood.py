@@ -10,11 +10,11 @@ import numpy as np
 import scipy
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.robust import standardize
-from bayeskme.numerics.smoother import Smoother, fit_smoother
+from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.tuning import Problem, tuned_smoother
 
 # Student's degrees of freedom, and the power of the squared norm: normal, heavier, then lighter.
 _TAILS = (1e3, 1), (30, 1), (12, 1), (7, 1), (4, 1), (2.5, 1), (1e3, 1.5), (1e3, 2.5), (1e3, 4)

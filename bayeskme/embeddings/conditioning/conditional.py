@@ -9,24 +9,31 @@ import numpy as np
 
 from bayeskme.embeddings import signed
 from bayeskme.embeddings.arguments import is_column, optional_kernel
+from bayeskme.embeddings.conditioning.extrapolation import (
+    Conditioned,
+    Extent,
+    out_of_reach,
+    warn_if_any,
+)
+from bayeskme.embeddings.conditioning.extrapolation import (
+    ExtrapolationWarning as ExtrapolationWarning,
+)
+from bayeskme.embeddings.conditioning.residuals import ResidualModel
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.extrapolation import Conditioned, Extent, out_of_reach, warn_if_any
-from bayeskme.embeddings.extrapolation import ExtrapolationWarning as ExtrapolationWarning
 from bayeskme.embeddings.operators import paired
-from bayeskme.embeddings.residuals import ResidualModel
 from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.kernels.tuning import Problem, tuned_smoother
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.lowrank import principal_features
 from bayeskme.numerics.precision import Array, is_traced, safe_divide
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.rowwise import apply_to_rows
-from bayeskme.numerics.smoother import Smoother
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.smoother import Smoother
+from bayeskme.regression.tuning import Problem, tuned_smoother
 
 
 class ConditionalEmbedding(eqx.Module):

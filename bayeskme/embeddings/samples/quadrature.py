@@ -6,11 +6,11 @@ import numpy as np
 import scipy
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.recovery import concrete
+from bayeskme.embeddings.samples.recovery import concrete
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.ridge import cholesky
+from bayeskme.numerics.inverse import cholesky
 
 _SIMPLEX_LIMIT = 2048  # an active-set method: cubic, with a far larger constant than Cholesky's
 

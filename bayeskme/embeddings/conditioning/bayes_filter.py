@@ -13,19 +13,25 @@ from bayeskme.embeddings.arguments import (
     optional_penalty,
     require_concrete,
 )
-from bayeskme.embeddings.conditional import regression_problem
-from bayeskme.embeddings.density_ratio import fit_ratio, read_distribution
-from bayeskme.embeddings.extrapolation import Conditioned, ExtrapolationWarning
-from bayeskme.embeddings.filter_step import Features, Recursion, forecaster, run, run_in_numpy
+from bayeskme.embeddings.conditioning.conditional import regression_problem
+from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
+from bayeskme.embeddings.conditioning.extrapolation import Conditioned, ExtrapolationWarning
+from bayeskme.embeddings.conditioning.filter_step import (
+    Features,
+    Recursion,
+    forecaster,
+    run,
+    run_in_numpy,
+)
 from bayeskme.interop.plots import axes, plain
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
-from bayeskme.kernels.tuning import kernel_with
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.optimize import coordinate_search
 from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.regression.select import coordinate_search
+from bayeskme.regression.tuning import kernel_with
 
 _TUNING_ROWS = 1000
 _FOLDS = 8

@@ -8,9 +8,9 @@ import scipy
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.precision import Array, in_float64, is_traced, matmul, namespace
-from bayeskme.numerics.ridge import Ridge
 
 _MAX_RANK = 192
 _RATIO_SMOOTHING = 6  # a smoother ratio spreads each correction over more rows
@@ -72,9 +72,9 @@ def forecaster(features: np.ndarray, starts: np.ndarray, regularization: float) 
     It regresses the next state's embedding on the state, then finds the density ratio for that.
     """
     before, after = features[starts], features[starts + 1]
-    move = Ridge.cholesky(before.T @ before, len(starts) * regularization).solve(before.T @ after)
+    move = Inverse.cholesky(before.T @ before, len(starts) * regularization).solve(before.T @ after)
     penalty = _RATIO_SMOOTHING * len(features) * regularization
-    return features @ Ridge.cholesky(features.T @ features, penalty).solve(move.T)
+    return features @ Inverse.cholesky(features.T @ features, penalty).solve(move.T)
 
 
 def run_in_numpy(recursion: Recursion, prior: np.ndarray, observations: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""From an embedding back to points: herding, thinning, quadrature and pre-images."""

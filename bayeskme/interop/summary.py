@@ -1,0 +1,98 @@
+"""What a result prints: one description, shown as text or as HTML."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from bayeskme.numerics.precision import is_traced
+
+_MAX_ROWS = 20  # of a table; more would fill a screen
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A title, then a table, labelled facts, notes, and the reasons not to rely on the result.
+
+    Values are numbers, `(lower, upper)` pairs, or anything with a `str`; a fact that is None is
+    left out. All of it is escaped in HTML, so users' names stay text.
+    """
+
+    title: str
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    table: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # columns, by heading
+    notes: Sequence[str] = ()
+    problems: Sequence[str] = ()
+
+    def text(self) -> str:
+        """Aligned plain text."""
+        lines = [*_aligned(self._table_rows()), *_aligned(self._fact_rows()), *self._remarks()]
+        return "\n  ".join([self.title, *lines])
+
+    def html(self) -> str:
+        """The same content, for a notebook."""
+        parts = [f"<p><strong>{escape(self.title)}</strong></p>"]
+        if table := self._table_rows():
+            head, *body = table
+            parts.append(_html_table([_cells("th", head), *(_cells("td", row) for row in body)]))
+        if facts := self._fact_rows():
+            parts.append(_html_table([_cells("th", f[:1]) + _cells("td", f[1:]) for f in facts]))
+        parts += [f"<p>{escape(remark)}</p>" for remark in self._remarks()]
+        # These classes keep a notebook from typesetting a name with dollar signs as mathematics.
+        return f"<div class='tex2jax_ignore mathjax_ignore'>{''.join(parts)}</div>"
+
+    def _table_rows(self) -> list[list[str]]:
+        rows = list(zip(*(column[:_MAX_ROWS] for column in self.table.values()), strict=True))
+        return [[show(cell) for cell in row] for row in [self.table, *rows]] if rows else []
+
+    def _fact_rows(self) -> list[list[str]]:
+        return [[label, show(value)] for label, value in self.facts.items() if value is not None]
+
+    def _remarks(self) -> list[str]:
+        hidden = max(map(len, self.table.values()), default=0) - _MAX_ROWS
+        more = [f"The table leaves out {hidden:,} more row(s)."] * (hidden > 0)
+        return [*more, *self.notes, *(f"NOT RELIABLE: {reason}" for reason in self.problems)]
+
+
+class Summarized:
+    """A result that prints its `_summary()`. List it before any other base class."""
+
+    def _summary(self) -> Summary:
+        raise TypeError(f"{type(self).__name__} must define `_summary`.")
+
+    def __repr__(self) -> str:
+        return self._printable().text()
+
+    def _repr_html_(self) -> str:
+        return self._printable().html()
+
+    def _printable(self) -> Summary:
+        traced = is_traced(self, vars(self))
+        return Summary(f"{type(self).__name__} (traced)") if traced else self._summary()
+
+
+def show(value: Any) -> str:
+    """A count with separators, a number to four digits, a pair as an interval, or else its text."""
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(show, value))}]"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return str(value)
+    return f"{value:,}" if isinstance(value, numbers.Integral) else f"{value:.4g}"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _cells(tag: str, values: list[str]) -> str:
+    return "".join(f'<{tag} style="text-align:left">{escape(value)}</{tag}>' for value in values)
+
+
+def _html_table(rows: list[str]) -> str:
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"

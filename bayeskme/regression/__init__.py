@@ -1,0 +1,1 @@
+"""The regressions that every method shares: features, ridge, logistic, and their settings."""
