@@ -9,6 +9,7 @@ import numpy as np
 
 from bayeskme.interop.distributions import covariance_root
 from bayeskme.interop.plots import plot_function
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.gaussian_means import gaussian_mean, has_gaussian_mean
@@ -20,7 +21,7 @@ from bayeskme.numerics.randomness import quasi_uniform
 from bayeskme.numerics.rowwise import apply_to_rows
 
 
-class Embedding(eqx.Module):
+class Embedding(Summarized, eqx.Module):
     """The function z ↦ Σ_i weights[..., i] k(points[i], z). Make one with `embed`.
 
     Embeddings under one `kernel` add, subtract and scale with `+`, `-`, `*` and `/`. The `weights`
@@ -171,11 +172,12 @@ class Embedding(eqx.Module):
         sites = self.discretized(64).points
         return plot_function(ax, average.at, None, sites, self.schema, "embedding")
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         parts = {"Gaussians": self._gaussians, "points": len(self.points) - self._gaussians}
         content = " and ".join(f"{count:,} {kind}" for kind, count in parts.items() if count)
         batch = f", batch shape {self.weights.shape[:-1]}" if self.weights.ndim > 1 else ""
-        return f"Embedding of {content} in {self.schema.width} column(s){batch}; {self.kernel}"
+        title = f"Embedding of {content} in {self.schema.width} column(s){batch}"
+        return Summary(title, {"kernel": self.kernel})
 
     @property
     def _gaussians(self) -> int:

@@ -1,17 +1,20 @@
 """Shrinkage estimators: a little bias for less risk than the plain mean."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
+import numpy as np
 
 from bayeskme.embeddings.distributions import embed_like
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.embeddings.fitted_shrinkage import FIT_LIMIT, shrink_to_fit, stein_factor
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inverse import Inverse, SpectralInverse
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide
+from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.regression.select import minimize_on_log_grid
 
 SPECTRAL_LIMIT = 5_000  # rows; the eigendecomposition takes half a minute there
@@ -28,9 +31,9 @@ class Shrunk(Embedding):
     amount: Array
     regularization: Array
 
-    def __repr__(self) -> str:
-        amount = self.amount if is_traced(self.amount) or self.amount.ndim else f"{self.amount:.3g}"
-        return f"{super().__repr__()}\n  shrunk by {amount} ({self.method})"
+    def _summary(self) -> Summary:
+        plain = super()._summary()
+        return replace(plain, notes=[f"shrunk by {np.round(self.amount, 4)} ({self.method})"])
 
 
 def shrink(
