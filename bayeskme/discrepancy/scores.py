@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,14 @@ from jax.flatten_util import ravel_pytree
 from bayeskme.interop.arviz import is_mcmc_output, stacked_draws
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.precision import Array, float64_scope, in_float64, is_traced
+from bayeskme.numerics.precision import (
+    Array,
+    as_float,
+    float64_scope,
+    in_float64,
+    inside_trace,
+    is_traced,
+)
 
 _BATCH = 256  # draws whose gradients are in memory at once
 _EAGER_DRAWS = 4096  # up to here, compiling a log density takes longer than running it
@@ -24,17 +32,19 @@ _MAX_CHAINS = 16  # without known shapes, a first axis this short is taken for c
 class Scored(NamedTuple):
     """One row per draw, chain after chain."""
 
-    points: np.ndarray
-    scores: np.ndarray
+    points: Array
+    scores: Array
     schema: Schema
 
 
 def read_scored(
     draws: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> Scored:
-    """Evaluate a log density, a NumPyro distribution or a NumPyro model at the draws."""
-    if is_traced(draws, args, kwargs):
-        raise TypeError("`draws` cannot be traced: compute the Stein discrepancy outside `jit`.")
+    """Evaluate a log density, a NumPyro distribution or a NumPyro model at the draws.
+
+    Inside a caller's `jit`, `grad` or `vmap` that happens in the caller's trace, since the target
+    may close over traced values. Nothing can be checked there: a draw outside the support gets NaN.
+    """
     if not isinstance(args, tuple | list):
         raise TypeError("`model_args` must be a tuple of the model's arguments, like (x, y).")
     schema, unconstrain = None, lambda draw: draw
@@ -42,21 +52,24 @@ def read_scored(
         values, schema = _read_free(draws)
         log_density = partial(_scalar, target)
     else:
+        from numpyro.handlers import block
         from numpyro.infer.util import potential_energy, unconstrain_fn
 
-        values = _read_sites(draws, _latent_shapes(model), is_distribution(target))
-        unconstrain = partial(unconstrain_fn, model, (), {})
+        # `block` hides the target's sites from any model that this call is a part of.
+        values = _read_sites(draws, block(_latent_shapes)(model), is_distribution(target))
+        unconstrain = block(partial(unconstrain_fn, model, (), {}))
 
         def log_density(draw: Any) -> Array:  # type: ignore[misc]
-            return -potential_energy(model, (), {}, draw)
+            return -block(potential_energy)(model, (), {}, draw)
 
-    def evaluate(draw: Any) -> tuple[Array, Array, Array]:
+    def evaluate(draw: Any) -> tuple[Array, Array]:
         point = unconstrain(draw)
         density, score = jax.value_and_grad(log_density)(point)
-        return ravel_pytree(point)[0], ravel_pytree(score)[0], density
+        score = jnp.where(jnp.isfinite(density), ravel_pytree(score)[0], jnp.nan)
+        return ravel_pytree(point)[0], score
 
-    points, scores, densities = _map(evaluate, values, model is None)
-    if bad := (~np.isfinite(np.column_stack([points, scores, densities])).all(axis=1)).sum():
+    points, scores = _map(evaluate, values, model is None)
+    if not is_traced(points, scores) and (bad := (~np.isfinite(points + scores).all(axis=1)).sum()):
         raise ValueError(
             f"`target` has no finite log density and gradient at {bad} of the `draws`. They lie "
             "outside its support or on the edge, so check that they are in the target's own units."
@@ -64,7 +77,10 @@ def read_scored(
     return Scored(points, scores, schema or Schema.numeric(points.shape[1]))
 
 
-def _map(function: Callable, values: Any, few_steps: bool) -> tuple[np.ndarray, ...]:
+def _map(function: Callable, values: Any, few_steps: bool) -> tuple[Array, ...]:
+    """The function's results for every draw, a batch at a time."""
+    if inside_trace():
+        return tuple(map(as_float, jax.lax.map(function, values, batch_size=_BATCH)))
     # Nothing is compiled for later calls, by when the target may close over other values.
     size, mapped = len(jax.tree.leaves(values)[0]), jax.vmap(function)
     mapped = mapped if few_steps and size <= _EAGER_DRAWS else jax.jit(mapped)
@@ -128,7 +144,7 @@ def _latent_shapes(model: Callable) -> dict[str, tuple[int, ...]]:
         transform = biject_to(site["fn"].support)
         return transform(jnp.zeros(transform.inverse_shape(shape)))
 
-    with float64_scope():
+    with nullcontext() if inside_trace() else float64_scope():
         jax.eval_shape(lambda: handlers.substitute(model, substitute_fn=fill)() is None)
     if not shapes:
         raise ValueError("`target` has no unobserved `numpyro.sample` sites to test.")

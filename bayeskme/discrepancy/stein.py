@@ -12,7 +12,9 @@ from bayeskme.discrepancy.scores import Scored, read_scored
 from bayeskme.discrepancy.serial import autocorrelation_time, memory, share_within
 from bayeskme.discrepancy.stein_kernel import SteinKernels
 from bayeskme.numerics import checks
+from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
+from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import quadratic_forms, sign_flips
 
@@ -33,22 +35,21 @@ def ksd_squared(
     model_kwargs: Mapping[str, Any] | None = None,
     kernel: Any = None,
     unbiased: bool = True,
-) -> float:
+) -> Array:
     """The squared kernel Stein discrepancy of the draws from the target, over all pairs.
 
     The arguments are those of `stein_test`; the default kernel is the inverse multiquadric at the
     median distance. The estimate is unbiased only for independent draws, and can be negative.
-    Time grows with the square of the draws, which are limited to 200,000.
+    Time grows with the square of the draws, which are limited to 200,000. It works under
+    `jit`, `grad` and `vmap`, in the draws, the kernel and whatever the target depends on.
     """
     scored = read_scored(draws, target, model_args, model_kwargs)
     n = len(scored.points)
     checks.enough_rows(n, "draws", 1 + unbiased, "this estimate of the Stein discrepancy")
     checks.few_pairs(n, "`ksd_squared`", _MAX_ROWS, "Thin the draws, or use `stein_test`.")
     family, rows, _ = SteinKernels.of(scored, kernel, (1.0,))
-    apart = pooled_gram(family, rows, np.ones(n), np.zeros(n, dtype=int), np.arange(n)).sum()
-    return float(
-        apart / (n * (n - 1)) if unbiased else (apart + family.diagonal(rows).sum()) / n**2
-    )
+    total = Gram(family, rows).quadratic(np.ones(n), np.arange(n) if unbiased else None)
+    return total / (n * (n - 1.0 * unbiased))
 
 
 def stein_test(
@@ -81,6 +82,10 @@ def stein_test(
     """
     count = checks.count(num_permutations, "num_permutations")
     scored = read_scored(draws, target, model_args, model_kwargs)
+    if is_traced(scored, kernel, groups, key):
+        raise TypeError(
+            "`stein_test` cannot be traced: call it outside `jit`, or use `ksd_squared`."
+        )
     return run_stein_test(scored, kernel, groups, count, key)
 
 

@@ -1,7 +1,7 @@
 """Stein kernels, whose mean under the target is zero."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
@@ -12,7 +12,7 @@ from bayeskme.kernels.default import median_lengthscale
 from bayeskme.kernels.radial import Gaussian, InverseMultiquadric
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.partition import cell_members
-from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.robust import standardize
 
 _LANDMARKS = 256
@@ -22,29 +22,35 @@ _CHUNK = 2048
 class SteinKernels(eqx.Module):
     """The Langevin Stein kernels of a radial kernel at several multiples of its lengthscale.
 
-    A row is a point followed by its score, the gradient of the log density.
+    A row is a point x followed by its score s, the gradient of the log density. Between (x, s) and
+    (y, t) the value is s·t k + s·∇_y k + t·∇_x k + ∇_x·∇_y k (Liu, Lee and Jordan, 2016). As the
+    kernel of a `Gram`, it stands for the first multiple.
     """
 
     lengthscale: Array  # one for all columns, or one each
     multiples: Array
     gaussian: bool = eqx.field(static=True)
 
+    numpy_safe: ClassVar[bool] = True
+    stationary: ClassVar[bool] = False
+
     @staticmethod
     def of(
         scored: Scored, kernel: Any, multiples: Sequence[float]
-    ) -> tuple["SteinKernels", np.ndarray, list[str]]:
+    ) -> tuple["SteinKernels", Array, list[str]]:
         """The family, its rows, and its names. The default works in coordinates without units."""
         points, scores, schema = scored
-        points = points - np.median(points, axis=0)
+        xp = namespace(points, scores)
+        points = points - xp.median(points, axis=0)
         if kernel is None:
             scale = median_lengthscale(points)
-            if np.isinf(scale).any():
+            if not is_traced(scale) and np.isinf(scale).any():
                 raise ValueError(
                     f"`draws` never move in {np.isinf(scale).sum()} coordinate(s), so they cannot "
                     "follow a density. Drop constants, or check whether the sampler is stuck."
                 )
             names = [f"InverseMultiquadric({m:g} median distances)" for m in multiples]
-            rows = np.hstack([points / scale, scores * scale])
+            rows = xp.hstack([points / scale, scores * scale])
             return SteinKernels(np.ones(1), np.array(multiples), False), rows, names
         bound = require_kernel(kernel).bind(schema)
         if not isinstance(bound, Gaussian | InverseMultiquadric):
@@ -52,15 +58,11 @@ class SteinKernels(eqx.Module):
                 f"`kernel` must be an InverseMultiquadric or a Gaussian, not {kernel!r}: a Stein "
                 "discrepancy needs its second derivatives."
             )
-        family = SteinKernels(np.ravel(bound.lengthscale), np.ones(1), isinstance(bound, Gaussian))
-        return family, np.hstack([points, scores]), [repr(bound)]
+        family = SteinKernels(bound.lengthscale.ravel(), np.ones(1), isinstance(bound, Gaussian))
+        return family, xp.hstack([points, scores]), [repr(bound)]
 
     def __len__(self) -> int:
         return len(self.multiples)
-
-    @property
-    def numpy_safe(self) -> bool:
-        return True
 
     def blocks(self, x: Array, y: Array) -> Sequence[Array]:
         xp, metric = namespace(self, x, y), self.lengthscale**-2.0
@@ -77,11 +79,13 @@ class SteinKernels(eqx.Module):
             blocks.append(value * agreement + rate * (slope * drift - rate * curvature * bends))
         return [block[None] for block in blocks]
 
-    def diagonal(self, rows: np.ndarray) -> np.ndarray:
-        """Each kernel's value between each row and itself."""
-        squares = (np.split(rows, 2, axis=1)[1] ** 2).sum(axis=1)
-        trace = (self.lengthscale**-2.0).mean() * rows.shape[1] / 2
-        return squares + trace / self.multiples[:, None] ** 2
+    def pairwise(self, x: Array, y: Array) -> Array:
+        return self.blocks(x, y)[0][0]
+
+    def diagonal(self, x: Array) -> Array:
+        width = x.shape[1] // 2
+        trace = width * ((self.multiples[0] * self.lengthscale) ** -2.0).mean()
+        return (x[:, width:] ** 2).sum(axis=1) + trace
 
     def landmark_gram(self, rows: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Like `pooled_gram`, for test functions in the span of a few landmarks. Linear in n."""

@@ -40,7 +40,8 @@ def herd(
     column. The default is the range of the embedding's points, or everywhere if it has Gaussians.
     `key` seeds the search for new points.
     """
-    embedding, size, rng = concrete(embedding), checks.count(size, "size"), generator(key)
+    embedding = concrete(embedding, candidates, support)
+    size, rng = checks.count(size, "size"), generator(key)
     if candidates is None:
         schema, region = embedding.schema, read_support(support, embedding.schema)
         if support is None and embedding.covariances is None:

@@ -42,7 +42,7 @@ def preimage(
     Under a radial kernel that is the embedding's highest point, a smoothed mode. `candidates` and
     `support` are as in `herd`, but by default the search is unbounded.
     """
-    embedding, rng = concrete(embedding), generator(key)
+    embedding, rng = concrete(embedding, candidates, support), generator(key)
     if candidates is None:
         schema, region = embedding.schema, read_support(support, embedding.schema)
         points = for_each(embedding, lambda one: _best_point(one, region, rng))

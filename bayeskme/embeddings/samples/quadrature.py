@@ -6,11 +6,12 @@ import numpy as np
 import scipy
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.samples.recovery import concrete
+from bayeskme.embeddings.samples.recovery import require_embedding
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.inverse import cholesky
+from bayeskme.numerics.inverse import Inverse
+from bayeskme.numerics.precision import is_traced, namespace
 
 _SIMPLEX_LIMIT = 2048  # an active-set method: cubic, with a far larger constant than Cholesky's
 
@@ -20,31 +21,33 @@ def quadrature(
     points: Any,
     *,
     simplex: bool = False,
-    regularization: float | None = None,
+    regularization: Any = None,
 ) -> Embedding:
     """The embedding on `points` with the least MMD from `embedding`; use its `.expect(f)`.
 
-    With `simplex`, the weights are non-negative and sum to 1. They are drawn towards equal weights
-    by K + n * regularization * I. The default, 1e-9 of the kernel's mean diagonal, only settles
-    the directions that the kernel barely sees.
+    The weights solve (K + nλI) w = μ(points) + λ m, where m is the embedding's total weight, so
+    λ = `regularization` draws them towards equal weights. The default, 1e-9 of the kernel's mean
+    diagonal, only settles the directions that the kernel barely sees. With `simplex`, they are
+    non-negative and sum to 1; that is a search, and does not run under `jit`.
     """
-    embedding = concrete(embedding)
-    nodes, schema = read(points, "points", embedding.schema)
+    nodes, schema = read(points, "points", require_embedding(embedding).schema)
     size, remedy = len(nodes), "Choose fewer `points` with bk.thin."
     checks.dense_size(size, "Quadrature", remedy, _SIMPLEX_LIMIT if simplex else checks.DENSE_LIMIT)
+    if simplex and is_traced(embedding, nodes, regularization):
+        raise TypeError("`simplex=True` cannot be traced: leave it out, or call outside `jit`.")
     gram = Gram(embedding.kernel, nodes).dense()
     if regularization is None:
-        regularization = 1e-9 * (gram.diagonal().mean() or 1)
-    penalty = size * checks.positive(regularization, "regularization")
-    penalty = max(penalty, 4 * np.finfo(float).eps * gram.trace())
-    root = cholesky(gram, penalty)
+        height = gram.diagonal().mean()
+        regularization = 1e-9 * namespace(height).where(height > 0, height, 1)
+    inverse = Inverse.cholesky(gram, size * checks.positive(regularization, "regularization"))
     mass = 1 if simplex else embedding.weights.sum(axis=-1, keepdims=True)
-    values = embedding.at(nodes) + penalty * mass / size
-    whitened = scipy.linalg.solve_triangular(root, values.reshape(-1, size).T, lower=True)
+    values = embedding.at(nodes) + inverse.penalty * mass / size
+    columns = values.reshape(-1, size).T
     if simplex:
-        weights = np.stack([_on_simplex(root.T, column) for column in whitened.T])
+        whitened = scipy.linalg.solve_triangular(inverse.lower, columns, lower=True)
+        weights = np.stack([_on_simplex(inverse.lower.T, column) for column in whitened.T])
     else:
-        weights = scipy.linalg.solve_triangular(root.T, whitened).T
+        weights = inverse.solve(columns).T
     return Embedding(embedding.kernel, nodes, weights.reshape(values.shape), schema)
 
 

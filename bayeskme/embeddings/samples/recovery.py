@@ -13,16 +13,21 @@ from bayeskme.numerics.precision import is_traced, to_host
 _LEAST_MASS = 0.01
 
 
-def concrete(embedding: Any) -> Embedding:
-    """Refuse anything but an embedding of concrete values."""
+def require_embedding(embedding: Any) -> Embedding:
+    """The embedding, with its concrete arrays in NumPy. Anything else is refused."""
     if not isinstance(embedding, Embedding):
         raise TypeError(
             f"`embedding` must be an Embedding, not {type(embedding).__name__}. "
             "Make one with bk.embed or bk.embed_distribution."
         )
-    if is_traced(embedding):
-        raise TypeError("`embedding` cannot be traced here: call this outside `jit` and `grad`.")
     return to_host(embedding)
+
+
+def concrete(embedding: Any, *others: Any) -> Embedding:
+    """`require_embedding` for a search, which cannot take it or its other arguments traced."""
+    if is_traced(embedding, others):
+        raise TypeError("A search for points cannot be traced: call it outside `jit` and `grad`.")
+    return require_embedding(embedding)
 
 
 def normalized(embedding: Embedding) -> Embedding:
