@@ -7,6 +7,8 @@ import numpy as np
 from bayeskme.discrepancy.design import read_units
 from bayeskme.numerics.partition import summing
 
+WEAK_STRENGTH = 10.0  # the usual rule of thumb for a first-stage F statistic
+
 
 def read_several_units(groups: Any, rows: int) -> np.ndarray:
     """Each row's unit. An error bar needs at least two."""

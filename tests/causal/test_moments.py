@@ -182,3 +182,10 @@ def test_a_curve_in_the_controls_is_no_instrument(rng):
     fit, misled = fit_design(design), fit_design(design, kernel=bk.kernels.default_kernel(design.x))
     assert fit.interval()[0][1] < 2 < fit.interval()[1][1] < misled.interval()[0][1]
     assert fit.test(num_permutations=99).p_value == 0.01  # the curve is still found missing
+
+
+def test_a_very_distant_start_costs_no_precision(rng):
+    t, noise = rng.normal(size=(2, N))
+    data = {"y": 2 * t + noise, "t": t}
+    near, far = (bk.fit_moments(line, {"a": s, "b": s}, data, t) for s in (0.0, 1e12))
+    assert_allclose(far.table()["estimate"], near.table()["estimate"], rtol=1e-9)

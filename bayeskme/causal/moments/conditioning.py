@@ -14,24 +14,25 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
 from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.partition import summing
+from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import generator
 
 _RANKS = 64, 256  # the cap on features falls between these as the rows grow
-_ENTRIES = 30_000_000
+_ENTRIES = 30_000_000  # of the features: 240 MB
 
 
 class Conditioning(NamedTuple):
-    """`given` is the user's kernel or None; `units` numbers each row's independent unit."""
+    """The conditioning variables x, with each row's independent unit in `units`."""
 
     table: Table
-    given: Kernel | None
+    user_kernel: Kernel | None
     units: np.ndarray
 
     @staticmethod
     def read(x: Any, kernel: Kernel | None, groups: Any) -> "Conditioning":
         table = Table(*read(x, "x"))
         checks.enough_rows(len(table.rows), "x", 3, "an error bar")
-        if not np.ptp(table.rows, axis=0).any():
+        if not is_traced(table.rows) and not np.ptp(table.rows, axis=0).any():
             raise ValueError("`x` is constant. Give instruments or regressors that vary.")
         return Conditioning(table, kernel, read_several_units(groups, len(table.rows)))
 
@@ -40,13 +41,14 @@ class Conditioning(NamedTuple):
         return int(self.units.max()) + 1
 
     def kernel(self, scale: float = 1.0) -> Kernel:
-        return choose_kernel(self.given, [self.table.rows], self.table.schema, scale=scale)
+        return choose_kernel(self.user_kernel, [self.table.rows], self.table.schema, scale=scale)
 
     def features(self, kernel: Kernel, least_rank: int = 0) -> np.ndarray:
         """Φ with K ≈ ΦΦᵀ. Functions of x are valid instruments, so a low rank causes no bias."""
         rows = self.table.rows
         if isinstance(kernel, Linear):
             return rows
+        # Not a `Nystrom` map: only these rows are needed, and its inverse root loses faint moments.
         order = np.lexsort(rows.T)  # so that the pivots do not depend on the order of the rows
         rank = max(int(np.clip(_ENTRIES // len(rows), *_RANKS)), 2 * least_rank)
         low_rank = pivoted_cholesky(Gram(kernel, rows[order]), tolerance=1e-12, max_rank=rank)
@@ -64,7 +66,7 @@ class Conditioning(NamedTuple):
         leading = features @ axes[:, : np.clip(self.num_units // 4, 1, _RANKS[0])]
         return np.hstack([span, directions(leading[:, leading.any(axis=0)], span, 1e-8)[0]])
 
-    def slots(self, most: int) -> np.ndarray:
+    def batches(self, most: int) -> np.ndarray:
         """Each row's unit or, if there are more than `most`, a random batch of units."""
         return generator(0).permutation(self.num_units)[self.units] % most
 

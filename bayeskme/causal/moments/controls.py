@@ -11,7 +11,7 @@ from bayeskme.causal.bases import Table, Trend, directions
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.causal.moments.linearization import Linearization
 
-_LAST_RESORT = 1e-2  # the size of the features that are curves in the controls
+_LAST_RESORT = 1e-2  # shrinks the curves in the controls, so that they only break ties
 
 
 def find_controls(local: Linearization, table: Table) -> np.ndarray:

@@ -3,22 +3,24 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plot_function
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, read_vector, same_length
 from bayeskme.numerics.partition import summing
-from bayeskme.numerics.precision import Array
+from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess
 
-_SLOTS = 2048
+_MAX_BATCHES = 2048  # of units, which bounds the memory of the covariance
 _BLOCK_ROWS = 4096
 
 
@@ -44,7 +46,7 @@ def mmr_squared(
     return (total - (((values / n) ** 2).sum(axis=1) * gram.diagonal()).sum()) / (1 - 1 / n)
 
 
-class MomentEmbedding(GaussianProcess):
+class MomentEmbedding(Summarized, GaussianProcess):
     """A function posterior over E[residual k(X, z)], which is 0 everywhere if the model holds.
 
     Where its `band` lies above 0, the residuals near z are too high.
@@ -52,18 +54,18 @@ class MomentEmbedding(GaussianProcess):
 
     embedding: Embedding
     noise: np.ndarray
-    slots: np.ndarray
-    gradient: np.ndarray  # with `scores`, carries each slot's pull on a fit into the band
+    batches: np.ndarray
+    gradient: np.ndarray  # with `scores`, carries each batch's influence on a fit into the band
     scores: np.ndarray
     num_units: int = eqx.field(static=True)
 
     @staticmethod
     def of(given: Conditioning, residuals: np.ndarray) -> "MomentEmbedding":
         """For residuals at parameters that did not come from these rows."""
-        n, slots = len(residuals), given.slots(_SLOTS)
+        n, batches = len(residuals), given.batches(_MAX_BATCHES)
         mean = Embedding(given.kernel(), given.table.rows, residuals / n, given.table.schema)
-        no_fit = np.zeros((n, 0)), np.zeros((slots.max() + 1, 0))
-        return MomentEmbedding(mean, residuals, slots, *no_fit, given.num_units)
+        no_fit = np.zeros((n, 0)), np.zeros((batches.max() + 1, 0))
+        return MomentEmbedding(mean, residuals, batches, *no_fit, given.num_units)
 
     @property
     def kernel(self) -> Kernel:
@@ -86,12 +88,13 @@ class MomentEmbedding(GaussianProcess):
         return self.embedding.at(z)
 
     def variance_at(self, z: Array) -> Array:
-        roots = (self._root(z[at : at + _SLOTS]) for at in range(0, len(z), _SLOTS))
-        return np.concatenate([np.einsum("ij,ij->j", root, root) for root in roots])
+        roots = (self._root(z[at : at + _MAX_BATCHES]) for at in range(0, len(z), _MAX_BATCHES))
+        xp = namespace(self, z)
+        return xp.concatenate([xp.einsum("ij,ij->j", root, root) for root in roots])
 
     def covariance_at(self, z: Array) -> Array:
         root = self._root(z)
-        return root.T @ root
+        return matmul(root.T, root)
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         return super().bounds_at(z, student_critical(critical, self.num_units - 1))
@@ -111,22 +114,23 @@ class MomentEmbedding(GaussianProcess):
         ax.set_ylabel(self.label)
         return ax
 
-    def _root(self, z: np.ndarray) -> np.ndarray:
-        """Each slot's share of the error. Left uncentred, it stays honest where rows are few."""
-        own, pull = (np.zeros((size, len(z))) for size in self.scores.shape)
+    def _root(self, z: Array) -> Array:
+        """Each batch's share of the error. Left uncentred, it stays honest where rows are few."""
+        own, absorbed = (namespace(self, z).zeros((size, len(z))) for size in self.scores.shape)
         for at in range(0, len(self.sites), _BLOCK_ROWS):
             rows = slice(at, at + _BLOCK_ROWS)
-            block = Gram(self.kernel, self.sites[rows], z).dense()
-            own += summing(self.slots[rows], self.noise[rows], len(own)) @ block
-            pull += self.gradient[rows].T @ block
-        return (own - self.scores @ pull) / len(self.slots)
+            block, noise = Gram(self.kernel, self.sites[rows], z).dense(), self.noise[rows]
+            if is_traced(self, z):
+                own += jax.ops.segment_sum(noise[:, None] * block, self.batches[rows], len(own))
+            else:
+                own += summing(self.batches[rows], noise, len(own)) @ block
+            absorbed += matmul(self.gradient[rows].T, block)
+        return (own - matmul(self.scores, absorbed)) / len(self.batches)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         fitted = ", allowing for the fit" * bool(self.gradient.size)
-        return (
-            f"Conditional moment embedding of {len(self.slots):,} residuals{fitted}\n"
-            f"  kernel  {self.kernel}"
-        )
+        title = f"Conditional moment embedding of {len(self.batches):,} residuals{fitted}"
+        return Summary(title, {"kernel": self.kernel})
 
 
 def moment_embedding(

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayeskme.causal.moments.conditioning import moments
 from bayeskme.causal.moments.linearization import Linearization
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.model import ResidualModel
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics.precision import Array, as_float, in_float64, matmul
 
 _SLACK = 10.0  # growth of the remaining moments that costs nothing, in units of the noise
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MomentFactor:
+class MomentFactor(Summarized):
     """Call it on the parameters inside a NumPyro model, in place of a likelihood.
 
     No single temperature on the V-statistic suits all parameters. So the moments that decide the
@@ -24,7 +24,7 @@ class MomentFactor:
     spread. The other moments only rule out distant roots of those.
     """
 
-    model: Model
+    model: ResidualModel
     local: Linearization
     whitened: np.ndarray  # (n q, k) weights on the residuals
     noise: float
@@ -32,7 +32,7 @@ class MomentFactor:
 
     @staticmethod
     def of(
-        model: Model, local: Linearization, coordinates: np.ndarray, covariance: np.ndarray
+        model: ResidualModel, local: Linearization, coordinates: np.ndarray, covariance: np.ndarray
     ) -> "MomentFactor":
         """For the estimate's error in the rows of `coordinates`, which has this covariance."""
         if local.exact:
@@ -42,9 +42,7 @@ class MomentFactor:
         kept = values > 1e-14
         root = (coordinates.T / spread) @ vectors[:, kept] / np.sqrt(values[kept])
         whitened = (local.influence @ root).reshape(local.residuals.size, kept.sum())
-        noise = ((local.features**2).sum(axis=1) @ local.residuals**2).sum()
-        misfit = (moments(local.features, local.residuals) ** 2).sum()
-        return MomentFactor(model, local, whitened, noise, misfit)
+        return MomentFactor(model, local, whitened, local.diagonal_sum, local.misfit)
 
     def __call__(self, params: Any, name: str = "moments") -> None:
         """Add the log quasi-likelihood of `params` to the running model, as the site `name`."""
@@ -65,8 +63,7 @@ class MomentFactor:
         growth = ((rest**2).sum() - self.misfit) / self.noise
         return -((scores**2).sum() + jnp.maximum(growth - _SLACK, 0)) / 2
 
-    def __repr__(self) -> str:
-        return (
-            f"Quasi-likelihood factor on {self.model.rows:,} rows, informative in "
-            f"{self.whitened.shape[1]} of {len(self.local.free)} direction(s)"
-        )
+    def _summary(self) -> Summary:
+        informative = f"{self.whitened.shape[1]} of {len(self.local.free)} direction(s)"
+        title = f"Quasi-likelihood factor on {self.model.rows:,} rows"
+        return Summary(title, {"informative in": informative})

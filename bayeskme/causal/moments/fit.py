@@ -6,10 +6,10 @@ from typing import Any
 
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.causal.moments.controls import find_controls, instrument_features
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.identification import Identification
+from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.causal.moments.result import MomentFit
 from bayeskme.causal.moments.search import minimize
-from bayeskme.causal.moments.strength import Strength
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES
@@ -45,7 +45,7 @@ def fit_moments(
     if errors == "plain" and groups is not None:
         raise ValueError("`errors='plain'` takes rows as independent; leave it out with `groups`.")
     given = Conditioning.read(x, kernel, groups)
-    model = Model.read(residual_fn, initial, "initial", data, len(given.units))
+    model = ResidualModel.read(residual_fn, initial, "initial", data, len(given.units))
     size = len(model.start)
     checks.enough_rows(model.rows, "x", size + 2, f"{size} parameter(s)")
     if model.rows * size > MAX_ENTRIES // 4:
@@ -61,5 +61,5 @@ def fit_moments(
         flat, local = minimize(replace(model, template=model.unflatten(flat)), features)
     kind = errors if groups is None else "clustered"
     return MomentFit(
-        chosen, kind, flat, model, given, local, Strength.of(local, given), all_moments
+        chosen, kind, flat, model, given, local, Identification.of(local, given), all_moments
     )

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.causal.moments.conditioning import moments
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.numerics.partition import summing
 
 _RESOLVED = 1e-11  # singular values, relative to the largest
+_DAMPING = 1e-4  # keeps the jackknife finite where one unit alone decides a parameter
 
 
 def column_scales(values: np.ndarray) -> np.ndarray:
@@ -43,7 +44,7 @@ class Linearization(NamedTuple):
     exact: bool
 
     @staticmethod
-    def at(model: Model, flat: np.ndarray, features: np.ndarray) -> "Linearization":
+    def at(model: ResidualModel, flat: np.ndarray, features: np.ndarray) -> "Linearization":
         residuals, jacobian = model.residuals(flat), model.jacobian(flat)
         rounding = 1e-13 * np.abs(jacobian * flat).sum(axis=2).max(axis=0)
         scales, (n, q, p) = np.maximum(column_scales(residuals), rounding), jacobian.shape
@@ -69,8 +70,18 @@ class Linearization(NamedTuple):
             bool((np.abs(residuals) <= rounding).all()),
         )
 
+    @property
+    def misfit(self) -> float:
+        """Σᵢⱼ ψᵢᵀψⱼ k(xᵢ, xⱼ) for the residuals ψ: n² times the V-statistic."""
+        return (moments(self.features, self.residuals) ** 2).sum()
+
+    @property
+    def diagonal_sum(self) -> float:
+        """The terms of `misfit` with i = j: its expectation at the true parameters."""
+        return (np.einsum("nr,nr->n", self.features, self.features) @ self.residuals**2).sum()
+
     def scores(self, residuals: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Each label's pull on the estimate: `(labels, k)`."""
+        """The sum of influence times residual over each label's rows: `(labels, k)`."""
         return summing(labels) @ np.einsum("nqk,nq->nk", self.influence, residuals)
 
     @property
@@ -85,11 +96,11 @@ class Linearization(NamedTuple):
     def left_out(self, units: np.ndarray) -> np.ndarray:
         """Each unit's residuals under a fit to the other units; its own fit shrinks them."""
         if units.max() + 1 == len(units):
-            return _undo(self.gradient @ self.influence.swapaxes(1, 2), self.residuals)
+            return _inflated(self.gradient @ self.influence.swapaxes(1, 2), self.residuals)
         leverage = np.zeros((units.max() + 1, len(self.gains), len(self.gains)))
         for j in range(len(self.gains)):
             leverage[:, :, j] = self.scores(self.gradient[:, :, j], units)
-        shifts = _undo(leverage, self.scores(self.residuals, units))
+        shifts = _inflated(leverage, self.scores(self.residuals, units))
         return self.residuals + np.einsum("nqk,nk->nq", self.gradient, shifts[units])
 
     def noise(self, units: np.ndarray) -> np.ndarray:
@@ -106,11 +117,9 @@ class Linearization(NamedTuple):
         return scores.T @ scores * (1 - 1 / len(scores))
 
 
-def _undo(leverage: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """(I - leverage)⁻¹ values for each unit, damped where a unit alone decides a parameter."""
+def _inflated(leverage: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """(I - leverage)⁻¹ values for each unit, by least squares damped towards `values`."""
     identity = np.eye(values.shape[1])
-    rest = identity - leverage
-    normal = rest.swapaxes(1, 2) @ rest + 1e-4 * identity
-    return np.linalg.solve(normal, (rest.swapaxes(1, 2) + 1e-4 * identity) @ values[..., None])[
-        ..., 0
-    ]
+    rest = (identity - leverage).swapaxes(1, 2)
+    normal = rest @ rest.swapaxes(1, 2) + _DAMPING * identity
+    return np.linalg.solve(normal, (rest + _DAMPING * identity) @ values[..., None])[..., 0]

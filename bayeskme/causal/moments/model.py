@@ -14,7 +14,7 @@ from bayeskme.numerics.precision import Array, as_float, in_float64
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ResidualModel:
     """`unreadable` holds the errors of columns that matter only if the function asks for them."""
 
     function: Callable
@@ -24,12 +24,12 @@ class Model:
     rows: int
 
     @staticmethod
-    def read(function: Callable, params: Any, name: str, data: Any, rows: int) -> "Model":
+    def read(function: Callable, params: Any, name: str, data: Any, rows: int) -> "ResidualModel":
         if not callable(function):
             raise TypeError(
                 f"`residual_fn` must be a function (params, data), not {type(function).__name__}."
             )
-        model = Model(function, *_read_data(data), _read_params(params, name), rows)
+        model = ResidualModel(function, *_read_data(data), _read_params(params, name), rows)
         bad = ~np.isfinite(model.residuals(model.start)).all(axis=1)
         if bad.any():
             raise ValueError(

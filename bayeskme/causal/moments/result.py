@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,24 @@ import numpy as np
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.causal.moments.embedding import MomentEmbedding
 from bayeskme.causal.moments.factor import MomentFactor
+from bayeskme.causal.moments.identification import Identification
 from bayeskme.causal.moments.linearization import Linearization
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.causal.moments.specification import run_moment_test
-from bayeskme.causal.moments.strength import Strength
+from bayeskme.causal.units import WEAK_STRENGTH
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
 
-_WEAK = 10.0
-_SHOWN = 30
+_CONVERGED = 0.25  # the longest further step, in standard errors
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MomentFit:
+class MomentFit(Summarized):
     """Parameters that make E[residual | x] nearest to 0, with their errors.
 
     Attributes:
@@ -36,10 +38,10 @@ class MomentFit:
     kernel: Kernel
     errors: str
     _flat: np.ndarray
-    _model: Model
+    _model: ResidualModel
     _given: Conditioning
     _local: Linearization
-    _strength: Strength
+    _identification: Identification
     _all_moments: Linearization  # with curves in the controls at full weight, for the test
 
     @property
@@ -60,10 +62,8 @@ class MomentFit:
     @property
     def covariance(self) -> np.ndarray:
         """The sandwich covariance, infinite on the diagonal for a parameter that is left free."""
-        directions = self._local.directions
-        return directions @ self._sandwich @ directions.T + np.diag(
-            np.where(self._local.free, np.inf, 0)
-        )
+        directions, free = self._local.directions, np.where(self._local.free, np.inf, 0)
+        return directions @ self._sandwich @ directions.T + np.diag(free)
 
     @property
     def standard_errors(self) -> Any:
@@ -73,7 +73,7 @@ class MomentFit:
     @property
     def strength(self) -> float:
         """Like a first-stage F, in the weakest direction: about 1 if x says nothing about it."""
-        return 0.0 if self._local.free.any() else self._strength.weakest
+        return 0.0 if self._local.free.any() else self._identification.weakest
 
     @property
     def identified(self) -> bool:
@@ -83,7 +83,7 @@ class MomentFit:
     @property
     def converged(self) -> bool:
         """Whether a further step would be small beside the standard errors."""
-        small = self._local.step**2 <= self._sandwich.diagonal() / 16
+        small = self._local.step**2 <= _CONVERGED**2 * self._sandwich.diagonal()
         return self._local.exact or bool(small.all())
 
     def interval(self, prob: float = 0.95) -> tuple[Any, Any]:
@@ -117,7 +117,7 @@ class MomentFit:
             known,
             noise=noise[:, residual] * scale,
             gradient=local.gradient[:, residual] * scale,
-            scores=local.scores(noise, known.slots),
+            scores=local.scores(noise, known.batches),
         )
 
     def factor(self) -> MomentFactor:
@@ -128,9 +128,9 @@ class MomentFit:
         if not self.converged:
             raise ValueError("The fit did not converge. Refit from other `initial` values first.")
         critical = self._critical(0.95)
-        excess = self._strength.excess(critical).max(axis=1)
+        excess = self._identification.excess(critical).max(axis=1)
         known = np.isfinite(excess)
-        coordinates = self._strength.inverse[known]
+        coordinates = self._identification.inverse[known]
         widths = critical**2 * coordinates @ self._sandwich @ coordinates.T + np.diag(excess[known])
         covariance = widths / pointwise_critical(0.95) ** 2
         return MomentFactor.of(self._model, self._local, coordinates, covariance)
@@ -161,7 +161,8 @@ class MomentFit:
         return student_critical(pointwise_critical(checks.probability(prob)), degrees)
 
     def _bounds(self, prob: float) -> np.ndarray:
-        critical, strength = self._critical(prob), self._strength
+        """The Wald bounds, widened in quadrature by each weak direction's score interval."""
+        critical, strength = self._critical(prob), self._identification
         squares = np.tile((critical * self._errors) ** 2, (2, 1))
         spreads = np.sqrt(np.abs(np.diag(strength.inverse @ self._sandwich @ strength.inverse.T)))
         loadings = (self._local.directions @ strength.basis).T
@@ -174,23 +175,17 @@ class MomentFit:
         margins = np.sqrt(squares) if self.converged else np.inf
         return self._flat + np.array([[-1], [1]]) * margins
 
-    def __repr__(self) -> str:
-        names, *columns = self.table().values()
-        width = max(map(len, names))
-        groups = f" in {self._given.num_units:,} groups" * (self.errors == "clustered")
-        headings = "estimate", "std. error", "2.5%", "97.5%"
-        lines = [
-            f"Moment restriction fitted to {self._model.rows:,} rows{groups}, {self.errors} errors",
-            " " * width + "".join(f"{heading:>12}" for heading in headings),
-        ]
-        for j, name in enumerate(names[:_SHOWN]):
-            lines.append(name.ljust(width) + "".join(f"{column[j]:12.5g}" for column in columns))
-        lines += [f"and {len(names) - _SHOWN} more: see table()"] * (len(names) > _SHOWN)
-        lost = [name for name, upper in zip(names, columns[-1], strict=True) if np.isinf(upper)]
+    def _summary(self) -> Summary:
+        headings = "parameter", "estimate", "std. error", "2.5%", "97.5%"
+        table = dict(zip(headings, self.table().values(), strict=True))
+        lost = ", ".join(np.array(self.names)[np.isinf(table["97.5%"])])
+        notes = []
         if not self.converged:
-            lines.append("NOT CONVERGED: try other initial values.")
+            notes.append("NOT CONVERGED: try other initial values.")
         elif lost:
-            lines.append(f"NOT IDENTIFIED: the moments do not bound {', '.join(lost[:_SHOWN])}.")
-        elif self.strength < _WEAK:
-            lines.append(f"Weak instruments (strength {self.strength:.2g}) widen the intervals.")
-        return "\n  ".join(lines)
+            notes.append(f"NOT IDENTIFIED: the moments do not bound {shorten(lost, 400)}.")
+        elif self.strength < WEAK_STRENGTH:
+            notes.append(f"Weak instruments (strength {self.strength:.2g}) widen the intervals.")
+        groups = f" in {self._given.num_units:,} groups" * (self.errors == "clustered")
+        rows = f"{self._model.rows:,} rows{groups}, {self.errors} errors"
+        return Summary(f"Moment restriction fitted to {rows}", table=table, notes=notes)

@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+import scipy
 
 from bayeskme.causal.moments.conditioning import moments
 from bayeskme.causal.moments.linearization import Linearization, column_scales
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.numerics.randomness import generator
 
-_STEPS = 300
-_DAMPINGS = 200
-_MISFIT = 4.0  # times the size of the moments that noise alone would leave
+_MAX_EVALUATIONS = 600  # in one descent
+_MAX_REWEIGHTINGS = 10
+_MISFIT = 4.0  # times the V-statistic that noise alone would leave; past it, other starts are tried
 
 
-def minimize(model: Model, features: np.ndarray) -> tuple[np.ndarray, Linearization]:
+def minimize(model: ResidualModel, features: np.ndarray) -> tuple[np.ndarray, Linearization]:
     """Descend from the user's start, and from others while the moments stay far from 0."""
     reduce = partial(moments, features)
     with np.errstate(all="ignore"):  # trial steps may overflow; they are then rejected
@@ -28,7 +29,7 @@ def minimize(model: Model, features: np.ndarray) -> tuple[np.ndarray, Linearizat
     return best, local
 
 
-def _other_starts(model: Model) -> Iterator[np.ndarray]:
+def _other_starts(model: ResidualModel) -> Iterator[np.ndarray]:
     """Plain least squares is biased but has fewer traps; shrinking leaves saturated regions."""
     start = model.start
     yield _reweighted(model, lambda values: values.reshape(-1, *values.shape[2:]), start)
@@ -39,14 +40,15 @@ def _other_starts(model: Model) -> Iterator[np.ndarray]:
 
 
 def _settled(local: Linearization) -> bool:
-    shares = np.einsum("nr,nr->n", local.features, local.features) @ local.residuals**2
+    """Whether every parameter is determined, and noise explains the moments that remain."""
     absorbed = np.einsum("nqk,nq->nk", local.influence, local.residuals) * local.gains
-    noise = max(shares.sum() - (absorbed**2).sum(), 1e-12 * shares.sum())
-    misfit = (moments(local.features, local.residuals) ** 2).sum()
-    return not local.free.any() and (local.exact or misfit <= _MISFIT * noise)
+    noise = max(local.diagonal_sum - (absorbed**2).sum(), 1e-12 * local.diagonal_sum)
+    return not local.free.any() and (local.exact or local.misfit <= _MISFIT * noise)
 
 
-def _improves(model: Model, features: np.ndarray, found: np.ndarray, best: np.ndarray) -> bool:
+def _improves(
+    model: ResidualModel, features: np.ndarray, found: np.ndarray, best: np.ndarray
+) -> bool:
     """A tie goes to the earlier start, which is nearer to what the user had in mind."""
     pair = model.residuals(found), model.residuals(best)
     scales = np.minimum(*map(column_scales, pair))
@@ -54,37 +56,38 @@ def _improves(model: Model, features: np.ndarray, found: np.ndarray, best: np.nd
     return bool(new < (1 - 1e-6) * old - 1e-9 * np.linalg.norm(features))
 
 
-def _reweighted(model: Model, reduce: Callable, flat: np.ndarray) -> np.ndarray:
+def _reweighted(model: ResidualModel, reduce: Callable, flat: np.ndarray) -> np.ndarray:
     """Measure each residual in its own fitted scale, so that no equation's units dominate."""
     scales = column_scales(model.residuals(flat))
-    for _ in range(10):
+    for _ in range(_MAX_REWEIGHTINGS):
         flat = _descend(model, reduce, scales, flat)
         previous, scales = scales, column_scales(model.residuals(flat))
-        if np.ptp(np.log(scales / previous)) < 1e-4:
+        # A descent from very far away ends with the rounding error of its start, so it is repeated.
+        if np.ptp(np.log(scales / previous)) < 1e-4 and (scales > 1e-4 * previous).all():
             break
     return flat
 
 
-def _descend(model: Model, reduce: Callable, scales: np.ndarray, flat: np.ndarray) -> np.ndarray:
-    """Levenberg-Marquardt, with each parameter measured by its effect on the residuals."""
-    value, damping = reduce(model.residuals(flat) / scales), 0.0
-    for _ in range(_STEPS):
-        jacobian = model.jacobian(flat) / scales[:, None]
-        sizes = column_scales(jacobian.reshape(-1, len(flat)))
-        axes, gains, turn = np.linalg.svd(reduce(jacobian / sizes), full_matrices=False)
-        kept, size = gains > 1e-12 * gains[0], column_scales(value)
-        gains, turn, pull = gains[kept], turn[kept], axes[:, kept].T @ value
-        if np.linalg.norm(pull / size) <= 1e-7 * np.linalg.norm(value / size):
-            break
-        for _ in range(_DAMPINGS):
-            trial = flat - turn.T @ (gains * pull / (gains**2 + damping)) / sizes
-            new = reduce(model.residuals(trial) / scales)
-            if column_scales(new) < size and np.isfinite(new).all():
-                break
-            if np.array_equal(new, value):
-                return flat
-            damping = max(4 * damping, gains[-1] ** 2)
-        else:
-            break
-        flat, value, damping = trial, new, damping / 20
-    return flat
+def _descend(
+    model: ResidualModel, reduce: Callable, scales: np.ndarray, start: np.ndarray
+) -> np.ndarray:
+    """Minimise ‖reduce(residuals / scales)‖ by MINPACK's Levenberg-Marquardt.
+
+    It works on the offset from `start`, so that its trust region is free of the parameters' origin.
+    """
+
+    def values(offset: np.ndarray) -> np.ndarray:
+        found = reduce(model.residuals(start + offset) / scales)
+        rejected = np.full_like(found, 1e300)
+        return np.append(found if np.isfinite(found).all() else rejected, 0 * start)
+
+    def jacobian(offset: np.ndarray) -> np.ndarray:
+        # The extra rows damp steps that no moment sees, and MINPACK needs as many as parameters.
+        slopes = reduce(model.jacobian(start + offset) / scales[:, None])
+        return np.vstack([slopes, np.diag(1e-10 * column_scales(slopes))])
+
+    stops = {"ftol": 1e-13, "xtol": 1e-13, "gtol": 1e-9, "max_nfev": _MAX_EVALUATIONS}
+    fit = scipy.optimize.least_squares(
+        values, 0 * start, jacobian, method="lm", x_scale="jac", **stops
+    )
+    return start + fit.x

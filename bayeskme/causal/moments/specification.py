@@ -7,7 +7,7 @@ import numpy as np
 
 from bayeskme.causal.moments.conditioning import Conditioning, moments, unit_moments
 from bayeskme.causal.moments.linearization import Linearization, column_scales
-from bayeskme.causal.moments.model import Model
+from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.kernels.base import Kernel
@@ -15,7 +15,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import sign_flips
 
-_FINE = 0.35  # of the default lengthscale
+_FINE = 0.35  # of the default lengthscale: a second kernel, for misfit in a narrow range of x
 
 
 def moment_test(
@@ -45,7 +45,7 @@ def moment_test(
         key: Seeds the sign flips.
     """
     given = Conditioning.read(x, kernel, groups)
-    model = Model.read(residual_fn, params, "params", data, len(given.units))
+    model = ResidualModel.read(residual_fn, params, "params", data, len(given.units))
     features = given.features(given.kernel(), len(model.start))
     if fitted:
         checks.enough_rows(model.rows, "x", len(model.start) + 2, "this many parameters")
@@ -56,7 +56,7 @@ def moment_test(
 
 
 def run_moment_test(local: Linearization, given: Conditioning, count: int, key: Key) -> TestResult:
-    """Flip the sign of each unit's moments, less what that unit's pull on the fit would absorb."""
+    """Flip the sign of each unit's moments, less the part that the fit would absorb."""
     count = checks.count(count, "num_permutations")
     if local.axes.shape[0] <= local.axes.shape[1]:
         raise ValueError(
@@ -64,17 +64,19 @@ def run_moment_test(local: Linearization, given: Conditioning, count: int, key: 
             "nothing is left to test. Add instruments to `x`, or use fewer parameters."
         )
     kernels, sets = [given.kernel()], [local.features]
-    if given.given is None and not given.table.schema.categorical.all():
+    if given.user_kernel is None and not given.table.schema.categorical.all():
         kernels.append(given.kernel(_FINE))
         sets.append(given.features(kernels[-1]))
-    local, slots = local.refitted(), given.slots(MAX_PIECES)
-    noise, signs = local.noise(given.units), sign_flips(slots.max() + 1, count, key)
-    scores, statistics = local.scores(noise, slots), []
+    local, batches = local.refitted(), given.batches(MAX_PIECES)
+    noise, signs = local.noise(given.units), sign_flips(batches.max() + 1, count, key)
+    scores, statistics = local.scores(noise, batches), []
     for features in sets:
-        shares = unit_moments(features, noise, slots) - scores @ moments(features, local.gradient).T
+        shares = (
+            unit_moments(features, noise, batches) - scores @ moments(features, local.gradient).T
+        )
         norms = ((shares.T @ signs.columns) ** 2).sum(axis=0)
         norms[0] = (moments(features, local.residuals) ** 2).sum()
-        statistics.append((norms - (shares**2).sum()) / len(slots) ** 2)
+        statistics.append((norms - (shares**2).sum()) / len(batches) ** 2)
     stacked = np.stack(statistics) * (not local.exact)
     return conclude(
         stacked,
@@ -83,7 +85,7 @@ def run_moment_test(local: Linearization, given: Conditioning, count: int, key: 
         method=f"{'fused ' * (len(sets) > 1)}MMR² of standardised residuals"
         + ", allowing for the fit" * bool(len(local.gains)),
         resampling=f"sign flips of {'random batches of ' * (given.num_units > MAX_PIECES)}"
-        + ("rows" if given.num_units == len(slots) else "whole groups"),
+        + ("rows" if given.num_units == len(batches) else "whole groups"),
         exhaustive=signs.exhaustive,
         kernels=list(map(repr, kernels)),
     )

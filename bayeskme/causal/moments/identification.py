@@ -14,8 +14,11 @@ from bayeskme.causal.moments.linearization import Linearization
 _NEGLIGIBLE = 1e-4  # noise in the gradient's moments, as a share of their squared length
 
 
-class Direction(NamedTuple):
-    """At a step t, the score is `t (1 - noise) - bias`, with variance `polyval(variance, t)`."""
+class ScoreTest(NamedTuple):
+    """Along one direction: at a step t, the score is `t (1 - noise) - bias`.
+
+    Its variance is `polyval(variance, t)`; `noise` is the sampling share of the gradient's moments.
+    """
 
     noise: float
     bias: float
@@ -32,15 +35,15 @@ class Direction(NamedTuple):
         return np.maximum(np.maximum(reach, 0) ** 2 - critical**2 * self.variance[2], 0)
 
 
-class Strength(NamedTuple):
-    """The columns of `basis` are the directions, in the linearization's coordinates."""
+class Identification(NamedTuple):
+    """A score test along each column of `basis`, in the linearization's coordinates."""
 
     basis: np.ndarray
     inverse: np.ndarray
-    directions: list[Direction]
+    tests: list[ScoreTest]
 
     @staticmethod
-    def of(local: Linearization, given: Conditioning) -> "Strength":
+    def of(local: Linearization, given: Conditioning) -> "Identification":
         span, features = given.span(local.features), local.features
         n, q, k = local.gradient.shape
         flat = local.gradient.reshape(n, q * k)
@@ -49,25 +52,25 @@ class Strength(NamedTuple):
         weighted = unexplained * np.linalg.norm(features, axis=1)[:, None, None]
         noises, turn = np.linalg.eigh(np.tensordot(weighted, weighted, ([0, 1], [0, 1])))
         axes, largest = local.axes @ turn, np.bincount(given.units).max()
-        directions = [Direction(0.0, 0.0, np.zeros(3))] * k
+        tests = [ScoreTest(0.0, 0.0, np.zeros(3))] * k
         for j in np.flatnonzero(noises * largest > _NEGLIGIBLE):
             pair = unexplained @ turn[:, j], local.residuals
             shares = [unit_moments(features, values, given.units) for values in pair]
-            directions[j] = _direction(shares, axes[:, j], np.delete(axes, j, axis=1))
-        return Strength(turn / local.gains[:, None], turn.T * local.gains, directions)
+            tests[j] = _score_test(shares, axes[:, j], np.delete(axes, j, axis=1))
+        return Identification(turn / local.gains[:, None], turn.T * local.gains, tests)
 
     @property
     def weakest(self) -> float:
         """The least ratio of signal to noise over the directions, like a first-stage F."""
-        noise = max((direction.noise for direction in self.directions), default=0.0)
+        noise = max((test.noise for test in self.tests), default=0.0)
         return 1 / noise if noise else np.inf
 
     def excess(self, critical: float) -> np.ndarray:
         """Shape `(k, 2)`."""
-        return np.reshape([direction.excess(critical) for direction in self.directions], (-1, 2))
+        return np.reshape([test.excess(critical) for test in self.tests], (-1, 2))
 
 
-def _direction(shares: list[np.ndarray], axis: np.ndarray, others: np.ndarray) -> Direction:
+def _score_test(shares: list[np.ndarray], axis: np.ndarray, others: np.ndarray) -> ScoreTest:
     """From each unit's moments of the gradient and the residual, less what others absorb."""
     slopes, levels = (share - share @ others @ others.T for share in shares)
     w, a = slopes @ axis, levels @ axis
@@ -75,4 +78,4 @@ def _direction(shares: list[np.ndarray], axis: np.ndarray, others: np.ndarray) -
     linear = np.array([w @ w, 2 * w @ a, a @ a])
     # The estimated gradient is itself correlated with the errors of other units' moments.
     paired = np.array([(own * own).sum(), 2 * (own * cross).sum(), (cross * cross.T).sum()])
-    return Direction(own.trace(), cross.trace(), linear + paired)
+    return ScoreTest(own.trace(), cross.trace(), linear + paired)
