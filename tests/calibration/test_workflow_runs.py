@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray
 
@@ -156,6 +157,48 @@ def test_version_1_opens_and_refuses_other_problems(tmp_path):
         with pytest.raises(ValueError, match=f"another {word}"):
             bk.calibrate(other, SIMULATOR, {"y": [0.5, y]}, checkpoint=path)
     assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_version_1_with_frames_and_failures_opens_whole_and_carries_on(tmp_path):
+    path = shutil.copy(VERSION_1.with_stem("checkpoint_v1_frames"), tmp_path)
+    prior, calls = {"level": dist.Uniform(0.0, 2.0), "open": dist.Bernoulli(0.5)}, []
+    labels = {"day": pd.date_range("2024-03-01", periods=3), "ward": ["north", "süd", "east"]}
+
+    def visits(level):
+        return pd.DataFrame(labels | {"visits": level * np.arange(1.0, 4)})
+
+    def simulator(rng, params):
+        calls.append(params["level"])
+        return visits(params["level"] if 0.2 < params["level"] <= 1.7 else np.nan)
+
+    stored = bk.load_runs(path)  # 40 of 60 runs, which raised above 1.7 and gave NaN below 0.2
+    level, good = stored.parameters["level"], ~stored.failed
+    assert len(stored) == 40 and "RuntimeError: the ward is full" in stored.first_traceback
+    assert set(stored.parameters["open"]) == {0, 1}
+    np.testing.assert_array_equal(good, (level > 0.2) & (level <= 1.7))
+    np.testing.assert_array_equal([run.output is None for run in stored.rows], level > 1.7)
+    np.testing.assert_allclose(stored.outputs["visits"][good], np.outer(level[good], [1, 2, 3]))
+    assert (stored.outputs["day"][good] == ["2024-03-01", "2024-03-02", "2024-03-03"]).all()
+    assert (stored.outputs["ward"][good] == labels["ward"]).all()
+
+    options = {"num_simulations": 60, "observation_noise": 0.3, "checkpoint": path}
+    resumed = bk.calibrate(prior, simulator, visits(1.0), **options)
+    assert len(calls) == 20
+    for runs in (resumed.runs, bk.load_runs(path)):
+        np.testing.assert_array_equal(runs.parameters["level"], [*level, *calls])
+        np.testing.assert_array_equal(runs.outputs["visits"][:40], stored.outputs["visits"])
+    assert resumed.sample(500, key=0)["level"].mean() == pytest.approx(1, abs=0.1)
+
+
+def test_version_1_takes_more_runs(tmp_path):
+    path, stored = shutil.copy(VERSION_1, tmp_path), bk.load_runs(VERSION_1)
+    options = {"num_simulations": 55, "observation_noise": 0.2, "checkpoint": path}
+    simulator = lambda rng, params: {"y": params["a"] * np.array([1, 2])}  # noqa: E731
+    bk.calibrate({"a": dist.Normal(0, 1)}, simulator, {"y": [0.5, 1]}, **options)
+    runs = bk.load_runs(path)
+    assert len(runs) == 55
+    np.testing.assert_array_equal(runs.parameters["a"][:40], stored.parameters["a"])
+    np.testing.assert_array_equal(runs.outputs["y"][:40], stored.outputs["y"])
 
 
 def test_other_files_are_refused_and_left_alone(tmp_path):
