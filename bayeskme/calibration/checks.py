@@ -3,47 +3,77 @@
 import numpy as np
 import scipy
 
-from bayeskme.calibration.features import standardized, tamed
 from bayeskme.calibration.study import Study
 from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.numerics.randomness import generator, subset
+from bayeskme.numerics.robust import standardize
 
-_MAX_RUNS = 2000
-_NEIGHBOURS = 3
+MAX_RUNS = 2000  # in a test of misfit, whose least p-value is then 0.0005
+_NEIGHBOURS = 3  # more than one, so that a single odd run beside the observation cannot hide it
+_PRIOR_LEVEL = 1e-4  # runs that fail the test are refused, so a false alarm must be very rare
+_PRIOR_DRAWS = 4000
 
 
-def misspecification_p_value(study: Study) -> float:
-    """The share of runs that lie as far from their nearest neighbours as the observation does.
+def comparable(outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """The runs and, last, the observation: free of units, and with their far tails drawn in."""
+    return 3 * np.arcsinh(standardize(np.vstack([outputs, observed])).values / 3)
 
-    The observation is scored just as a run is, so for runs from the prior a right model gives
-    p ≤ α with probability at most α. Runs gathered near the observation make it conservative.
+
+def summarized(theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    """`comparable`, after long outputs are replaced by learned summaries."""
+    if outputs.shape[1] > MAX_OUTPUTS:
+        outputs, observed = learn_summaries(theta, outputs, observed)
+    return comparable(outputs, observed)
+
+
+def novelty_p_value(rows: np.ndarray) -> float:
+    """The conformal p-value of the last row: the share of rows that are at least as isolated.
+
+    If the rows are exchangeable, p ≤ α has probability at most α.
     """
-    kept = np.flatnonzero(~study.failed)
-    kept = kept[subset(len(kept), _MAX_RUNS)]
-    x, observed = study.outputs[kept], study.observed
-    if x.shape[1] > MAX_OUTPUTS:
-        x, observed = learn_summaries(study.prior.rounded(study.theta[kept]), x, observed)
-    gaps = isolation(np.vstack([x, observed]), _NEIGHBOURS)
+    gaps = isolation(rows[np.append(subset(len(rows) - 1, MAX_RUNS), -1)], _NEIGHBOURS)
     return float(np.mean(gaps >= gaps[-1] * (1 - 1e-9)))
 
 
+def misspecification_p_value(study: Study) -> float:
+    """`novelty_p_value` of the observation among the runs, in the Mahalanobis distance.
+
+    That distance shows an observation whose values are each usual, but never seen together. The
+    level is exact for runs from the prior. Runs gathered near the observation make it conservative.
+    """
+    kept = np.flatnonzero(~study.failed)
+    kept = kept[subset(len(kept), MAX_RUNS)]
+    theta = study.prior.rounded(study.theta[kept])
+    return novelty_p_value(whitened(summarized(theta, study.outputs[kept], study.observed)))
+
+
+def is_out_of_range(outputs: np.ndarray, observed: np.ndarray) -> bool:
+    """Whether the observation, and no run, lies further beyond the rest than their whole range."""
+    rows, far = np.vstack([outputs, observed]), set[int]()
+    for values in (rows, -rows) if len(rows) > 2 else ():
+        low, second, top = np.sort(values, axis=0)[[0, -2, -1]]
+        far.update(values.argmax(axis=0)[top - second > second - low + 1e-6 * np.abs(second)])
+    return far == {len(outputs)}
+
+
 def follows_prior(study: Study) -> bool:
-    """Whether the runs' parameters pass for draws from the prior, in each column and in density."""
+    """Kolmogorov-Smirnov tests of the runs against the prior, in each column and in density."""
     prior = study.prior
     runs, fresh = (
         np.column_stack([theta, prior.log_prob(theta).round(8)])
-        for theta in (study.theta, prior.sample(4000, generator(0)))
+        for theta in (study.theta, prior.sample(_PRIOR_DRAWS, generator(0)))
     )
     p_values = scipy.stats.ks_2samp(runs, fresh, method="asymp").pvalue
-    return bool(p_values.min() * len(p_values) > 1e-4)
+    return bool(p_values.min() * len(p_values) > _PRIOR_LEVEL)
+
+
+def whitened(rows: np.ndarray) -> np.ndarray:
+    """Unit-free rows, rotated and scaled to an identity covariance."""
+    rows = rows - rows.mean(axis=0)
+    values, vectors = np.linalg.eigh(rows.T @ rows / len(rows))
+    return rows @ (vectors / np.sqrt(np.maximum(values, 1e-8)))
 
 
 def isolation(rows: np.ndarray, neighbours: int) -> np.ndarray:
-    """Each row's summed distance to its nearest neighbours, in units that suit the rows."""
-    rows = standardized(tamed(rows))
-    if not rows.size:
-        return np.zeros(len(rows))
-    # Whitening shows a row whose values are each usual, but never seen together.
-    values, vectors = np.linalg.eigh(rows.T @ rows / len(rows))
-    rows = rows @ (vectors / np.sqrt(np.maximum(values, 1e-8)))
+    """Each row's summed distance to its nearest neighbours."""
     return scipy.spatial.KDTree(rows).query(rows, min(neighbours + 1, len(rows)))[0].sum(axis=1)

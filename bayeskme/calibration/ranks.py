@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import scipy
 
-from bayeskme.calibration.checks import follows_prior, isolation
+from bayeskme.calibration.checks import comparable, follows_prior, isolation, whitened
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.study import Study
 from bayeskme.calibration.tables import scalars
 from bayeskme.interop import plots
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 JOINT = "(joint)"
 _STREAM = 101  # apart from the streams of a fit that has the same key
-_LEVEL = 0.05
-_NULL_DRAWS = 20_000
-_SHOWN = 12
+_LEVEL = 0.05  # of the test of uniform ranks, and of the plot's envelope
+_NULL_DRAWS = 20_000  # sets of uniform ranks behind the p-value
 
 
-class RankCheck:
+class RankCheck(Summarized):
     """Where each true value fell among its posterior's draws.
 
     `ranks` holds, for each parameter, fractions that are uniform on (0, 1) if the posteriors are
@@ -75,25 +75,25 @@ class RankCheck:
         ax.set_title("grey: 95% envelope of uniform ranks", fontsize="small", loc="right")
         return ax
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         half, most = self.coverage(0.5), self.coverage(0.9)
-        names = [*sorted(self.widths, key=lambda name: most[name])[:_SHOWN], JOINT]
-        width = max(map(len, names))
-        lines = [
-            f"Simulation-based calibration over {self._size:,} data sets",
-            f"  {'':{width}}  50% covers  90% covers  sd / prior sd",
-        ]
-        for name in filter(names.__contains__, self.ranks):
-            sharpness = f"{self.widths[name]:15.2g}" if name in self.widths else ""
-            lines.append(f"  {name:{width}}{half[name]:12.2f}{most[name]:12.2f}{sharpness}")
-        if len(self.widths) > _SHOWN:
-            lines.append(f"  ... and {len(self.widths) - _SHOWN} more, whose coverage is higher")
+        names = [JOINT, *sorted(self.widths, key=most.__getitem__)]  # a long table is cut short
         low, high = np.divide(scipy.stats.binom.interval(0.95, self._size, 0.9), self._size)
-        lines.append(f"By chance alone, 90% regions cover {low:.2f} to {high:.2f}.")
-        if self.p_value > _LEVEL:
-            return "\n".join([*lines, f"No sign of miscalibration (p = {self.p_value:.2g})."])
         fault = "too wide" if self.ranks[JOINT].mean() < 0.5 else "too narrow or biased"
-        return "\n".join([*lines, f"The posteriors are {fault} (p = {self.p_value:.2g})."])
+        good, p = self.p_value > _LEVEL, f"(p = {self.p_value:.2g})."
+        return Summary(
+            f"Simulation-based calibration over {self._size:,} data sets",
+            table={
+                "": names,
+                "50% covers": [f"{half[name]:.2f}" for name in names],
+                "90% covers": [f"{most[name]:.2f}" for name in names],
+                "sd / prior sd": ["", *(f"{self.widths[name]:.2g}" for name in names[1:])],
+            },
+            notes=[
+                f"By chance alone, 90% regions cover {low:.2f} to {high:.2f}.",
+                f"No sign of miscalibration {p}" if good else f"The posteriors are {fault} {p}",
+            ],
+        )
 
     @cached_property
     def _tail_table(self) -> np.ndarray:
@@ -162,8 +162,10 @@ def simulation_based_calibration(
             )
         pooled = np.vstack([prior.coordinates(other.sample(draws, key=seed)), truths[i]])
         columns = np.column_stack([*scalars(prior.values(pooled)).values()])
-        scores = np.column_stack([columns, isolation(prior.jittered(pooled, rng), draws // 20 + 1)])
-        ranks.append(_rank_of_last(scores, rng))
+        points = prior.jittered(pooled, rng)
+        # The distance to a twentieth of the draws orders points as their density does.
+        depth = isolation(whitened(comparable(points[:-1], points[-1])), draws // 20 + 1)
+        ranks.append(_rank_of_last(np.column_stack([columns, depth]), rng))
         spreads.append(columns[:-1].std(axis=0))
         p_values.append(other.fit_p_value)
     before = scalars(prior.values(prior.sample(4000, rng)))

@@ -4,13 +4,13 @@ import copy
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import scipy
 
-from bayeskme.calibration.checks import misspecification_p_value
+from bayeskme.calibration.checks import is_out_of_range, misspecification_p_value
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.failures import known_to_run
 from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, predictive_runs
@@ -20,23 +20,26 @@ from bayeskme.calibration.records import Record, from_record
 from bayeskme.calibration.runs import Runs, read_outputs, stack
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import whitening
-from bayeskme.calibration.tables import scalars, table
+from bayeskme.calibration.tables import table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 Method = Callable[[Study], Solution]
 _LEVEL = 0.01  # of the test of fit
 _DRAWS = 2000  # behind the embedding and the printed summary
-_ATTEMPTS = 20
+_ATTEMPTS = 20  # at replacing failed predictive runs
+_MAX_OVERDRAW = 50  # draws made for each one kept, before the posterior counts as failing
+_CATEGORY_GAP = 10  # posterior standard deviations, so that another category is never near
 
 
 class MisfitWarning(UserWarning):
     """No parameter value makes the simulator's output look like the observation."""
 
 
-class Calibration:
+class Calibration(Summarized):
     """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again.
 
     `fits` is False if the observation is unlike the simulator's output: `fit_p_value` is at most
@@ -65,8 +68,7 @@ class Calibration:
             p_value = misspecification_p_value(study)
         runs = study.outputs[~study.failed]
         # A p-value from under 100 runs cannot reach the level, however wild the observation.
-        far = _far_from_the_rest(np.vstack([runs, study.observed]))
-        unreachable = far == {len(runs)} and not self.solution.expects_misfit
+        unreachable = is_out_of_range(runs, study.observed) and not self.solution.expects_misfit
         self.fit_p_value = float(min(p_value, 1 / (len(runs) + 1)) if unreachable else p_value)
         self.fits = self.fit_p_value > _LEVEL and not unreachable
         if not self.fits:
@@ -175,20 +177,23 @@ class Calibration:
         """The observation against a ribbon of `nearby_outputs`, or of the given `predictive`."""
         return plot_predictive(self, ax, predictive=predictive)
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         point = self.solution.point_estimate
-        lines = [
+        columns: dict[str, Callable] = {"mean": np.mean, "sd": np.std}
+        columns |= {f"{q:.0%}": partial(np.quantile, q=q) for q in (0.05, 0.95)}
+        notes = [self._verdict] * self.fits
+        if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
+            notes.append(f"First failure: {reason:.200}")
+        if point:
+            notes.append("This is a point estimate: its draws' spread is not an uncertainty.")
+        return Summary(
             f"{'Point estimate' if point else 'Posterior'} by {self.method_name!r} from "
             f"{len(self.runs):,} runs ({self.num_failed:,} failed); effective sample size "
             f"{self.effective_sample_size:,.0f}",
-            _table(self._typical, point),
-            self._verdict,
-        ]
-        if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
-            lines.append(f"First failure: {reason:.200}")
-        if point:
-            lines.append("This is a point estimate: its draws' spread is not an uncertainty.")
-        return "\n".join(lines)
+            table=table(self._typical, {"estimate": np.mean} if point else columns),
+            notes=notes,
+            problems=[self._verdict] * (not self.fits),
+        )
 
     @property
     def _verdict(self) -> str:
@@ -216,9 +221,9 @@ class Calibration:
             kept = theta[self._known_to_run(self.study.prior.rounded(theta))]
             if len(kept) >= size:
                 return kept[:size]
-            if asked > 50 * size + 1000:
+            if asked > _MAX_OVERDRAW * size + 1000:
                 break
-            asked = int(1.2 * asked * size / max(len(kept), asked / 50)) + 20
+            asked = int(1.2 * asked * size / max(len(kept), asked / _MAX_OVERDRAW)) + 20
         raise ValueError(
             "The posterior lies where `simulator` always fails. Narrow the prior to where it runs, "
             "or mend it; see `runs.first_traceback`."
@@ -228,25 +233,7 @@ class Calibration:
         """The ledger's numbers of the successful runs nearest to these draws."""
         prior, good = self.study.prior, np.flatnonzero(~self.study.failed)
         metric = whitening(prior.jittered(prior.coordinates(self._typical), generator(0)))
-        metric[prior.discrete] *= 10  # another category is never near
+        metric[prior.discrete] *= _CATEGORY_GAP
         tree = scipy.spatial.KDTree(prior.rounded(self.study.theta[good]) @ metric)
         rows = good[tree.query(prior.rounded(theta) @ metric)[1]]
         return self._ledger.numbers(len(self._original.theta))[rows]
-
-
-def _far_from_the_rest(rows: np.ndarray) -> set[int]:
-    """The rows that, in some column, lie further beyond the others than the others' whole range."""
-    far: set[int] = set()
-    for values in (rows, -rows) if len(rows) > 2 else ():
-        low, second, top = np.sort(values, axis=0)[[0, -2, -1]]
-        far.update(values.argmax(axis=0)[top - second > second - low + 1e-6 * np.abs(second)])
-    return far
-
-
-def _table(draws: dict[str, np.ndarray], point: bool) -> str:
-    heads = ["estimate"] if point else ["mean", "sd", "5%", "95%"]
-    lines = {"": "".join(f"{head:>11}" for head in heads)}
-    for label, values in scalars(draws).items():
-        cells = [values.mean(), values.std(), *np.quantile(values, [0.05, 0.95])][: len(heads)]
-        lines[label] = "".join(f"{cell:>11.4g}" for cell in cells)
-    return table(lines)

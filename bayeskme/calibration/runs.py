@@ -14,10 +14,13 @@ from bayeskme.calibration.records import (
     is_text,
     to_record,
 )
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics.inputs import same_length
 
 
 class Run(NamedTuple):
+    """One call of the simulator, and why it failed if it did."""
+
     parameters: Record
     output: Record | None  # None if the simulator raised
     traceback: str = ""
@@ -28,8 +31,16 @@ class Run(NamedTuple):
         """The traceback's last line."""
         return self.traceback.strip().rpartition("\n")[2]
 
+    @property
+    def failed(self) -> bool:
+        return (
+            bool(self.traceback)
+            or self.output is None
+            or not (self.usable or is_finite(self.output))
+        )
 
-class Runs:
+
+class Runs(Summarized):
     """Parameters and what the simulator gave for them, one run to a row.
 
     `parameters` is a frame, or a dict of arrays, by the prior's site names; a vector site `a` may
@@ -57,8 +68,9 @@ class Runs:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __repr__(self) -> str:
-        return f"{len(self):,} runs of {', '.join(self.parameters)}; {self.failed.sum():,} failed"
+    def _summary(self) -> Summary:
+        names = ", ".join(self.parameters)
+        return Summary(f"{len(self):,} runs of {names}; {self.failed.sum():,} failed")
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
@@ -77,18 +89,12 @@ class Runs:
     @property
     def failed(self) -> np.ndarray:
         """Which runs raised, or gave something that cannot be compared with the observation."""
-        return np.array([_has_failed(run) for run in self.rows], bool)
+        return np.array([run.failed for run in self.rows], bool)
 
     @property
     def first_traceback(self) -> str | None:
         """Why the first failed run failed."""
         return next((run.traceback for run in self.rows if run.traceback), None)
-
-
-def _has_failed(run: Run) -> bool:
-    if run.traceback or run.output is None:
-        return True
-    return not run.usable and not is_finite(run.output)
 
 
 def stack(records: Sequence[Record | None], failed: np.ndarray) -> Any:

@@ -1,10 +1,9 @@
-"""Draws by the name of each entry, and printed tables of them."""
+"""Draws by the name of each entry, and tables of their statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-
-_SHOWN = 12
 
 
 def scalars(draws: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -16,9 +15,7 @@ def scalars(draws: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     }
 
 
-def table(lines: Mapping[str, str]) -> str:
-    """Aligned lines for the first few names. A line with an empty name is a heading."""
-    shown = list(lines)[: _SHOWN + ("" in lines)]
-    width, hidden = max(map(len, shown)), len(lines) - len(shown)
-    more = [f"  ... and {hidden:,} more"] if hidden else []
-    return "\n".join([*(f"  {name:<{width}}{lines[name]}" for name in shown), *more])
+def table(draws: Mapping[str, np.ndarray], columns: Mapping[str, Callable]) -> dict[str, list[Any]]:
+    """A `Summary`'s table, with a row for each entry and these statistics of its draws."""
+    entries = {name: values.astype(float) for name, values in scalars(draws).items()}
+    return {"": [*entries]} | {head: [*map(f, entries.values())] for head, f in columns.items()}

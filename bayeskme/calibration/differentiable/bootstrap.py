@@ -21,6 +21,7 @@ from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes, plain
 from bayeskme.interop.priors import read_prior
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
@@ -33,7 +34,7 @@ _WORK_LIMIT = 20_000_000  # rows times draws
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MMDBootstrap:
+class MMDBootstrap(Summarized):
     """Posterior draws, each a minimum-MMD fit to reweighted rows. `fit` has equal weights."""
 
     fit: MMDFit
@@ -79,12 +80,11 @@ class MMDBootstrap:
         ax.set(xlabel=names[0], ylabel=[*names, "density"][1])
         return ax
 
-    def __repr__(self) -> str:
-        lines = {
-            name: "  {:.5g}  (95%: {:.5g} to {:.5g})".format(*np.quantile(v, [0.5, 0.025, 0.975]))
-            for name, v in scalars(self.draws).items()
-        }
-        return f"MMD bootstrap, {len(self.vectors):,} draws: {self.fit._report()}\n{table(lines)}"
+    def _summary(self) -> Summary:
+        levels = {"median": 0.5, "2.5%": 0.025, "97.5%": 0.975}
+        columns = {head: lambda v, q=q: f"{np.quantile(v, q):.5g}" for head, q in levels.items()}
+        title = f"MMD bootstrap, {len(self.vectors):,} draws: {self.fit._report()}"
+        return Summary(title, table=table(self.draws, columns))
 
 
 def mmd_bootstrap(

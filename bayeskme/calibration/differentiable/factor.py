@@ -17,6 +17,7 @@ from bayeskme.calibration.differentiable.objective import (
     fitting_kernel,
     read_observed,
 )
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
@@ -37,7 +38,7 @@ class FarSighted(MultiScale):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MMDFactor:
+class MMDFactor(Summarized):
     """Call it on the parameters inside a NumPyro model, in place of a likelihood."""
 
     generator: Callable
@@ -65,10 +66,9 @@ class MMDFactor:
         )
         return -self.temperature * losses.mean()
 
-    def __repr__(self) -> str:
-        return (
-            f"MMD-Bayes factor on {len(self.data.rows):,} rows, temperature {self.temperature:.4g}"
-        )
+    def _summary(self) -> Summary:
+        title = f"MMD-Bayes factor on {len(self.data.rows):,} rows"
+        return Summary(title, {"temperature": self.temperature})
 
 
 def mmd_factor(

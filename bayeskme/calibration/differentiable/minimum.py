@@ -14,7 +14,8 @@ from bayeskme.calibration.differentiable.display import plot_rows
 from bayeskme.calibration.differentiable.model import jax_key, named_leaves, read_model
 from bayeskme.calibration.differentiable.objective import fitting_kernel, read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS, Directions, Problem
-from bayeskme.calibration.tables import scalars, table
+from bayeskme.calibration.tables import table
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
@@ -25,7 +26,7 @@ _LEAST_EXPLAINED = 0.5
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MMDFit:
+class MMDFit(Summarized):
     """What `minimum_mmd` returns: the estimate `params`, and whether it `converged`.
 
     `drift` is about how many standard errors the descent still had to go, after `num_steps`.
@@ -73,10 +74,12 @@ class MMDFit:
         outliers = f"; {self.outlier_share:.0%} outliers" * self.problem.outliers
         return f"{state} in {self.num_steps:,} steps (drift {self.drift:.2f}){outliers}"
 
-    def __repr__(self) -> str:
-        values = scalars(named_leaves(self.problem.model.values(self.position[None, :-1])))
-        heading = f"Minimum-MMD fit to {len(self.problem.data.rows):,} rows: {self._report()}"
-        return f"{heading}\n" + table({name: f"  {v[0]:.6g}" for name, v in values.items()})
+    def _summary(self) -> Summary:
+        values = named_leaves(self.problem.model.values(self.position[None, :-1]))
+        return Summary(
+            f"Minimum-MMD fit to {len(self.problem.data.rows):,} rows: {self._report()}",
+            table=table(values, {"estimate": lambda value: f"{value[0]:.6g}"}),
+        )
 
 
 def minimum_mmd(

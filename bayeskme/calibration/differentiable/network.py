@@ -21,6 +21,7 @@ from bayeskme.calibration.differentiable.objective import (
     read_observed,
 )
 from bayeskme.calibration.differentiable.problem import batches
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, float64_scope, in_float64
@@ -31,7 +32,7 @@ _BATCH, _PARTS, _WIDTH, _FEATURES = 96, 20, 48, 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MomentMatchingNetwork:
+class MomentMatchingNetwork(Summarized):
     """A trained generator. `losses` follows the training, and is known up to a constant."""
 
     model: Model
@@ -48,9 +49,9 @@ class MomentMatchingNetwork:
         """The observed rows beside generated ones."""
         return plot_rows(ax, self.data, self.sample(20_000, key=0))
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         rows, columns = self.data.rows.shape
-        return (
+        return Summary(
             f"Moment matching network with {len(self.vector):,} weights, "
             f"trained on {rows:,} rows of {columns} column(s)"
         )

@@ -1,14 +1,13 @@
 """A posterior from a likelihood of the residuals y - r(x, θ), with r emulated from the runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration import smc
-from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.named import runs
+from bayeskme.calibration.rounds import Approximation, Particles, run_rounds, split_budget
+from bayeskme.calibration.smc import LogDensity
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import Regressor, whitening
 from bayeskme.numerics.randomness import generator
@@ -51,7 +50,7 @@ class Emulator:
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         return self._features.predict(theta, self._coefficients)
 
-    def distrust(self, theta: np.ndarray) -> np.ndarray:
+    def penalty(self, theta: np.ndarray) -> np.ndarray:
         """A penalty that is 0 among the runs, and grows quickly beyond them."""
         return (3 * np.maximum(self._radii(theta) - self._reach, 0)) ** 2
 
@@ -67,70 +66,38 @@ def _leading(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.nd
     return left, sizes, right @ span.T
 
 
-# From an emulator, and parameters that are plausible so far, to the log likelihood of its values.
-Scoring = Callable[[Emulator, np.ndarray], smc.LogDensity]
+class EmulatedLikelihood(NamedTuple):
+    """The log likelihood of parameters: the `score` of their emulated residuals."""
 
-
-class Emulated(NamedTuple):
-    """The posterior under one emulator and one likelihood."""
-
-    study: Study
     emulator: Emulator
-    score: smc.LogDensity
-    success: smc.LogDensity
+    score: LogDensity
 
-    def log_likelihood(self, theta: np.ndarray, power: float) -> np.ndarray:
-        seen, emulator = self.study.prior.rounded(theta), self.emulator
-        return power * self.score(emulator(seen)) - emulator.distrust(seen) + self.success(seen)
-
-    def target(self, power: float) -> smc.LogDensity:
-        return lambda theta: self.study.prior.log_prob(theta) + self.log_likelihood(theta, power)
-
-    def particles(self, power: float, rng: np.random.Generator) -> np.ndarray:
-        start = smc.cover(self.study.prior.jittered(self.emulator.theta, rng), rng)
-        with blas_threads():
-            return smc.anneal(self.target(power), start, _PARTICLES, rng)
+    def __call__(self, theta: np.ndarray) -> np.ndarray:
+        return self.score(self.emulator(theta))
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """A `Solution`'s `draw`, which keeps the emulator that predictions need."""
+def emulate(study: Study, scoring: Callable[[Emulator, np.ndarray], LogDensity]) -> Solution:
+    """Spend the budget in rounds that close in on the posterior.
 
-    fit: Emulated
-    particles: np.ndarray
+    `scoring(emulator, plausible parameters)` gives the log likelihood of the emulator's values.
+    """
+    rng = study.rng()
 
-    def __call__(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        with blas_threads():
-            return smc.refresh(self.fit.target(1.0), self.particles, size, rng)
-
-
-def emulate(study: Study, scoring: Scoring) -> Solution:
-    """Spend the budget in rounds that close in on the posterior."""
-    rng, least = study.rng(), study.least_runs
-    rounds = int(np.clip(study.budget // least, 1, _ROUNDS))
-    first, *later = map(len, np.array_split(np.arange(study.budget), rounds))
-    runs.run_prior(study, first, rng)
-    theta, outputs = runs.successes(study)
-    fit = _fit(study, theta, outputs, scoring, theta)
-    for size in [*later, 0]:
-        proposals = fit.particles(_FLATTENING, rng)
-        if size:
-            study.run(smc.refresh(fit.target(_FLATTENING), proposals, size, rng, 2))
+    def refit(last: Particles | None, power: float = _FLATTENING) -> Particles:
         theta, outputs = runs.successes(study)
-        scores = fit.log_likelihood(theta, _FLATTENING)
-        cut = np.quantile(fit.log_likelihood(proposals, _FLATTENING), 0.01) - 1
-        near = np.argsort(-scores)[: max(np.sum(scores >= cut), least)]
-        fit = _fit(study, theta[near], outputs[near], scoring, study.prior.rounded(proposals))
-    # These methods expect the simulator to be wrong, so they have no hypothesis to reject.
-    return Solution(
-        Sampler(fit, fit.particles(1.0, rng)), len(fit.emulator.theta), 1.0, expects_misfit=True
-    )
-
-
-def _fit(
-    study: Study, theta: np.ndarray, outputs: np.ndarray, scoring: Scoring, plausible: np.ndarray
-) -> Emulated:
-    success = success_log_prob(study.prior.rounded(study.theta), study.failed)
-    with blas_threads():
+        if last is not None:
+            rows = last.nearest_runs(study.least_runs)
+            theta, outputs = study.prior.rounded(study.theta[rows]), study.outputs[rows]
         emulator = Emulator(theta, outputs, study.observed)
-        return Emulated(study, emulator, scoring(emulator, plausible), success)
+        score = scoring(emulator, theta if last is None else study.prior.rounded(last.points))
+        fit = Approximation(study, EmulatedLikelihood(emulator, score), theta, emulator.penalty)
+        return fit.particles(power, _PARTICLES, rng)
+
+    # A last round of no runs narrows the emulator once more, even for a table of finished runs.
+    last = run_rounds(
+        study, [*split_budget(study.budget, study.least_runs, _ROUNDS), 0], refit, rng
+    )
+    with blas_threads():
+        posterior = refit(last, 1.0)
+    # These methods expect the simulator to be wrong, so they have no hypothesis to reject.
+    return Solution(posterior, len(posterior.source.fitted), 1.0, expects_misfit=True)

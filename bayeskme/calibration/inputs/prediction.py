@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Prediction:
+class Prediction(Summarized):
     """What a calibrated simulator predicts at new inputs: `mean`, `interval()` and `draws`.
 
     `draws` has a column for each row of `x`. They rest on `num_runs` successful new runs.
@@ -48,10 +49,12 @@ class Prediction:
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         lower, upper = self.interval()
-        return (
-            f"Prediction at {len(self.x):,} input(s), from {self.num_runs:,} runs\n"
-            f"  mean          {self.mean.min():.4g} to {self.mean.max():.4g}\n"
-            f"  95% interval  {np.median(upper - lower):.3g} wide at the median input"
+        facts = {
+            "mean": f"{self.mean.min():.4g} to {self.mean.max():.4g}",
+            "95% interval": f"{np.median(upper - lower):.3g} wide at the median input",
+        }
+        return Summary(
+            f"Prediction at {len(self.x):,} input(s), from {self.num_runs:,} runs", facts
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.inputs.discrepancy import Discrepancy
-from bayeskme.calibration.inputs.emulation import Sampler, emulate
+from bayeskme.calibration.inputs.emulation import emulate
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.ledger import POSTERIOR, predictive_runs
@@ -91,7 +91,7 @@ class InputCalibration(Calibration):
         runner = Runner(at_inputs(self.method.simulator, x_new), executor, None)
         outputs = _outputs(predictive_runs(runner, prior.values(theta), key), len(z))
         kept = np.isfinite(outputs).all(axis=1)
-        emulator = cast(Sampler, self.solution.draw).fit.emulator
+        emulator = cast(Any, self.solution.draw).source.likelihood.emulator
         seen, repeats = prior.rounded(theta[kept]), -(-_DRAWS // kept.sum())
         delta, errors = self.method.errors.departures(emulator, seen, z, repeats, rng)
         draws = outputs[kept, None] + delta + noise * errors

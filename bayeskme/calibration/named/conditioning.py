@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bayeskme.calibration.checks import novelty_p_value, summarized
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import rebalanced, smoothed, uninformed
@@ -28,11 +29,11 @@ class KernelABC:
         runs.require_prior_runs(study, "kernel_abc")
         runs.run_prior(study, study.budget, rng)
         theta, outputs = runs.successes(study)
-        x, observed = runs.summarized(theta, outputs, study.observed)
-        p_value = runs.novelty_p_value(x, observed)
+        rows = summarized(theta, outputs, study.observed)
+        p_value = novelty_p_value(rows)
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)
-        return _condition(study, conditional(x, theta), x, observed, len(theta), p_value, rng)
+        return _condition(study, conditional(rows[:-1], theta), rows, len(theta), p_value, rng)
 
 
 @dataclass(frozen=True)
@@ -52,41 +53,40 @@ class KernelBayes:
         elif study.budget:
             study.run(_propose(prior, self.proposal, study.budget, rng))
         theta, outputs = runs.successes(study)
-        x, observed = runs.summarized(theta, outputs, study.observed)
+        rows = summarized(theta, outputs, study.observed)
         # The successful runs stand for the prior times the chance of success.
         points = prior.rounded(prior.sample(_POINTS, rng))
         chances = np.exp(success_log_prob(prior.rounded(study.theta), study.failed)(points))
         with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-            rule = bayes_rule(embed(points, weights=chances / chances.sum()), theta, x)
+            rule = bayes_rule(embed(points, weights=chances / chances.sum()), theta, rows[:-1])
         if not rule.reliable:
             raise ValueError(
                 f"The runs do not cover `prior`: {rule.ratio.overlap}. Make more runs where it "
                 "has its mass."
             )
-        p_value = runs.novelty_p_value(x, observed)
+        p_value = novelty_p_value(rows)
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)
-        return _condition(study, rule, x, observed, rule.effective_sample_size, p_value, rng)
+        return _condition(study, rule, rows, rule.effective_sample_size, p_value, rng)
 
 
 def _condition(
     study: Study,
     fit: ConditionalEmbedding,
-    x: np.ndarray,
-    observed: np.ndarray,
+    rows: np.ndarray,
     most: float,
     p_value: float,
     rng: np.random.Generator,
 ) -> Solution:
-    """The posterior at the observation. Its signed weights are worth 1 / Σw² runs."""
-    weights = fit.weights_at(observed[None])[0]
+    """The posterior at the last of the `rows`. Its signed weights are worth 1 / Σw² runs."""
+    weights = fit.weights_at(rows[-1:])[0]
     size = float(min(1 / (weights @ weights), most))
     if size < 1:
         return uninformed(study, p_value, rng)
     # The effective size and the p-value already say how far the runs are.
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-        points = fit.sample(observed[None], _POINTS, key=int(rng.integers(2**31)))[:, 0]
-    shares = rebalanced(study, x, observed, points, np.ones(_POINTS))
+        points = fit.sample(rows[-1:], _POINTS, key=int(rng.integers(2**31)))[:, 0]
+    shares = rebalanced(study, rows, points, np.ones(_POINTS))
     return Solution(smoothed(study, points, shares, rng), size, p_value)
 
 

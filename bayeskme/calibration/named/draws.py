@@ -81,12 +81,13 @@ def smoothed(
 
 
 def rebalanced(
-    study: Study, x: np.ndarray, observed: np.ndarray, points: np.ndarray, weights: np.ndarray
+    study: Study, rows: np.ndarray, points: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """The weights, scaled so that each discrete site with few values has its own best estimate.
 
     One kernel for all parameters blurs such values into each other, so their probabilities come
-    from regressing their indicators on `x`, the successful runs, if those follow the prior.
+    from regressing their indicators on the runs' outputs, if the runs follow the prior. The
+    observation is the last of the `rows`.
     """
     if not (study.prior.discrete.any() and follows_prior(study)):
         return weights
@@ -95,7 +96,7 @@ def rebalanced(
     for j in np.flatnonzero(study.prior.discrete):
         if 1 < len(values := np.unique(theta[:, j])) <= _FEW_VALUES:
             with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-                chances = conditional(x, 1.0 * (theta[:, [j]] == values)).mean(observed[None])[0]
+                chances = conditional(rows[:-1], 1.0 * (theta[:, [j]] == values)).mean(rows[-1:])[0]
             sites.append((points[:, [j]] == values, np.maximum(chances, 1e-6)))
     for members, chances in sites * 3:  # each scaling disturbs the other sites a little
         weights = weights * (members @ (chances / (weights @ members + 1e-300)))

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from bayeskme.calibration.checks import comparable, novelty_p_value
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import least_tolerance, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
@@ -44,9 +45,7 @@ class K2ABC:
         runs.run_prior(study, study.budget, rng)
         theta, outputs = runs.successes(study)
         sets = outputs.reshape(len(outputs), *observed.shape)
-        p_value = runs.novelty_p_value(
-            *runs.comparable(_quantiles(sets), _quantiles(observed[None])[0])
-        )
+        p_value = novelty_p_value(comparable(_quantiles(sets), _quantiles(observed[None])))
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)
         # A column that is constant in the observation has to take its scale from the runs.

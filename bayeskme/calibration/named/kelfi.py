@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayeskme.calibration.checks import novelty_p_value, summarized
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import least_tolerance, rebalanced, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
@@ -29,8 +30,8 @@ class KELFI:
     def __call__(self, study: Study) -> Solution:
         rng, prior = study.rng(), study.prior
         runs.run_prior(study, study.budget, rng)
-        x, observed = runs.summarized(*runs.successes(study), study.observed)
-        p_value = runs.novelty_p_value(x, observed)
+        rows = summarized(*runs.successes(study), study.observed)
+        x, observed, p_value = rows[:-1], rows[-1], novelty_p_value(rows)
         if runs.out_of_reach(p_value, len(x)):
             return uninformed(study, p_value, rng)
         distances = ((x - observed) ** 2).sum(axis=1) / 2
@@ -53,7 +54,7 @@ class KELFI:
         weights = np.where(likelihood > abs(likelihood.min(initial=0)), likelihood, 0)
         if not weights.any():
             return uninformed(study, p_value, rng)
-        weights = rebalanced(study, x, observed, points, weights)
+        weights = rebalanced(study, rows, points, weights)
         size = effective_size(nearness[:, chosen])
         return Solution(smoothed(study, points, weights, rng), size, p_value)
 

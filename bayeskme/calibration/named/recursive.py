@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayeskme.calibration.checks import novelty_p_value, summarized
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import feasibility, smoothed, uninformed
+from bayeskme.calibration.rounds import split_budget
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.kernels.default import default_kernel
 from bayeskme.numerics import checks
@@ -14,7 +16,8 @@ from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.selection import Pool
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
-_POOL = 2048
+_LEAST_ROUND = 50  # runs
+_POOL = 2048  # candidates to herd from
 _RESOLUTION = 1e-3  # of the draws around the estimate, in spreads of the last round
 
 
@@ -35,15 +38,14 @@ class RecursiveABC:
 
     def __call__(self, study: Study) -> Solution:
         rng = study.rng()
-        rounds = int(np.clip(study.budget // 50, 1, self.num_rounds))
-        first, *later = map(len, np.array_split(np.arange(study.budget), rounds))
+        first, *later = split_budget(study.budget, _LEAST_ROUND, self.num_rounds)
         runs.run_prior(study, first, rng)
         recent = len(runs.successes(study)[0])
         for size in later:
             outputs = study.run(_herd(study, recent, size, rng)[0])
             recent = max(np.isfinite(outputs).all(axis=1).sum(), runs.LEAST_RUNS)
         theta, outputs = runs.successes(study)
-        p_value = runs.novelty_p_value(*runs.summarized(theta, outputs, study.observed))
+        p_value = novelty_p_value(summarized(theta, outputs, study.observed))
         if runs.out_of_reach(p_value, len(theta)):
             return uninformed(study, p_value, rng)._replace(point_estimate=True)
         estimate, worth = _herd(study, recent, 1, rng)
@@ -59,11 +61,11 @@ def _herd(
     """Points herded from kernel ABC on the `recent` runs, and its effective sample size."""
     prior = study.prior
     theta, outputs = (table[-recent:] for table in runs.successes(study))
-    x, observed = runs.summarized(theta, outputs, study.observed)
+    x, observed = np.split(summarized(theta, outputs, study.observed), [-1])
     kernel = default_kernel(theta, scale=0.5)
     problem = Problem.of(x, Schema.numeric(x.shape[1]), Gram(kernel, theta, theta[:100]).dense())
     smoother = tuned_smoother(problem, None, None)
-    weights = smoother.weights(smoother.sections(observed[None]))[0]
+    weights = smoother.weights(smoother.sections(observed))[0]
     # The pool reaches past the last round, so the search can leave a prior that is far off.
     count = max(_POOL, 4 * size)
     parents, first, second = theta[rng.integers(len(theta), size=(3, count))]
