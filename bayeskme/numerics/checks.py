@@ -73,6 +73,15 @@ def few_pairs(rows: int, what: str, limit: int, alternative: str) -> None:
         )
 
 
+def require_concrete(*values: Any, what: str = "This call", remedy: str = "") -> None:
+    """Refuse values that belong to a caller's `jit`, `grad`, `vmap` or NumPyro model."""
+    if is_traced(values):
+        raise TypeError(
+            f"{what} needs concrete data, but got traced values. "
+            f"{remedy or 'Call it outside `jit`, `grad` and `vmap`.'}"
+        )
+
+
 def pair(value: Any, name: str) -> tuple[Any, Any]:
     """An argument that holds one entry for each of two samples."""
     if not isinstance(value, tuple | list) or len(value) != 2:

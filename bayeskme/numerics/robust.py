@@ -4,8 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.numerics.precision import Array, constant, is_traced, namespace, safe_divide
+from bayeskme.numerics.inverse import cholesky
+from bayeskme.numerics.precision import (
+    Array,
+    constant,
+    is_traced,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+)
 
+_ROUNDING = 1e-14  # a relative spread that a weighted mean's rounding can produce
 _SORTED = 1024  # longer rows are partitioned instead
 _CACHED = 2**17  # entries in a block of columns, so that its temporaries stay in the cache
 
@@ -20,7 +29,7 @@ def positive_median(values: Array, floor: Array = 0.0) -> Array:
 def _median_above(values: Array, skipped: Array) -> Array:
     """The median along the last axis, without the `skipped` smallest values."""
     xp, size = namespace(values, skipped), values.shape[-1]
-    middle = xp.minimum((skipped[..., None] + np.array([size - 1, size])) // 2, size - 1)
+    middle = xp.minimum(xp.stack([skipped + size - 1, skipped + size], axis=-1) // 2, size - 1)
     if xp is not np or size <= _SORTED:
         return xp.take_along_axis(xp.sort(values, axis=-1), middle, axis=-1).mean(axis=-1)
     medians = []
@@ -42,6 +51,10 @@ class Standardized(NamedTuple):
     values: Array
     centre: Array
     scale: Array
+
+    def transform(self, rows: Array) -> Array:
+        """Other rows, on the same scales."""
+        return (rows - self.centre[None]) * safe_divide(1.0, self.scale)[None]
 
     def column_order(self) -> Array:
         """An order of the columns that only their contents decide; constant ones come last."""
@@ -73,6 +86,32 @@ def standardize(points: Array) -> Standardized:
     # JAX's operators make new arrays, where NumPy's have changed `columns`.
     columns = columns if xp is np else values[0]
     return Standardized(columns.T, xp.concatenate(centres), xp.concatenate(scales))
+
+
+def z_scores(points: Array, shares: Array | None = None) -> Standardized:
+    """Centre each column on its mean and scale it by its standard deviation, under row `shares`."""
+    xp = namespace(points, shares)
+    shares = np.full(len(points), 1 / len(points)) if shares is None else shares
+    centre = shares @ points
+    scale = safe_sqrt(shares @ (points - centre[None]) ** 2)
+    scale = xp.where(scale > _ROUNDING * abs(points).max(axis=0), scale, 0)
+    return Standardized(Standardized(points, centre, scale).transform(points), centre, scale)
+
+
+def squash(values: Array, reach: Array = 3.0) -> Array:
+    """reach · arcsinh(values / reach): linear within `reach`, logarithmic beyond, and invertible.
+
+    On standardised columns it keeps one far value from ruling a fit.
+    """
+    return reach * namespace(values, reach).arcsinh(values / reach)
+
+
+def whitening(points: np.ndarray) -> np.ndarray:
+    """The matrix that gives centred rows an identity covariance. Constant columns get 0."""
+    table = z_scores(points)
+    correlations = table.values.T @ table.values / len(points)
+    root = cholesky(correlations, (table.scale == 0) + 1e-12)
+    return np.linalg.inv(root).T * safe_divide(1.0, table.scale)[:, None]
 
 
 def _standardize_in_place(columns: Array) -> tuple[Array, Array, Array]:

@@ -11,7 +11,7 @@ import scipy
 from bayeskme.numerics.gram import Gram, Pairwise
 from bayeskme.numerics.inverse import CholeskyInverse, Inverse
 from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.threads import blas_threads
 
@@ -99,7 +99,7 @@ class Smoother(eqx.Module):
 
     @property
     def _scaling(self) -> Array:
-        return (len(self.x) * self.shares) ** 0.5
+        return safe_sqrt(len(self.x) * self.shares)
 
 
 class ExactSmoother(Smoother):

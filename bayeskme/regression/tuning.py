@@ -104,12 +104,12 @@ def tuned_smoother(
 
 def kernel_with(lengthscale: np.ndarray, schema: Schema, family: Radial | None = None) -> Kernel:
     """A radial kernel, by default Gaussian, in which two different categories are at distance 1."""
-    family = family or Gaussian()
+    family, xp = family or Gaussian(), namespace(lengthscale)
     numeric = (~schema.categorical).nonzero()[0]
     if len(numeric) == schema.width:
         return family.with_lengthscale(lengthscale, schema.names if schema.named else None)
     factors: list[Kernel] = [
-        Categorical(np.exp(-0.5 / min(lengthscale[j], 1e6) ** 2)).on(schema.names[j])
+        Categorical(xp.exp(-0.5 / xp.minimum(lengthscale[j], 1e6) ** 2)).on(schema.names[j])
         for j in schema.categorical.nonzero()[0]
     ]
     kernel = (
