@@ -55,10 +55,10 @@ def _normals(rows: int) -> np.ndarray:
     return generator(0).standard_normal((rows, _DRAWS), dtype=np.float32)
 
 
-def student_critical(critical: Array, degrees: float) -> Array:
+def student_critical(critical: Array, degrees: Array) -> Array:
     """The Student quantile with the tail probability of a normal one, after Wallace (1959)."""
-    xp = namespace(critical)
-    degrees = max(degrees, 1)
+    xp = namespace(critical, degrees)
+    degrees = xp.clip(degrees, 1, 1e15)  # infinitely many give the normal's
     return xp.sqrt(
         degrees * xp.expm1((critical * (8 * degrees + 3) / (8 * degrees + 1)) ** 2 / degrees)
     )

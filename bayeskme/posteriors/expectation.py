@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes
 from bayeskme.numerics import checks
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key, draw, normal
 from bayeskme.posteriors.bands import Spread, pointwise_critical
+from bayeskme.posteriors.estimate import Estimate
 
 
 def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
@@ -24,28 +24,25 @@ def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
     return gammas / gammas.sum(axis=1, keepdims=True)
 
 
-class Expectation(eqx.Module):
+class Expectation(Estimate):
     """The posterior over E f(X), under Dirichlet weights on the units' `values` of f."""
 
     values: Array  # (outputs, units)
-    shape: tuple[int, ...] = eqx.field(static=True)
 
-    def __check_init__(self) -> None:
-        if not is_traced(self.values) and not np.isfinite(self.values).all():
+    def __init__(self, values: Array, shape: tuple[int, ...]) -> None:
+        if not is_traced(values) and not np.isfinite(values).all():
             raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
-
-    @property
-    def mean(self) -> Array:
-        """The posterior mean of each output of f."""
-        return self._shaped(self.values.mean(axis=1))
+        self.name, self.values, self.degrees = "E f(X)", values, values.shape[1] - 1
+        self.estimate = values.mean(axis=1).reshape(shape)[()]
+        self.standard_error = self._shaped(safe_sqrt(values.var(axis=1) / (values.shape[1] + 1)))
 
     @property
     def variance(self) -> Array:
         """The posterior variance of each output of f."""
-        return self._shaped(self.values.var(axis=1) / (self.values.shape[1] + 1))
+        return self.standard_error**2
 
-    def interval(self, prob: float = 0.95) -> tuple[Array, Array]:
-        """`(lower, upper)` for each output of f. It follows the skew of the values."""
+    def _bounds(self, prob: float) -> tuple[Array, Array]:
+        """Beta bounds, which follow the skew of the values."""
         v = self.values
         spread = Spread(v.mean(axis=1), v.var(axis=1), v.min(axis=1), v.max(axis=1), v.shape[1])
         xp = namespace(v)
@@ -55,7 +52,7 @@ class Expectation(eqx.Module):
             low=xp.where(binary, 0, spread.low), high=xp.where(binary, 1, spread.high)
         )
         limits = xp.where(binary, 0, -xp.inf), xp.where(binary, 1, xp.inf)
-        lower, upper = spread.bounds(pointwise_critical(checks.probability(prob)), limits)
+        lower, upper = spread.bounds(pointwise_critical(prob), limits)
         return self._shaped(lower), self._shaped(upper)
 
     def sample(self, num_draws: int, *, key: Key) -> Array:
@@ -67,7 +64,7 @@ class Expectation(eqx.Module):
             mean = self.values.mean(axis=1)
             root = namespace(mean).linalg.qr(self.values.T - mean, mode="r")
             draws = mean + normal(key, (num_draws, len(root))) @ root / (units * (units + 1)) ** 0.5
-        return draws.reshape(num_draws, *self.shape)
+        return draws.reshape(num_draws, *np.shape(self.estimate))
 
     def to_arviz(self, num_draws: int = 1000, *, key: Key = 0) -> Any:
         """Draws for ArviZ, named "expectation"."""
@@ -80,11 +77,5 @@ class Expectation(eqx.Module):
         ax.set(xlabel="E f(X)", ylabel="posterior density")
         return ax
 
-    def __repr__(self) -> str:
-        if is_traced(self.values):
-            return "Expectation (traced)"
-        rows = zip(*map(np.ravel, (self.mean, *self.interval())), strict=True)
-        return "\n".join(f"E f(X) = {m:.5g}, 95% interval [{a:.5g}, {b:.5g}]" for m, a, b in rows)
-
     def _shaped(self, values: Array) -> Array:
-        return values.reshape(self.shape)[()]
+        return values.reshape(np.shape(self.estimate))[()]

@@ -1,4 +1,4 @@
-"""What every posterior over a function offers, given its mean and covariance."""
+"""The Gaussian process: what every function posterior offers, and how it is conditioned."""
 
 import abc
 from typing import Any
@@ -6,20 +6,33 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.distributions import covariance_root, multivariate_normal
 from bayeskme.interop.plots import plot_function
+from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, safe_sqrt
+from bayeskme.numerics.inputs import Schema, read, read_vector
+from bayeskme.numerics.inverse import Inverse
+from bayeskme.numerics.precision import Array, namespace, safe_sqrt, scientific
 from bayeskme.numerics.randomness import Key, normal
-from bayeskme.posteriors.bands import pointwise_critical, simultaneous_critical
+from bayeskme.posteriors.bands import pointwise_critical, simultaneous_critical, student_critical
+from bayeskme.posteriors.functionals import (
+    Domain,
+    Functionals,
+    noise_matrix,
+    read_functionals,
+    read_noise,
+)
 
 _JOINT_LIMIT = 5_000  # query rows
+_QUERY_BLOCK = 512  # rows at a time, where a block costs its square
+_BLOCK_ENTRIES = 2**23
 
 
-class GaussianProcess(eqx.Module):
-    """A function posterior. Queries `z` are read like the data, and matched to its columns.
+class GaussianProcess(Summarized, eqx.Module):
+    """A prior or posterior over a function. Queries `z` are read like the data, by its columns.
 
     A subclass gives the moments at a clean matrix, in the methods that end in `_at`.
     """
@@ -55,6 +68,24 @@ class GaussianProcess(eqx.Module):
         points = self._read_joint(z)
         return multivariate_normal(self.mean_at(points), self.covariance_at(points))
 
+    def condition(
+        self, x: Any, values: Any, *, noise: Any, weights: Any = None
+    ) -> "GaussianProcess":
+        """The Gaussian process after observing `values` = f(x) + noise, or weights @ f(x) + noise.
+
+        The result's `log_evidence` is the log density of all values that it was conditioned on.
+        Only this process's mean and covariance are used, so the result's intervals are symmetric.
+
+        Args:
+            x: Rows, or an `Embedding`, to observe f's inner product with it: the mean of f.
+            values: One number for each observation.
+            noise: Its variance, which may be 0; one for each observation; or their covariance.
+            weights: With shape `(observations, len(x))`, to observe weighted sums of f(x).
+        """
+        observed, schema = read_functionals(x, weights, self.schema)
+        values = read_vector(values, "values", observed.size)
+        return self.condition_on(observed, values, read_noise(noise, observed.size), schema)
+
     def to_arviz(self, z: Any, num_draws: int = 1000, *, key: Key = 0) -> Any:
         """Draws at `z` for ArviZ, along the dimension "point"; `z` is kept as constant data."""
         points, schema = read(z, "z", self.schema)
@@ -73,6 +104,11 @@ class GaussianProcess(eqx.Module):
     def label(self) -> str:
         """The function's name in plots and exports."""
         return "embedding"
+
+    @property
+    def degrees_of_freedom(self) -> Array | None:
+        """Those of an estimated variance, for Student's bounds in place of the normal's."""
+        return None
 
     @property
     def signed(self) -> bool:
@@ -98,12 +134,39 @@ class GaussianProcess(eqx.Module):
     @abc.abstractmethod
     def covariance_at(self, z: Array) -> Array: ...
 
+    def covariance_between(self, left: Functionals, right: Functionals) -> Array:
+        """The covariance of each left functional with each right one."""
+        advice = "Condition on fewer rows of `x`."
+        checks.dense_size(len(right.points), "Conditioning a posterior", advice, _JOINT_LIMIT)
+        if left is right:
+            return left.of(left.of(self.covariance_at(left.points)).T)
+        xp, size = namespace(self, left, right), len(right.points)
+        blocks = [
+            self.covariance_at(xp.concatenate([right.points, block]))[size:, :size]
+            for block in row_blocks(left.points, max(size, _QUERY_BLOCK))
+        ]
+        return left.of(right.of(xp.concatenate(blocks).T).T)
+
+    def covariance_times(self, z: Array, right: Functionals, weights: Array) -> Array:
+        """The covariance of f(z) with the functionals, times `weights`."""
+        blocks = row_blocks(z, max(1, _BLOCK_ENTRIES // right.size))
+        parts = [self.covariance_between(Functionals(block), right) @ weights for block in blocks]
+        return namespace(parts).concatenate(parts)
+
+    def condition_on(
+        self, observed: Functionals, values: Array, noise: Array, schema: Schema | None = None
+    ) -> "GaussianProcess":
+        """`condition` for clean arguments. `schema` is this one's, with any new categories."""
+        return ConditionedProcess.of(self, observed, values, noise, schema=schema)
+
     def rough_covariance_at(self, z: Array) -> Array:
         """A covariance with nearly the right correlations, which is all that a band needs."""
         return self.covariance_at(z)
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         """The bounds that correspond to a |z|-score of `critical`."""
+        if self.degrees_of_freedom is not None:
+            critical = student_critical(critical, self.degrees_of_freedom)
         mean, margin = self.mean_at(z), critical * safe_sqrt(self.variance_at(z))
         return mean - margin, mean + margin
 
@@ -112,13 +175,155 @@ class GaussianProcess(eqx.Module):
 
     def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
         root = covariance_root(self.covariance_at(_joint(z)))
-        return self.mean_at(z) + normal(key, (num_draws, len(z))) @ root.T
+        mean = self.mean_at(z)
+        return mean + normal(key, (num_draws, *mean.shape)) @ root.T
+
+    def _summary(self) -> Summary:
+        return Summary(f"Gaussian process over a function of {self.schema.width} column(s)")
 
     def _read(self, z: Any) -> Array:
         return read(z, "z", self.schema)[0]
 
     def _read_joint(self, z: Any) -> Array:
         return _joint(self._read(z))
+
+
+class EmbeddingPosterior(GaussianProcess):
+    """A posterior whose mean is its `embedding`, which a subclass holds as a field or property."""
+
+    embedding: eqx.AbstractVar[Embedding]
+
+    @property
+    def kernel(self) -> Kernel:
+        """The kernel that was given or chosen."""
+        return self.embedding.kernel
+
+    @property
+    def schema(self) -> Schema:
+        return self.embedding.schema
+
+    @property
+    def sites(self) -> Array:
+        return self.embedding.points
+
+    def mean_at(self, z: Array) -> Array:
+        return self.embedding.at(z)
+
+
+class DomainProcess(GaussianProcess):
+    """A process that holds its rows and columns as a `domain`."""
+
+    domain: Domain
+
+    @property
+    def schema(self) -> Schema:
+        return self.domain.schema
+
+    @property
+    def sites(self) -> Array:
+        return self.domain.rows
+
+
+class LinearProcess(DomainProcess):
+    """A process that gives the covariance of any functionals directly, in `covariance_between`."""
+
+    @property
+    def label(self) -> str:
+        return "f"
+
+    @abc.abstractmethod
+    def covariance_between(self, left: Functionals, right: Functionals) -> Array: ...
+
+    def covariance_at(self, z: Array) -> Array:
+        values = Functionals(z)
+        covariance = self.covariance_between(values, values)
+        return (covariance + covariance.T) / 2
+
+
+class ConditionedProcess(LinearProcess):
+    """A prior GP(m, C) given `values` = L f + noise, where L is the `observed` functionals.
+
+    With A = L C Lᵀ + noise, the mean is m + C Lᵀ A⁻¹ (values - L m) and the covariance is
+    C - C Lᵀ A⁻¹ L C. Values of shape `(k, observations)` are k data sets with one covariance.
+    """
+
+    prior: GaussianProcess
+    observed: Functionals
+    values: Array
+    noise: Array
+    inverse: Inverse  # A⁻¹
+    weights: Array  # A⁻¹ (values - L m), with a column for each data set
+
+    @staticmethod
+    def of(
+        prior: GaussianProcess,
+        observed: Functionals,
+        values: Array,
+        noise: Array,
+        *,
+        inverse: Inverse | None = None,
+        schema: Schema | None = None,
+    ) -> "ConditionedProcess":
+        """Factorise A, unless its `inverse` is at hand."""
+        if inverse is None:
+            checks.dense_size(observed.size, "Conditioning", "Observe fewer `values`.")
+            covariance = prior.covariance_between(observed, observed)
+            if np.ndim(noise):
+                covariance = covariance + noise_matrix(noise, observed.size)
+            # The floor keeps exact values of a function that is already known from giving NaN.
+            inverse = Inverse.cholesky(covariance, (0 if np.ndim(noise) else noise) + 1e-30)
+        weights = inverse.solve((values - observed.of(prior.mean_at(observed.points))).T)
+        domain = Domain(prior.sites, schema or prior.schema)
+        return ConditionedProcess(domain, prior, observed, values, noise, inverse, weights)
+
+    @property
+    def log_evidence(self) -> Array:
+        """The log density of the values under the prior."""
+        expected = self.observed.of(self.prior.mean_at(self.observed.points))
+        return self.inverse.log_density((self.values - expected).T)
+
+    @property
+    def label(self) -> str:
+        return self.prior.label
+
+    @property
+    def signed(self) -> bool:
+        return self.prior.signed
+
+    def mean_at(self, z: Array) -> Array:
+        return self.prior.mean_at(z) + self.prior.covariance_times(z, self.observed, self.weights).T
+
+    def variance_at(self, z: Array) -> Array:
+        def explained(block: Array) -> Array:
+            cross = self.prior.covariance_between(Functionals(block), self.observed).T
+            return (cross * self.inverse.solve(cross)).sum(axis=0)
+
+        parts = list(map(explained, row_blocks(z, max(1, _BLOCK_ENTRIES // self.observed.size))))
+        variance = self.prior.variance_at(z) - namespace(parts).concatenate(parts)
+        return namespace(variance).maximum(variance, 0)
+
+    def covariance_between(self, left: Functionals, right: Functionals) -> Array:
+        first = self.prior.covariance_between(left, self.observed)
+        second = first if left is right else self.prior.covariance_between(right, self.observed)
+        return self.prior.covariance_between(left, right) - first @ self.inverse.solve(second.T)
+
+    def condition_on(
+        self, observed: Functionals, values: Array, noise: Array, schema: Schema | None = None
+    ) -> GaussianProcess:
+        """Condition the prior on both sets at once, so that a chain of calls stays one deep."""
+        values = namespace(self.values, values).concatenate([self.values, values], axis=-1)
+        blocks = noise_matrix(self.noise, self.observed.size), noise_matrix(noise, observed.size)
+        noise, both = scientific(blocks).linalg.block_diag(*blocks), self.observed.joined(observed)
+        return self.prior.condition_on(both, values, noise, schema or self.schema)
+
+    def _summary(self) -> Summary:
+        title = f"Gaussian process, conditioned on {self.observed.size:,} observation(s)"
+        return Summary(title, {"log evidence": self.log_evidence})
+
+
+def row_blocks(z: Array, size: int = _QUERY_BLOCK) -> list[Array]:
+    """Consecutive blocks of at most `size` rows."""
+    return [z[at : at + size] for at in range(0, len(z), size)]
 
 
 def _joint(z: Array) -> Array:

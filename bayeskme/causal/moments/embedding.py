@@ -9,7 +9,7 @@ import numpy as np
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plot_function
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
@@ -46,7 +46,7 @@ def mmr_squared(
     return (total - (((values / n) ** 2).sum(axis=1) * gram.diagonal()).sum()) / (1 - 1 / n)
 
 
-class MomentEmbedding(Summarized, GaussianProcess):
+class MomentEmbedding(GaussianProcess):
     """A function posterior over E[residual k(X, z)], which is 0 everywhere if the model holds.
 
     Where its `band` lies above 0, the residuals near z are too high.
