@@ -114,7 +114,7 @@ def conditional_embedding_posterior(
     if is_open(conditional, features):
         smoother = rough_smoother(conditional, features, conditional.smoother.shares)
     else:
-        smoother = conditional.retuned(features, pooled=True).economical
+        smoother = conditional.retuned(features, pooled=True).approximation
     weights = smoother.weights(smoother.sections(z))[0]
     amplitude = prior_amplitude(smoother, features) / (features.var(axis=0).sum() + 1e-300)
     bias = error_covariance(smoother, z, amplitude, 0 * weights)[0, 0]

@@ -41,7 +41,7 @@ class RegressionPosterior(GaussianProcess):
         conditional: ConditionalEmbedding, pilot: Smoother, values: Array
     ) -> "RegressionPosterior":
         """From `(n, 1)` values, and a first fit to them that treats all rows alike."""
-        pilot = pilot.economical
+        pilot = pilot.approximation
         residuals = pilot.residuals(values)
         level = _noise_level(conditional, residuals)
         smoother, missed = pilot, np.zeros(())
@@ -140,7 +140,7 @@ def rough_smoother(conditional: ConditionalEmbedding, targets: Array, shares: Ar
         is_leaf=lambda k: isinstance(k, Gaussian),
     )
     penalty = given or min(penalty, _LARGEST_PENALTY)
-    return fit_smoother(kernel, x, np.float64(penalty / len(x)), shares, slack=0.1).economical
+    return fit_smoother(kernel, x, np.float64(penalty / len(x)), shares, slack=0.1).approximation
 
 
 def error_covariance(smoother: Smoother, z: Array, amplitude: Array, noise: Array) -> Array:
@@ -172,7 +172,7 @@ def prior_amplitude(smoother: Smoother, targets: Array) -> Array:
 def _noise_level(conditional: ConditionalEmbedding, residuals: Array) -> Array:
     """Each row's noise variance relative to the average, from the other rows' residuals."""
     xp, sizes = namespace(residuals), abs(residuals) / (abs(residuals).mean() + 1e-30)
-    smooth = (sizes - conditional.retuned(sizes).economical.residuals(sizes))[:, 0]
+    smooth = (sizes - conditional.retuned(sizes).approximation.residuals(sizes))[:, 0]
     level = xp.maximum(smooth, 0.25) ** 2
     return level / level.mean()
 
@@ -187,7 +187,7 @@ def _missed_variance(
     as the noise in f(Y) could hide.
     """
     x, curves = conditional.x, [values - pilot.residuals(values)]
-    y, means = conditional.y, conditional.smoother.economical
+    y, means = conditional.y, conditional.smoother.approximation
     if pilot is not means and not conditional.schema_y.categorical.any():
         problem = Problem.of(y - means.residuals(y), conditional.schema_y, values, pilot.shares)
         fitted = means.predict(y, x)

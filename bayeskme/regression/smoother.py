@@ -1,4 +1,7 @@
-"""Kernel ridge regression as a linear map from targets to predictions, at any size."""
+"""Kernel ridge regression as a linear map from targets to predictions, at any size.
+
+It shares `Ridge`'s factorisation, but never keeps the Gram matrix, or all the rows' features.
+"""
 
 import abc
 from collections.abc import Iterator
@@ -9,15 +12,17 @@ import numpy as np
 import scipy
 
 from bayeskme.numerics.gram import Gram, Pairwise
-from bayeskme.numerics.inverse import CholeskyInverse, Inverse
+from bayeskme.numerics.inverse import CholeskyInverse, Inverse, scale_rows
 from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import subset
-from bayeskme.numerics.threads import blas_threads
+from bayeskme.regression.features import Nystrom
+from bayeskme.regression.ridge import LEAST_SLACK
 
 _DENSE_ROWS = 700  # up to here, a low-rank factor is not worth trying
 _EXACT_ROWS = 20_000  # past here, the factor is used even if it misses its tolerance
 _MAX_RANK = 2048
+_ITERATIVE_ROWS = 3000  # up to here, factorising the whole matrix beats conjugate gradients
 _BLOCK_ROWS = 4096
 
 
@@ -43,7 +48,7 @@ class Smoother(eqx.Module):
         return 0.0
 
     @property
-    def economical(self) -> "Smoother":
+    def approximation(self) -> "Smoother":
         """Itself, or a low-rank stand-in where its leverages would cost n³ on many rows."""
         return self
 
@@ -78,21 +83,21 @@ class Smoother(eqx.Module):
 
     def predict(self, targets: Array, z: Array) -> Array:
         """The fit to targets of shape `(n,)` or `(n, k)`, at the rows of z."""
-        centre = self.shares @ targets
+        centre = (self.shares @ targets)[None]
         return centre + Gram(self.kernel, z, self.basis) @ self.coefficients(targets - centre)
 
     def weights(self, sections: Array, mass: Array = 1.0) -> Array:
         """The rows' weights, which sum to `mass`; shape `(queries, n)`."""
         weights = self.pull_back(sections).T
-        return weights + (mass - weights.sum(axis=-1))[..., None] * self.shares
+        return weights + namespace(weights, mass).tensordot(mass - weights.sum(-1), self.shares, 0)
 
     def residuals(self, targets: Array) -> Array:
         """Leave-one-out residuals of `(n, k)` targets, in closed form."""
         xp = namespace(self, targets)
-        centred = targets - self.shares @ targets
+        centred = targets - (self.shares @ targets)[None]
         fitted = self._fitted(xp.column_stack([centred, np.ones(len(centred))]))
         slack = 1 - self.leverage - self.shares * (1 - fitted[:, -1])
-        return (centred - fitted[:, :-1]) / xp.maximum(slack, 1e-12)[:, None]
+        return (centred - fitted[:, :-1]) / xp.maximum(slack, LEAST_SLACK)[:, None]
 
     def _fitted(self, centred: Array) -> Array:
         return Gram(self.kernel, self.x, self.basis) @ self.coefficients(centred)
@@ -111,7 +116,7 @@ class ExactSmoother(Smoother):
     preconditioner: "LowRankSmoother | None" = None
 
     @property
-    def economical(self) -> Smoother:
+    def approximation(self) -> Smoother:
         return self.preconditioner or self
 
     @cached_property
@@ -156,45 +161,44 @@ class ExactSmoother(Smoother):
 class LowRankSmoother(Smoother):
     """Keeps f in the span of a few pivot rows. Memory is linear in n."""
 
-    landmarks: np.ndarray
-    whitener: np.ndarray  # features are k(z, landmarks) @ whitener
+    features: Nystrom
     ridge: Inverse  # of the features' weighted second moments
     trace_error: float
     factor: np.ndarray | None  # the rows' features, kept while they are few
 
     @property
     def basis(self) -> Array:
-        return self.landmarks
+        return self.features.points
 
     @property
     def error(self) -> float:
         return self.trace_error
 
     def coefficients(self, centred: Array) -> Array:
-        weighted = (self._scaling**2 * centred.T).T
+        weighted = scale_rows(self._scaling**2, centred)
         if self.factor is None:
-            projected = self.whitener.T @ (Gram(self.kernel, self.landmarks, self.x) @ weighted)
+            projected = self.features.moments(self.x, weighted).T
         else:
             projected = self.factor.T @ weighted
-        return self.whitener @ self.ridge.solve(projected)
+        return self.features.whitener @ self.ridge.solve(projected)
 
     def pull_back(self, sections: Array) -> Array:
         return namespace(sections).concatenate([w for _, w in self.weight_blocks(sections)])
 
     def weight_blocks(self, sections: Array) -> Iterator[tuple[slice, Array]]:
-        solved = self.ridge.solve(self.whitener.T @ sections)
-        on_basis, squares = self.whitener @ solved, self._scaling**2
+        solved = self.ridge.solve(self.features.whitener.T @ sections)
+        on_basis, squares = self.features.whitener @ solved, self._scaling**2
         for rows in _blocks(len(self.x)):
             if self.factor is None:
-                block = Gram(self.kernel, self.x[rows], self.landmarks) @ on_basis
+                block = Gram(self.kernel, self.x[rows], self.basis) @ on_basis
             else:
                 block = self.factor[rows] @ solved
-            yield rows, (squares[rows] * block.T).T
+            yield rows, scale_rows(squares[rows], block)
 
     def _fitted(self, centred: Array) -> Array:
         if self.factor is None:
             return super()._fitted(centred)
-        return self.factor @ self.ridge.solve(self.factor.T @ (self._scaling**2 * centred.T).T)
+        return self.factor @ self.ridge.solve(self.factor.T @ scale_rows(self._scaling**2, centred))
 
     def precondition(self, vector: np.ndarray) -> np.ndarray:
         """Solve with the stored factor in place of the Gram matrix, up to a constant."""
@@ -203,16 +207,14 @@ class LowRankSmoother(Smoother):
         return vector - self._scaling * (self.factor @ inner)
 
     def explained(self, sections: Array) -> Array:
-        features = self.whitener.T @ sections
+        features = self.features.whitener.T @ sections
         return features.T @ (features - self.ridge.penalty * self.ridge.solve(features))
 
     @cached_property
     def leverage(self) -> Array:
-        inverse = self.ridge.solve(np.eye(len(self.landmarks)))
+        inverse = self.ridge.solve(np.eye(len(self.basis)))
         blocks = (
-            _features(self.kernel, self.x[rows], self.landmarks, self.whitener)
-            if self.factor is None
-            else self.factor[rows]
+            self.features(self.x[rows]) if self.factor is None else self.factor[rows]
             for rows in _blocks(len(self.x))
         )
         return self._scaling**2 * np.concatenate(
@@ -242,33 +244,28 @@ def fit_smoother(
     tolerance = float(np.clip(tolerance, 1e-12, 1e-4))
     low_rank = pivoted_cholesky(gram, tolerance=tolerance, max_rank=min(n // 7, _MAX_RANK))
     accurate = low_rank.error <= tolerance or n > _EXACT_ROWS
-    if not low_rank.rank or (n <= 3000 and not accurate):
+    if not low_rank.rank or (n <= _ITERATIVE_ROWS and not accurate):
         return ExactSmoother(*settings)
-    approximate = _low_rank_smoother(ExactSmoother(*settings), gram.x[low_rank.pivots], low_rank)
+    approximate = _low_rank_smoother(ExactSmoother(*settings), gram.x, low_rank)
     return approximate if accurate else ExactSmoother(*settings, approximate)
 
 
 def _low_rank_smoother(
-    exact: Smoother, landmarks: np.ndarray, low_rank: LowRank
+    exact: Smoother, candidates: np.ndarray, low_rank: LowRank
 ) -> LowRankSmoother:
     kernel, x, scaling = exact.kernel, exact.x, exact._scaling
-    with blas_threads():
-        whitener = scipy.linalg.lapack.dtrtri(low_rank.root.T)[0]
+    features = Nystrom.from_factor(kernel, candidates, low_rank)
     factor = low_rank.factor if len(low_rank.factor) == len(x) else None
     moments, uneven = np.zeros((low_rank.rank,) * 2), np.ptp(scaling) > 0
     for rows in _blocks(len(x)):
-        block = _features(kernel, x[rows], landmarks, whitener) if factor is None else factor[rows]
+        block = features(x[rows]) if factor is None else factor[rows]
         scaled = block * scaling[rows, None] if uneven else block
         moments += scaled.T @ scaled
     error = max(1 - moments.trace() / (scaling**2 @ Gram(kernel, x).diagonal()), 0.0)
     ridge = Inverse.cholesky(moments, exact.penalty)
     settings = kernel, x, exact.shares, exact.regularization
-    return LowRankSmoother(*settings, landmarks, whitener, ridge, error, factor)
+    return LowRankSmoother(*settings, features, ridge, error, factor)
 
 
 def _blocks(rows: int) -> list[slice]:
     return [slice(at, at + _BLOCK_ROWS) for at in range(0, rows, _BLOCK_ROWS)]
-
-
-def _features(kernel: Pairwise, x: Array, landmarks: Array, whitener: Array) -> Array:
-    return Gram(kernel, x, landmarks).dense() @ whitener

@@ -1,33 +1,37 @@
 """Choosing a regression's kernel and regularisation from the data."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.categorical import Categorical
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.radial import Gaussian, Radial
+from bayeskme.numerics import checks
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.precision import Array, is_traced, namespace
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.inverse import Inverse, gaussian_log_density
+from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.robust import standardize, z_scores
 from bayeskme.numerics.threads import blas_threads
-from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.regression.path import RidgePath
+from bayeskme.regression.select import Box, Lattice, Range, select
 from bayeskme.regression.smoother import Smoother, fit_smoother
 
-_EVIDENCE_ROWS = 400
-_VALIDATION_ROWS = 8_000
-_EXACT_ROWS = 2_000
-_SPECTRAL_ROWS = 700
+# The most rows that each stage reads, since its cost is cubic in them (or in their rank).
+_EVIDENCE_ROWS, _SPECTRAL_ROWS, _EXACT_ROWS, _VALIDATION_ROWS = 400, 700, 2_000, 8_000
 # Of each log lengthscale, below and above the median's. Tiny lengthscales with no ridge mimic
 # white noise, so the evidence alone would often let them interpolate it.
 _PRIOR_WIDTHS = 1.0, 2.0
-_LEAST_PENALTY = 1e-7
+_STARTS = np.exp([0.0, -1.2, -2.4])  # times the median's: the evidence has a mode at each roughness
+_REACH = np.exp([-5.0, 6.0])  # three prior widths above the median's, and five below
+_PENALTIES = 1e-7, 1e4  # noise to signal: from interpolating to flat
+_STEPS = np.exp([-0.35, -1.6])  # of lengthscale and penalty; more rows afford smaller ones
+_NOTICEABLE = 4.0  # a gain in deviance below about two parameters' worth of fit is noise
 
 
 class Problem(NamedTuple):
@@ -50,11 +54,8 @@ class Problem(NamedTuple):
     ) -> "Problem":
         """Each target counts equally, whatever its units; or by its variance, if `pooled`."""
         shares = np.full(len(x), 1 / len(x)) if shares is None else shares
-        xp, centred = namespace(targets, shares), targets - shares @ targets
-        variance = shares @ centred**2
-        varies = variance > (1e-14 * xp.abs(targets).max(axis=0)) ** 2
-        importance = variance * varies if pooled else 1.0 * varies
-        scaled = centred * varies / xp.sqrt(xp.where(varies, variance, 1))
+        scaled, _, spread = z_scores(targets, shares)
+        importance = spread**2 if pooled else 1.0 * (spread > 0)
         return Problem(x, schema, scaled, importance / (importance.sum() + 1e-300), shares)
 
     def thinned(self, size: int) -> "Problem":
@@ -77,15 +78,17 @@ class Problem(NamedTuple):
 def tuned_smoother(
     problem: Problem, kernel: Kernel | None, regularization: Array | None
 ) -> Smoother:
-    """Fit a smoother, choosing whichever of the kernel and the regularisation is None."""
+    """Fit a smoother, choosing whichever of the kernel and the regularisation is None.
+
+    The evidence of a few hundred rows sets a lengthscale for each column. Leave-one-out error then
+    adapts their common size, and the penalty, to all the rows.
+    """
     if kernel is not None and regularization is not None:
         return fit_smoother(kernel, problem.x, regularization, problem.shares)
-    if kernel is None and is_traced(problem.x, problem.targets, problem.shares, regularization):
-        raise TypeError(
-            "Lengthscales cannot be tuned on traced data: pass the kernel, or fit outside `jit`."
-        )
+    remedy = "Give both the kernel and `regularization`, or fit outside `jit`."
+    checks.require_concrete(problem, kernel, regularization, what="Tuning", remedy=remedy)
     n = len(problem.x)
-    penalty = None if regularization is None else n * regularization
+    penalty = None if regularization is None else float(n * regularization)
     sample, lengthscale = problem.thinned(_VALIDATION_ROWS), None
     if kernel is None:
         lengthscale, penalty = maximize_evidence(
@@ -94,7 +97,7 @@ def tuned_smoother(
         kernel = kernel_with(lengthscale, problem.schema)
     else:
         penalty = _best_penalty(sample.thinned(_SPECTRAL_ROWS), kernel)
-    if n <= _EVIDENCE_ROWS or is_traced(penalty):
+    if n <= _EVIDENCE_ROWS:
         return fit_smoother(kernel, problem.x, penalty / n, problem.shares)
     best = _descend(sample, kernel, lengthscale, penalty, regularization is None)
     if len(best.x) == n:
@@ -132,24 +135,22 @@ def maximize_evidence(
     start = starting_lengthscale(problem.x, problem.schema)
     if not problem.importance.any():
         return start, penalty or 1.0
-    objective = _Evidence(problem, family, start)
-    ratio = np.log(penalty or 0.1)
-    guesses = [np.append(np.full(len(start), scale), ratio) for scale in (0.0, -1.2, -2.4)]
-    limits = (ratio, ratio) if penalty else (np.log(_LEAST_PENALTY), np.log(1e4))
+    objective, ones = _Evidence(problem, family, start), np.ones(len(start))
+    guesses = [np.append(scale * ones, penalty or 0.1) for scale in _STARTS]
+    limits = (penalty, penalty) if penalty else _PENALTIES
+    low, high = (np.append(r * ones, limit) for r, limit in zip(_REACH, limits, strict=True))
     with blas_threads():
-        best = scipy.optimize.minimize(
-            objective,
-            min(guesses, key=lambda guess: objective.value(guess)[0]),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(-5.0, 6.0)] * len(start) + [limits],
-            options={"maxfun": 40, "ftol": 1e-5},
-        ).x
-    return start * np.exp(best[:-1]), float(np.exp(best[-1]))
+        guess = min(guesses, key=lambda guess: objective.value(np.log(guess))[0])
+    best = select(lambda s: objective(np.log(s)), Box(guess, low, high, 40, 1e-5))
+    return start * best[:-1], float(best[-1])
 
 
 class _Evidence:
-    """The negative log marginal likelihood per row and its gradient, in the log parameters."""
+    """The negative log marginal likelihood per row and its gradient, in the log parameters.
+
+    The gradient is written out (Rasmussen and Williams, 2006, eq. 5.9): JAX would compile it anew
+    for each number of rows and columns.
+    """
 
     def __init__(self, problem: Problem, family: Radial, start: np.ndarray) -> None:
         self.profile, self.slope = family.profile, family.slope
@@ -176,7 +177,8 @@ class _Evidence:
         solved = ridge.solve(self.targets)
         fits = (self.targets * solved).sum(axis=0) + 1e-300
         precision = np.where(logs[:-1] < 0, *_PRIOR_WIDTHS) ** -2
-        value = n * self.importance @ np.log(fits / n) + ridge.log_determinant()
+        evidence = gaussian_log_density(fits, ridge.log_determinant(), n, None)
+        value = -2 * self.importance @ evidence - n * np.log(2 * np.pi)
 
         def gradient() -> np.ndarray:
             pulls = ridge.inverse()
@@ -190,25 +192,19 @@ class _Evidence:
             slopes[self.categorical] = [-2 * np.vdot(pulls, part) for part in parts]
             return np.append(slopes + 2 * precision * logs[:-1], noise) / n
 
-        return 1 + (value + precision @ logs[:-1] ** 2) / n, gradient
+        return (value + precision @ logs[:-1] ** 2) / n, gradient
 
 
-def _best_penalty(problem: Problem, kernel: Kernel) -> Array:
-    """The penalty with the least leave-one-out error, from one eigendecomposition."""
-    scaling = (len(problem.x) * problem.shares) ** 0.5
-    spectrum = Inverse.spectral(Gram(kernel, problem.x).dense(), 1.0, scaling)
-    xp, vectors = namespace(spectrum, problem.targets), spectrum.vectors
-    projected = vectors.T @ (scaling[:, None] * problem.targets)
+def _best_penalty(problem: Problem, kernel: Kernel) -> float:
+    """The penalty with the least leave-one-out error."""
+    gram = Gram(kernel, problem.x).dense()
+    path = RidgePath.from_gram(gram, weights=len(gram) * problem.shares)
 
-    def losses(penalties: Array) -> Array:
-        inverse = 1 / (spectrum.values + penalties[:, None])
-        residuals = (
-            vectors @ (inverse[:, :, None] * projected) / (inverse @ vectors.T**2)[:, :, None]
-        )
-        return xp.log((residuals**2).mean(axis=1) + 1e-30) @ problem.importance
+    def losses(grid: Array) -> Array:
+        return np.log(path.held_out_errors(problem.targets, grid) + 1e-30) @ problem.importance
 
-    scale = spectrum.values.mean() + 1e-30
-    return minimize_on_log_grid(losses, _LEAST_PENALTY * scale, 1e4 * scale, rounds=2)
+    low, high = np.multiply(_PENALTIES, path.values.mean() + 1e-30)
+    return float(select(losses, Range(low, high, rounds=2)))
 
 
 def _descend(
@@ -220,30 +216,14 @@ def _descend(
 ) -> Smoother:
     """Adapt a subsample's choice to all rows: step each setting while leave-one-out error falls."""
 
-    def attempt(logs: np.ndarray) -> tuple[float, Smoother]:
-        scaled = (
-            kernel
-            if lengthscale is None
-            else kernel_with(lengthscale * np.exp(logs[0]), problem.schema)
-        )
-        regularization = penalty * np.exp(logs[1]) / len(problem.x)
-        smoother = fit_smoother(scaled, problem.x, regularization, problem.shares, slack=0.1)
-        return problem.loss(smoother.economical), smoother
+    @lru_cache(maxsize=5)  # the best so far, and the failed steps to each side of it
+    def fit(scale: float, ridge: float) -> Smoother:
+        scaled = kernel if lengthscale is None else kernel_with(lengthscale * scale, problem.schema)
+        return fit_smoother(scaled, problem.x, ridge / len(problem.x), problem.shares, slack=0.1)
 
-    at = np.zeros(2)
-    loss, best = attempt(at)
-    if best.economical is not best:  # no low rank is accurate, so each step would be slow
+    first = fit(1.0, penalty)
+    if first.approximation is not first:  # no low rank is accurate, so each step would be slow
         return _descend(problem.thinned(_EXACT_ROWS), kernel, lengthscale, penalty, free_penalty)
-    # A gain below about two parameters' worth of fit is noise.
-    threshold = 4 / len(problem.x)
-    steps = [np.array([-0.35, 0.0])] * (lengthscale is not None) + [
-        np.array([0.0, -1.6])
-    ] * free_penalty
-    for step in steps:
-        for direction in (step, -step):
-            moves = 0
-            while moves < 8 and (trial := attempt(at + direction))[0] < loss - threshold:
-                (loss, best), at, moves = trial, at + direction, moves + 1
-            if moves:
-                break
-    return best
+    steps = np.where([lengthscale is not None, free_penalty], _STEPS, 1)
+    space = Lattice([1.0, penalty], steps, _NOTICEABLE / len(problem.x), reach=8, sweeps=1)
+    return fit(*select(lambda settings: problem.loss(fit(*settings).approximation), space))

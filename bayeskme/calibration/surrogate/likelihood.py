@@ -12,8 +12,8 @@ import numpy as np
 from bayeskme.calibration.surrogate import outputs
 from bayeskme.calibration.surrogate.process import Features, Fit, Leverage
 from bayeskme.calibration.surrogate.regression import Regressor
-from bayeskme.calibration.surrogate.shape import Student, fit_shape
 from bayeskme.numerics.mixture import Mixture
+from bayeskme.regression.shapes import Student, fit_shape
 
 
 class Noise(NamedTuple):

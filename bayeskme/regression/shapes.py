@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayeskme.numerics.folds import deal_folds, splits
 from bayeskme.numerics.mixture import Mixture, fit_mixture, spread_labels
+from bayeskme.numerics.precision import namespace
 
 _DEGREES = (3.0, 5.0, 8.0, 15.0, 30.0, 80.0, 1000.0)
 _SIZES = (2, 3, 4, 6, 8, 11, 15)
@@ -25,7 +27,11 @@ class Student(NamedTuple):
         width, nu = len(self.whitener), self.degrees
         constant = lgamma((nu + width) / 2) - lgamma(nu / 2) - width / 2 * np.log(nu * np.pi)
         constant += np.log(self.whitener.diagonal()).sum()
-        return constant - (nu + width) / 2 * np.log1p(self.distances(z) / nu)
+        return constant - (nu + width) / 2 * namespace(z).log1p(self.distances(z) / nu)
+
+    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        normals = rng.standard_normal((size, len(self.whitener))) @ np.linalg.inv(self.whitener).T
+        return normals / np.sqrt(rng.chisquare(self.degrees, (size, 1)) / self.degrees)
 
     def distances(self, z: np.ndarray) -> np.ndarray:
         return ((z @ self.whitener.T) ** 2).sum(axis=1)
@@ -77,9 +83,9 @@ def _shrunk_covariance(z: np.ndarray) -> np.ndarray:
         moments = rows.T @ rows / len(rows)
         return (1 - amounts) * moments + amounts * np.diag(moments.diagonal() + 1e-12)
 
-    loss, fold = np.zeros(len(amounts)), np.arange(len(z)) % 4
-    for k in range(4):
-        options, held = shrunk(z[fold != k]), z[fold == k]
+    loss = np.zeros(len(amounts))
+    for kept, rows in splits(deal_folds(len(z), 4)):
+        options, held = shrunk(z[kept]), z[rows]
         loss += len(held) * np.linalg.slogdet(options)[1] + (
             np.linalg.inv(options) * (held.T @ held)
         ).sum(axis=(1, 2))
