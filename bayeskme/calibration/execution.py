@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from bayeskme.calibration.runs import Run
-from bayeskme.calibration.simulators import JaxSimulator, Job, run_each
+from bayeskme.calibration.simulators import JaxSimulator, Job, Vectorized, run_each
 from bayeskme.numerics import checks
 
 _BATCH_SECONDS = 0.5  # of simulator time; a slower run is a batch of its own
@@ -29,7 +29,9 @@ class Runner:
         self.simulator, self.executor = simulator, executor
         self._batch_size = None if batch_size is None else checks.count(batch_size, "batch_size")
         self._x64 = jax.dtypes.canonicalize_dtype(float).itemsize == 8
-        self._unit = simulator.batch_size if isinstance(simulator, JaxSimulator) else 1
+        self._runnable, self._unit = simulator, 1
+        if isinstance(simulator, JaxSimulator):
+            self._runnable, self._unit = Vectorized(simulator), simulator.batch_size
         self._seconds, self._count = 0.0, 0
 
     def run(
@@ -46,7 +48,7 @@ class Runner:
 
     def _run_here(self, jobs: Mapping[int, Job], on_run: Callable, on_batch: Callable) -> None:
         started, waiting = time.monotonic(), 0
-        runs = run_each(self.simulator, list(jobs.values()), self._x64)
+        runs = run_each(self._runnable, list(jobs.values()), self._x64)
         for index, run in zip(jobs, runs, strict=True):
             on_run(index, run)
             waiting += 1
@@ -79,7 +81,7 @@ class Runner:
                 while queue and len(pending) < _MAX_PENDING:
                     batch = [queue.popleft() for _ in range(min(self._size(len(jobs)), len(queue)))]
                     work = [jobs[index] for index in batch]
-                    pending[executor.submit(_run_batch, self.simulator, work, self._x64)] = batch
+                    pending[executor.submit(_run_batch, self._runnable, work, self._x64)] = batch
                 for future in wait(pending, return_when=FIRST_COMPLETED).done:
                     collect(future)
                 on_batch()

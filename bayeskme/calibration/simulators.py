@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -13,6 +14,7 @@ from bayeskme.calibration.records import Record, to_record
 from bayeskme.calibration.runs import Run
 from bayeskme.interop.models import forward, output_sites, without
 from bayeskme.numerics import checks
+from bayeskme.numerics.programs import Program
 
 Job = tuple[Record, np.random.SeedSequence]
 
@@ -20,7 +22,8 @@ Job = tuple[Record, np.random.SeedSequence]
 class JaxSimulator:
     """A simulator `fn(key, params)` of one run, to be compiled and vmapped.
 
-    It always makes `batch_size` runs at once, so it compiles once. Lower that if memory is short.
+    `fn` is any callable that JAX can trace. Each calibration reads it afresh, and compiles it again
+    only if it has changed. It makes `batch_size` runs at once: lower that if memory is short.
     """
 
     def __init__(self, fn: Callable[[Any, dict], Any], *, batch_size: int = 64) -> None:
@@ -31,14 +34,6 @@ class JaxSimulator:
     def __call__(self, rng: np.random.Generator, params: dict) -> Any:
         """One run, as a plain simulator makes it."""
         return self.fn(_key(rng.integers(2**32, size=2, dtype=np.uint32)), params)
-
-    def batch(self, jobs: Sequence[Job]) -> list[Record]:
-        padded = [*jobs, *[jobs[-1]] * (self.batch_size - len(jobs))]
-        words = np.stack([seed.generate_state(2) for _, seed in padded])
-        params = {name: np.stack([values[name] for values, _ in padded]) for name in jobs[0][0]}
-        outputs = jax.device_get(_compiled(self.fn)(words, params))
-        rows = (jax.tree.map(lambda a, i=i: a[i], outputs) for i in range(len(jobs)))
-        return [to_record(row, "simulator") for row in rows]
 
 
 class NumPyroSimulator(JaxSimulator):
@@ -63,9 +58,33 @@ def _key(words: Any) -> Any:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
+class Vectorized:
+    """A `JaxSimulator` as one calibration sees it: each process traces it once, on first use."""
+
+    def __init__(self, simulator: JaxSimulator) -> None:
+        self.fn, self.batch_size, self._id = simulator.fn, simulator.batch_size, uuid.uuid4()
+
+    def __call__(self, jobs: Sequence[Job]) -> list[Record]:
+        padded = [*jobs, *[jobs[-1]] * (self.batch_size - len(jobs))]
+        words = np.stack([seed.generate_state(2) for _, seed in padded])
+        params = {name: np.stack([values[name] for values, _ in padded]) for name in jobs[0][0]}
+        known = _compiled_for(self._id)
+        layout = tuple((name, value.shape, value.dtype) for name, value in params.items())
+        if layout not in known:
+            batch = jax.vmap(lambda words, params: self.fn(_key(words), params))
+            known[layout] = _compile(Program(batch, words, params))
+        outputs = jax.device_get(known[layout](words, params))
+        rows = (jax.tree.map(lambda a, i=i: a[i], outputs) for i in range(len(jobs)))
+        return [to_record(row, "simulator") for row in rows]
+
+
 @lru_cache(maxsize=8)
-def _compiled(fn: Callable) -> Callable:
-    return jax.jit(jax.vmap(lambda words, params: fn(_key(words), params)))
+def _compiled_for(calibration: uuid.UUID) -> dict[tuple, Callable]:
+    """Kept outside `Vectorized`, which a worker receives anew with every batch."""
+    return {}
+
+
+_compile = lru_cache(maxsize=8)(jax.jit)
 
 
 def resolve(prior: Any, simulator: Any, observed: Any) -> tuple[Any, Any]:
@@ -93,14 +112,14 @@ def _takes_no_arguments(function: Callable) -> bool:
 
 def run_each(simulator: Any, jobs: Sequence[Job], x64: bool) -> Iterator[Run]:
     """Make the runs in order, in the user's JAX mode. An exception fails only its own runs."""
-    vectorized = isinstance(simulator, JaxSimulator)
+    vectorized = isinstance(simulator, Vectorized)
     step = simulator.batch_size if vectorized else 1
     for start in range(0, len(jobs), step):
         group = jobs[start : start + step]
         outputs: Sequence[Record | None]
         try:
             with jax.enable_x64(x64):
-                outputs = simulator.batch(group) if vectorized else [_call(simulator, *group[0])]
+                outputs = simulator(group) if vectorized else [_call(simulator, *group[0])]
             reason = ""
         except Exception:
             outputs, reason = [None] * len(group), traceback.format_exc()

@@ -1,5 +1,6 @@
 """NumPyro distributions as weighted points or Gaussian components, and back."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -67,7 +68,8 @@ def _gaussians(distribution: Any, count: int) -> Atoms | None:
 def discretize(distribution: Any, size: int, key: Key) -> Atoms:
     """A finite support exactly, a scalar by evenly spaced quantiles, anything else by draws."""
     seed = int(generator(key).integers(2**31))
-    points, weights = in_float64(_discretize, distribution, size, seed)
+    # NumPyro stores what it derives, such as `probs`, on the object, and would do so in float64.
+    points, weights = in_float64(_discretize, copy.deepcopy(distribution), size, seed)
     return Atoms(as_float(points).reshape(len(points), -1), as_float(weights))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.numerics.precision import Array, float64_scope, in_float64
+from bayeskme.numerics.programs import digest
 
 _BATCH = 1024  # rows per compiled call, so that nothing recompiles
 
@@ -115,14 +116,17 @@ def read_prior(prior: Any, name: str = "prior") -> Prior:
     A model function always is, since it may read variables that have changed.
     """
     try:
-        return _of_sites(tuple(prior.items())) if _is_sites(prior) else Prior(prior)
+        if not _is_sites(prior):
+            return Prior(prior)
+        return _of_sites(tuple(prior.items()), tuple(map(digest, jax.tree.leaves(dict(prior)))))
     except (TypeError, ValueError) as error:
         error.args = (str(error).replace("`prior`", f"`{name}`"),)
         raise
 
 
 @lru_cache(maxsize=8)
-def _of_sites(sites: tuple) -> Prior:
+def _of_sites(sites: tuple, contents: tuple) -> Prior:
+    """`contents` only keys the cache, since a distribution's arrays can be edited in place."""
     return Prior(dict(sites))
 
 

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from bayeskme.numerics.conversions import separate_conversions
+
 Array: TypeAlias = Any  # NumPy when concrete, JAX when traced
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -84,9 +86,28 @@ def _fetch(value: Any) -> Any:
 
 @contextmanager
 def float64_scope() -> Iterator[None]:
-    """Run JAX on concrete values in float64, apart from any trace or mesh of the caller's."""
+    """Run JAX on concrete values in float64, apart from any trace or mesh of the caller's.
+
+    A user's function may run here: the NumPy arrays that it reads stay usable in float32.
+    """
     no_mesh = jax.sharding.use_abstract_mesh(_NO_MESH) if inside_trace() else jax.set_mesh(None)
-    with no_mesh, jax.core.eval_context(), jax.enable_x64(True):
+    with (
+        no_mesh,
+        jax.core.eval_context(),
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        separate_conversions(),
+    ):
+        yield
+
+
+@contextmanager
+def broadcasting() -> Iterator[None]:
+    """Let a formula broadcast as NumPy does, whatever the caller's `jax_numpy_rank_promotion`.
+
+    It also serves as a decorator: `@broadcasting()`.
+    """
+    with jax.numpy_rank_promotion("allow"):
         yield
 
 

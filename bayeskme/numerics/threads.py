@@ -1,11 +1,15 @@
 """Keeping NumPy's and SciPy's thread pools out of each other's way."""
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
-_THREADED_FLOPS = 1e10
+_SERIAL_FLOPS = 1e5  # a smaller call is over before a limit could be set
+_THREADED_FLOPS = 1e10  # a larger one outlasts the other pool's spinning
+_LIMITING = threading.Lock()
 
 
 @cache
@@ -15,10 +19,21 @@ def _pools() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-def blas_threads(flops: float = 0) -> AbstractContextManager:
+@contextmanager
+def blas_threads(flops: float = 0) -> Iterator[None]:
     """Run a SciPy call of this cost on one thread unless it is large.
 
     NumPy and SciPy each bring a BLAS whose idle threads spin. Alternating between them makes a
     threaded 400 by 400 Cholesky factorisation ten times slower than a serial one.
     """
-    return _pools().limit(limits=1) if 1e5 < flops < _THREADED_FLOPS or not flops else nullcontext()
+    # The limit is shared by the whole process. A call that overlaps another leaves it alone, or
+    # it would take that call's limit for the user's own, and put it back last.
+    worthwhile = _SERIAL_FLOPS < flops < _THREADED_FLOPS or not flops
+    if not (worthwhile and _LIMITING.acquire(blocking=False)):
+        yield
+        return
+    try:
+        with _pools().limit(limits=1):
+            yield
+    finally:
+        _LIMITING.release()

@@ -20,7 +20,7 @@ import numpy as np
 
 from bayeskme.numerics import devices
 from bayeskme.numerics.devices import ROWS, WHOLE
-from bayeskme.numerics.precision import Array, float64_scope, namespace, to_host
+from bayeskme.numerics.precision import Array, broadcasting, float64_scope, namespace, to_host
 
 TILE = 1024  # rows, so that a block stays in a CPU's cache
 _ACCELERATOR_GROWTH = 8  # longer tiles there, so that a block outlasts the call that launches it
@@ -213,7 +213,8 @@ def _compiled(body: Callable, shared: Any, mesh: jax.sharding.Mesh | None) -> Ca
 def _call(body: Callable, structure: Any, static: tuple, mesh: Any, *args: Any) -> Any:
     def run(arrays: list, *tiles: Any) -> Any:
         leaves = [a if a is not None else fixed for fixed, a in zip(static, arrays, strict=True)]
-        with jax.default_matmul_precision("highest"):  # a GPU would round float32 products
+        # A GPU would round float32 products.
+        with jax.default_matmul_precision("highest"), broadcasting():
             return body(jax.tree.unflatten(structure, leaves), *tiles)
 
     if mesh is None:
