@@ -14,6 +14,7 @@ from bayeskme.discrepancy.two_sample import run_two_sample_test
 from bayeskme.discrepancy.wording import describe_rows
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plain
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.families import Listed
@@ -22,20 +23,22 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read_weights
 from bayeskme.numerics.partition import cell_sums
 from bayeskme.numerics.pooling import pooled_gram
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.posteriors.witness import Witness
 
 _EXACT_ROWS = 40_000  # beyond this, MMD² is a mean over sets of rows
 _PART_ROWS = 8192
+_NOISE_RELABELLINGS = 399  # for MMD²'s standard deviation under no difference
 
 
-class Comparison(eqx.Module):
+class Comparison(Summarized, eqx.Module):
     """The result of `compare`: whether two samples differ, by how much, and where.
 
     Attributes:
         test: The `two_sample_test` that gives the p-value.
+        effect: MMD² as an `Estimate`.
         witness: The function posterior over μ_x - μ_y.
         scores: The witness at the rows of x and of y, each without its own unit.
         parts: How many sets of rows `mmd_squared` is a mean over; 1 up to 40,000 rows.
@@ -91,36 +94,28 @@ class Comparison(eqx.Module):
             return rows
         return namespace(rows).asarray(self._positions[sample])[rows]
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return "Comparison (traced)"
-        lower, upper = self.interval()
-        table = [
-            ("p-value", f"{self.p_value:.3g}{floor_note(self.test)} ({self.test.resampling})"),
-            ("MMD²", f"{self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]"),
-        ]
-        if self.mmd_squared < 0:
-            table.append(("", "(unbiased, so below 0 when the samples are very alike)"))
-        if self.parts > 1:
-            table.append(("", f"(averaged over {self.parts} sets of rows)"))
-        places = describe_rows(self._peaks, self.witness.sites, self.witness.schema)
+    def _summary(self) -> Summary:
+        witness, size = self.witness, "{:.3g}, 95% interval [{:.3g}, {:.3g}]"
+        facts = {
+            "p-value": f"{self.p_value:.3g}{floor_note(self.test)} ({self.test.resampling})",
+            "MMD²": size.format(self.mmd_squared, *self.interval()),
+        }
+        places = describe_rows(self._peaks, witness.sites, witness.schema)
         rows = self.over_represented(), self.under_represented()
         for name, terms, at in zip(self.names, places, rows, strict=True):
-            table.append((f"more in {name}", f"near {', '.join(terms)} (rows {at.tolist()})"))
-        table.append(("kernel", repr(self.kernel)))
-        if self.witness.matched:
-            table.append(
-                ("design", f"{len(self.witness.matched[0])} groups in both: matched pairs")
-            )
+            facts[f"more in {name}"] = f"near {', '.join(terms)} (rows {at.tolist()})"
+        facts["kernel"] = repr(self.kernel)
+        if witness.matched:
+            facts["design"] = f"{len(witness.matched[0])} groups in both: matched pairs"
+        notes = [f"MMD² is averaged over {self.parts} sets of rows."] * (self.parts > 1)
+        if self.mmd_squared < 0:
+            notes.append("MMD² is unbiased, so below 0 when the samples are very alike.")
         x, y = (
-            f"{name} ({len(side.sites):,} rows"
-            + (f" in {side.observed:,} groups)" if side.units.sizes else ")")
-            for name, side in zip(
-                self.names, (self.witness.first, self.witness.second), strict=True
-            )
+            f"{len(side.sites):,} rows" + f" in {side.observed:,} groups" * bool(side.units.sizes)
+            for side in (witness.first, witness.second)
         )
-        width = max(len(label) for label, _ in table) + 2
-        return "\n  ".join([f"Comparison of {x} with {y}", *(f"{a:<{width}}{b}" for a, b in table)])
+        title = f"Comparison of {self.names[0]} ({x}) with {self.names[1]} ({y})"
+        return Summary(title, facts, notes=notes)
 
 
 def compare(
@@ -152,8 +147,7 @@ def compare(
     chosen, cut = choose_kernel(kernel, tables, schema), len(tables[0])
     test = run_two_sample_test(samples, kernel, False, num_permutations, key)
     pooled = Gram(chosen, samples.pooled()).x
-    whole = len(pooled) <= _EXACT_ROWS or is_traced(pooled, chosen)
-    count = 1 if whole else -(-len(pooled) // _PART_ROWS)
+    count = 1 if len(pooled) <= _EXACT_ROWS else -(-len(pooled) // _PART_ROWS)
     parts = Parts.deal(design.unit, design.piece, design.kinds[design.unit], count)
     effects, values = zip(
         *(_measure(chosen, pooled[rows], design.take(rows)) for rows in parts.rows), strict=True
@@ -165,10 +159,8 @@ def compare(
     first, second = (
         Embedding(chosen, t.astype(float), read_weights(None, len(t)), schema) for t in tables
     )
-    witness = Witness.between(
-        first, second, None if groups is None else np.split(design.unit, [cut])
-    )
-    sides = scores[:cut], scores[cut:]
+    units = None if groups is None else np.split(design.unit, [cut])
+    witness, sides = Witness.between(first, second, units), (scores[:cut], scores[cut:])
     return Comparison(test, effect, witness, sides, count, names, positions, peaks)
 
 
@@ -176,7 +168,7 @@ def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Arr
     """The unbiased MMD², and the witness at each row without its own unit."""
     slots, weights, counts = design.slots(), design.row_weights, design.overlap.diagonal()
     gram = pooled_gram(Listed((kernel,)), pooled, weights, slots.of_row, design.unit)
-    resamples = relabellings(slots.sample, slots.stratum, 399, 0)
+    resamples = relabellings(slots.sample, slots.stratum, _NOISE_RELABELLINGS, 0)
     statistics = relabelled_mmd_squared(gram, design, slots, resamples, pooled.dtype)[0][0]
 
     member = design.sample[:, None] == np.arange(2)

@@ -5,20 +5,19 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, read_units
-from bayeskme.discrepancy.features import Features, flipped_norms, pair_names, rounding_error
+from bayeskme.discrepancy.features import KernelFeatures, conclude_hsic, flipped_norms
 from bayeskme.discrepancy.hsic import Variable, read_variables
 from bayeskme.discrepancy.permuted import permuted_norms
-from bayeskme.discrepancy.residuals import inflation, residualize, softened
-from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.discrepancy.residuals import residualize, squashed, variance_inflation
+from bayeskme.discrepancy.result import TestResult
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_samples, same_length
-from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 20  # for a regression
 _ROWS_PER_VALUE = 10  # numbers that repeat this often serve as categories
-_MODULATED = 4  # features of x that are multiplied by those of z
-_MODULATORS = {0.7: 8}
+_INTERACTING = 4  # features of x that are multiplied by those of z
+_Z_SCALES = {0.7: 8}  # the lengthscale and number of those: a few smooth changes of sign
 
 
 def conditional_independence_test(
@@ -84,7 +83,7 @@ def conditional_two_sample_test(
     ys, y_schema = read_samples({"y1": y1, "y2": y2})
     for name, x, y in zip(("y1", "y2"), xs, ys, strict=True):
         same_length(name, len(y), len(x))
-    _require_concrete(xs, ys)
+    checks.require_concrete(xs, ys, what="A conditional test")
     design = Design.read([len(x) for x in xs], ("x1", "x2"), groups)
     label = Variable(design.sample[:, None] * 1.0, Schema(("sample",), ((1, 2),)), None)
     outcome = Variable(np.concatenate(ys), y_schema, kernel)
@@ -104,50 +103,39 @@ def _test(
     key: Key,
     hypothesis: str,
 ) -> TestResult:
-    _require_concrete(x.rows, y.rows, z.rows, x.given, y.given)
+    """HSIC between the residuals of x's and y's features on z, which the user calls `name`."""
+    checks.require_concrete(x, y, z, key, what="A conditional test")
     n, count = len(z.rows), checks.count(count, "num_permutations")
     if units is not None and not units.any():
         raise ValueError("`groups` names a single unit, but a test needs at least 2.")
     strata = np.unique(z.rows, axis=0, return_inverse=True)[1].ravel()
     values = strata.max() + 1
     discrete = values < n if z.schema.categorical.all() else values * _ROWS_PER_VALUE <= n
-    exact = discrete and units is None
     if not discrete:
         checks.enough_rows(n, name, _LEAST_ROWS, "a conditional test")
-    z = z._replace(rows=softened(z))
+    z = z._replace(rows=squashed(z))
     left, right = residualize(x, y, z, strata if discrete else None)
-    first, second = _modulated(left.features, z, name), right.features
-    if exact:
+    sides = _with_interactions(left.features, z, name), right.features
+    if discrete and units is None:
         rows = np.arange(n)[:, None]
-        statistics, resamples, how = permuted_norms(first, second, rows, strata, count, key)
+        statistics, resamples, how = permuted_norms(sides, rows, strata, count, key)
         resampling = f"{how} rows with equal {name}"
     else:
         resampling = f"sign flips of {'rows' if units is None else 'whole groups'}"
         units = np.arange(n) if units is None else units
-        statistics, resamples = flipped_norms(first, second, units, count, key)
-        statistics[:, 1:] *= inflation(left, right, units)
-    ranks = f"{first.values.shape[1]} and {second.values.shape[1]}"
-    return conclude(
-        statistics,
-        rounding_error(statistics, first),
-        hypothesis=hypothesis,
-        method=f"fused HSIC of {ranks} principal features, less what {name} explains",
-        resampling=resampling,
-        exhaustive=resamples.exhaustive,
-        kernels=pair_names(first, second),
-    )
+        statistics, resamples = flipped_norms(*sides, units, count, key)
+        statistics[:, 1:] *= variance_inflation(left, right, units)
+    remark = f", less what {name} explains"
+    return conclude_hsic(statistics, resamples, sides, hypothesis, resampling, remark)
 
 
-def _modulated(features: Features, z: Variable, name: str) -> Features:
+def _with_interactions(features: KernelFeatures, z: Variable, name: str) -> KernelFeatures:
     """Add products with features of z, for a dependence whose sign changes with z."""
-    leading = features.parts()[0][:, -_MODULATED:]
-    products = leading[:, :, None] * Features.of(z, _MODULATORS).values[:, None]
+    leading = features.parts()[0][:, -_INTERACTING:]
+    products = leading[:, :, None] * KernelFeatures.of(z, _Z_SCALES).values[:, None]
     values = np.hstack([features.values, products.reshape(len(leading), -1)])
     members = np.pad(features.members, ((0, 1), (0, products[0].size)))
     members[-1, features.values.shape[1] :] = 1
-    return Features(values, members, [*features.names, f"{features.names[0]} varying in {name}"])
-
-
-def _require_concrete(*values: Any) -> None:
-    if is_traced(values):
-        raise TypeError("A conditional test tunes itself on the data: run it outside `jit`.")
+    return KernelFeatures(
+        values, members, [*features.names, f"{features.names[0]} varying in {name}"]
+    )

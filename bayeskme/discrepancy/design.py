@@ -14,7 +14,8 @@ from bayeskme.numerics.partition import ranks_within, renumbered
 from bayeskme.numerics.randomness import generator
 
 MAX_PIECES = 512  # beyond this, pieces are resampled in batches
-_SLOTS = 256
+_SLOTS = 256  # about so many batches
+_LEAST_BATCHES = 16  # of each sample, so that permutations far outnumber the resamples
 _WITHIN, _SERIAL = "rows within groups", "blocks of consecutive rows"
 
 
@@ -127,9 +128,8 @@ class Design:
         return 1 / np.bincount(self.piece)[self.piece]
 
     def take(self, rows: np.ndarray) -> "Design":
-        return Design(
-            self.sample[rows], renumbered(self.unit[rows]), self.stratum[rows], self.pieces
-        )
+        units = renumbered(self.unit[rows])
+        return Design(self.sample[rows], units, self.stratum[rows], self.pieces)
 
     def slots(self, batched: bool = True) -> Slots:
         """The pieces themselves or, if they are many, random batches of equally many.
@@ -153,13 +153,8 @@ class Design:
         codes = mass.nonzero()[0]
         strata = np.where(codes < samples, -1 - codes, codes // samples if np.ptp(stratum) else 0)
         slot = ((mass > 0).cumsum() - 1)[code]
-        return Slots(
-            slot[piece],
-            codes % samples,
-            strata,
-            mass[codes] * 1.0,
-            f"{len(codes)} {'runs' if self.serial else 'random batches'} of {self.pieces}",
-        )
+        words = f"{len(codes)} {'runs' if self.serial else 'random batches'} of {self.pieces}"
+        return Slots(slot[piece], codes % samples, strata, mass[codes] * 1.0, words)
 
 
 def _presence(labels: np.ndarray, sample: np.ndarray) -> np.ndarray:
@@ -171,7 +166,7 @@ def _presence(labels: np.ndarray, sample: np.ndarray) -> np.ndarray:
 def _deal_freely(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:
     """Batches of one size for all samples; -1 for the pieces left over."""
     counts = np.bincount(sample)
-    size = max(1, min(-(-len(sample) // _SLOTS), counts.min() // 16))
+    size = max(1, min(-(-len(sample) // _SLOTS), counts.min() // _LEAST_BATCHES))
     batch = ranks_within(sample) // size
     return np.where(batch < np.minimum(counts // size, _SLOTS)[sample], batch, -1)
 
@@ -184,7 +179,8 @@ def _deal_matched(sample: np.ndarray, stratum: np.ndarray) -> np.ndarray:
     matches = np.where(counts > 0, counts, len(sample)).min(axis=1) * ((counts > 0).sum(axis=1) > 1)
     # Strata share batches only if they are in the same samples.
     kind = np.unique(counts[matches > 0] > 0, axis=0, return_inverse=True)[1].ravel()
-    size, offset = max(_SLOTS // (samples * (kind.max() + 1)), 16), np.zeros_like(matches)
+    size = max(_SLOTS // (samples * (kind.max() + 1)), _LEAST_BATCHES)
+    offset = np.zeros_like(matches)
     offset[matches > 0] = kind * size
     rank = ranks_within(cells)
     batch = offset[stratum] + ((matches.cumsum() - matches)[stratum] + rank) % size

@@ -6,58 +6,68 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.kernels.base import Kernel
-from bayeskme.numerics import checks
-from bayeskme.numerics.partition import cell_members, ranks_within, renumbered
+from bayeskme.numerics.partition import cell_members, cell_sums, ranks_within, renumbered
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.randomness import generator
 from bayeskme.posteriors.bands import Spread, pointwise_critical, student_critical
+from bayeskme.posteriors.estimate import Estimate
 
 _PART_UNITS = 32  # the fewest of each kind that a part gets, if there are as many
 
 
-class Effect(NamedTuple):
-    """An unbiased estimate, its standard deviation under no difference, and each unit's
-    first-order influence on it. `degrees` is the number of units in the smallest sample, less 1.
-    `ceiling` is the most that the true value can be.
+class Effect(Estimate):
+    """An unbiased MMD² or HSIC, whose variance at a true value θ is `noise`² + cθ.
+
+    `noise` is its standard deviation under no difference, and c comes from each unit's first-order
+    `influence`. `degrees` is the number of units in the smallest sample, less 1. `ceiling` is the
+    most that θ can be.
     """
 
-    estimate: Array
     noise: Array
     influence: Array
-    degrees: int
-    ceiling: Array = np.inf
+    ceiling: Array
+
+    def __init__(
+        self,
+        estimate: Array,
+        noise: Array,
+        influence: Array,
+        degrees: int,
+        ceiling: Array,
+        name: str = "MMD²",
+    ) -> None:
+        xp = namespace(estimate, noise, influence)
+        signal = safe_divide(xp.maximum(estimate, 0), xp.maximum(estimate, noise))
+        self.standard_error = safe_sqrt(noise**2 + signal * len(influence) * influence.var())
+        self.name, self.estimate, self.degrees = name, estimate, degrees
+        self.noise, self.influence, self.ceiling = noise, influence, ceiling
 
     @staticmethod
     def average(effects: Sequence["Effect"], parts: "Parts", degrees: int) -> "Effect":
         """The mean of the estimates from each part."""
         if len(effects) == 1:
             return effects[0]
-        estimates, noises, influences, _, ceilings = zip(*effects, strict=True)
+        xp, count = namespace(effects), len(effects)
         units = np.concatenate([np.unique(parts.units[rows]) for rows in parts.rows])
-        influence = np.bincount(units, np.concatenate(influences)) / len(effects)
-        noise = np.sqrt(np.mean(np.square(noises)) / parts.independent)
-        return Effect(np.mean(estimates), noise, influence, degrees, ceilings[0])
+        influence = cell_sums(xp.concatenate([e.influence for e in effects]), units) / count
+        noise = safe_sqrt(sum(e.noise**2 for e in effects) / (count * parts.independent))
+        estimate = sum(e.estimate for e in effects) / count
+        return Effect(estimate, noise, influence, degrees, effects[0].ceiling, effects[0].name)
 
-    def interval(self, prob: float) -> tuple[Array, Array]:
-        """The values θ that the estimate is not too far from, when its variance is the noise's
-        plus a part proportional to θ. The interval always holds the estimate.
-        """
+    def _bounds(self, prob: float) -> tuple[Array, Array]:
+        """The θ that a score test would not reject, as in Wilson's interval. Holds the estimate."""
         xp, size = namespace(self), len(self.influence)
-        critical = student_critical(pointwise_critical(checks.probability(prob)), self.degrees)
+        critical = student_critical(pointwise_critical(prob), self.degrees)
         scaled = size * self.influence
-        below, above = Spread(0.0, scaled.var(), scaled.min(), scaled.max(), size).bounds(
-            critical, None
-        )
+        spread = Spread(0.0, scaled.var(), scaled.min(), scaled.max(), size)
+        below, above = spread.bounds(critical, None)
         centre = xp.maximum(self.estimate, 0)
 
         def solve(signal_margin: Array, noise_margin: Array, side: int) -> Array:
             """The θ with (centre - θ)² = noise_margin² + slope θ."""
             slope = safe_divide(signal_margin**2, xp.maximum(self.estimate, self.noise))
-            return (
-                centre
-                + slope / 2
-                + side * safe_sqrt(slope**2 / 4 + slope * centre + noise_margin**2)
-            )
+            radius = safe_sqrt(slope**2 / 4 + slope * centre + noise_margin**2)
+            return centre + slope / 2 + side * radius
 
         # At worst the noise is a chi-squared with one degree of freedom.
         skewed = xp.maximum((pointwise_critical((1 + prob) / 2) ** 2 - 1) / 2**0.5, critical)

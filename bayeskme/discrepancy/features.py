@@ -6,6 +6,7 @@ import numpy as np
 
 from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.hsic import Variable
+from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.partition import cell_members, cell_sums, effects_between
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
@@ -16,9 +17,11 @@ from bayeskme.regression.features import principal_features
 SCALES = {1.0: 24, 0.35: 40, 0.12: 48}  # multiples of the default lengthscale, and features at each
 _GIVEN_RANK = 128
 _LANDMARKS = 256
+_NEGLIGIBLE = 1e-7  # of the largest variance: below what float32 resolves in a squared norm
+_FLOAT64_ROWS = 64  # more get float32 features, for speed
 
 
-class Features(NamedTuple):
+class KernelFeatures(NamedTuple):
     """Centred features of several kernels side by side. `members[k]` marks kernel k's columns."""
 
     values: Array
@@ -26,7 +29,7 @@ class Features(NamedTuple):
     names: list[str]
 
     @staticmethod
-    def of(variable: Variable, scales: dict[float, int] = SCALES) -> "Features":
+    def of(variable: Variable, scales: dict[float, int] = SCALES) -> "KernelFeatures":
         """The leading principal features of the user's kernel, or of the default at each scale."""
         rows, schema, given = variable
         if given is not None or schema.categorical.all():
@@ -36,31 +39,50 @@ class Features(NamedTuple):
         for kernel, rank in zip(kernels, scales.values(), strict=True):
             part = principal_features(kernel, rows, rank, _LANDMARKS)
             part = part - part.mean(axis=0)
-            if not is_traced(part):  # drop what cannot matter to a squared norm
-                variances = np.einsum("ij,ij->j", part, part)
-                part = part[:, variances >= 1e-7 * variances.max()]
-            parts.append(part.astype(np.float32) if len(rows) > 64 else part)
+            variances = namespace(part).einsum("ij,ij->j", part, part)
+            kept = variances >= _NEGLIGIBLE * variances.max()
+            part = part * kept[None] if is_traced(part) else part[:, kept]  # a trace fixes shapes
+            parts.append(part.astype(np.float32) if len(rows) > _FLOAT64_ROWS else part)
         members = np.repeat(np.eye(len(parts)), [part.shape[1] for part in parts], axis=1)
-        return Features(
-            namespace(parts).concatenate(parts, axis=1), members, list(map(repr, kernels))
-        )
+        return KernelFeatures(namespace(parts).hstack(parts), members, list(map(repr, kernels)))
 
     def parts(self) -> list[Array]:
         """Each kernel's own features."""
         return [self.values[:, member > 0] for member in self.members]
 
 
-def pair_names(first: Features, second: Features) -> list[str]:
-    return [f"{a} with {b}" for a in first.names for b in second.names]
+Features = KernelFeatures
+Pair = tuple[KernelFeatures, KernelFeatures]  # of x and of y
 
 
-def rounding_error(statistics: Array, features: Features) -> Array:
+def conclude_hsic(
+    statistics: Array,
+    resamples: Resamples,
+    sides: Pair,
+    hypothesis: str,
+    resampling: str,
+    remark: str = "",
+) -> TestResult:
+    """One test from the resampled squared norms of every pair of the two sides' kernels."""
+    ranks = " and ".join(str(side.values.shape[1]) for side in sides)
+    return conclude(
+        statistics,
+        rounding_error(statistics, sides[0]),
+        hypothesis=hypothesis,
+        method=f"{'fused ' * (len(statistics) > 1)}HSIC on {ranks} principal features{remark}",
+        resampling=resampling,
+        exhaustive=resamples.exhaustive,
+        kernels=[f"{a} with {b}" for a in sides[0].names for b in sides[1].names],
+    )
+
+
+def rounding_error(statistics: Array, features: KernelFeatures) -> Array:
     """How far apart two squared norms can be when they are in truth equal."""
     return 30 * namespace(statistics).finfo(features.values.dtype).eps * abs(statistics).max(axis=1)
 
 
 def flipped_norms(
-    first: Features, second: Features, units: np.ndarray, count: int, key: Key
+    first: KernelFeatures, second: KernelFeatures, units: np.ndarray, count: int, key: Key
 ) -> tuple[Array, Resamples]:
     """For each pair of kernels, the cross-covariance's squared norm with units' signs flipped."""
     slots = _slots(units)
@@ -68,17 +90,15 @@ def flipped_norms(
         lefts, rights = ([matmul(a, a.T) for a in side.parts()] for side in (first, second))
         grams = [left * right for left in lefts for right in rights]
     else:
-        blocks = (
-            t.reshape(len(t), -1) for t in _slot_products(first.parts(), second.parts(), slots)
-        )
-        grams = [matmul(block, block.T) for block in blocks]
+        products = _slot_products(first.parts(), second.parts(), slots)
+        grams = [matmul(flat, flat.T) for flat in (t.reshape(len(t), -1) for t in products)]
     signs = sign_flips(len(grams[0]), count, key)
     forms = quadratic_forms(namespace(grams).stack(grams), signs.columns)
     return forms.astype(float) / len(units) ** 2, signs
 
 
 def flipped_between_units(
-    first: Features, second: Features, units: np.ndarray, count: int, key: Key
+    sides: Pair, units: np.ndarray, count: int, key: Key
 ) -> tuple[Array, Resamples]:
     """The same from pairs of rows in different units, each centred on the other units' rows.
 
@@ -86,7 +106,7 @@ def flipped_between_units(
     many columns, that looks like dependence.
     """
     slots, grams = _slots(units), []
-    lefts, rights = ([_with_offsets(a, slots) for a in side.parts()] for side in (first, second))
+    lefts, rights = ([_with_offsets(a, slots) for a in side.parts()] for side in sides)
     for terms in _slot_products(lefts, rights, slots):
         mirrored = _mirrored(_mirrored(terms).swapaxes(1, 2)).swapaxes(1, 2)
         grams.append(matmul(terms.reshape(len(terms), -1), mirrored.reshape(len(terms), -1).T))
@@ -99,9 +119,8 @@ def flipped_between_units(
 def _slots(units: np.ndarray) -> np.ndarray:
     """What each row is flipped with: its unit or, if units are many, a random batch of them."""
     size = int(units.max()) + 1
-    return (
-        units if size <= MAX_PIECES else generator(0).permutation(size)[units] % (MAX_PIECES // 2)
-    )
+    batches = generator(0).permutation(size) % (MAX_PIECES // 2)
+    return units if size <= MAX_PIECES else batches[units]
 
 
 def _slot_products(lefts: list[Array], rights: list[Array], slots: np.ndarray) -> list[Array]:

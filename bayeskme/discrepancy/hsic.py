@@ -1,6 +1,6 @@
 """The Hilbert-Schmidt independence criterion: the squared norm of the cross-covariance."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -43,7 +43,8 @@ def hsic(
 ) -> Array:
     """How strongly paired rows of `x` and `y` depend on each other; 0 under independence.
 
-    Time grows with the square of the rows, which are limited to 500,000.
+    It is tr(K̃L̃) / n² for the centred Gram matrices K̃ and L̃; the unbiased estimate (Song et al.,
+    2012) leaves out their diagonals. Time grows with n², and n is limited to 500,000.
 
     Args:
         x: One variable.
@@ -57,7 +58,8 @@ def hsic(
     n = len(variables[0].rows)
     checks.enough_rows(n, "x", 4 if unbiased else 2, "this estimate of HSIC")
     checks.few_pairs(n, "`hsic`", _MAX_ROWS, "`independence_test` estimates it in linear time.")
-    first, second = (_Centred.of(v.kernel(), v.rows, unbiased) for v in variables)
+    units = np.arange(n) if unbiased else None
+    first, second = (_Centred.of(v.kernel(), v.rows, units) for v in variables)
     value = _mean_product(first, second, unbiased)
     if not normalized:
         return value
@@ -68,20 +70,16 @@ def hsic(
 def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.ndarray) -> Effect:
     """The unbiased HSIC from pairs of rows in different units, with what its interval needs."""
     n, sizes = len(x), np.bincount(units)
-    first, second = (
-        _Centred.between(k, rows, units) for k, rows in zip(kernels, (x, y), strict=True)
-    )
+    first, second = (_Centred.of(k, rows, units) for k, rows in zip(kernels, (x, y), strict=True))
     # Centring uses up degrees of freedom: as many as for this number of equally large units.
     effective = max(float(n**2 / (sizes @ sizes)), 4.0)
     pairs = (n**2 - sizes @ sizes) * (effective - 3) / (effective - 1)
     sums = _product_gram(first, second).times(np.ones(n), units) / pairs
     own = _mean_product(first, first, True) * _mean_product(second, second, True)
     influence = 2 * cell_sums(sums - sums.mean(), units)
-    noise, ceiling = (
-        safe_sqrt(2 * own / (n * (n - 3))),
-        value_range(kernels[0]) * value_range(kernels[1]),
-    )
-    return Effect(sums.sum(), noise, influence, len(sizes) - 1, ceiling)
+    noise = safe_sqrt(2 * own / (n * (n - 3)))
+    ceiling = value_range(kernels[0]) * value_range(kernels[1])
+    return Effect(sums.sum(), noise, influence, len(sizes) - 1, ceiling, "HSIC")
 
 
 class _Centred(NamedTuple):
@@ -91,20 +89,10 @@ class _Centred(NamedTuple):
     rows: Array
 
     @staticmethod
-    def of(kernel: Kernel, x: Array, unbiased: bool) -> "_Centred":
-        n, gram = len(x), Gram(kernel, x)
-        sums = gram @ np.ones(n) - unbiased * gram.diagonal()
-        offsets = (sums - sums.sum() / (2 * (n - unbiased))) / (n - 2 * unbiased)
-        return _Centred._beside(kernel, x, offsets)
-
-    @staticmethod
-    def between(kernel: Kernel, x: Array, units: np.ndarray) -> "_Centred":
-        """Centred over pairs of rows in different units."""
-        sums = Gram(kernel, x).times(np.ones(len(x)), units)
-        return _Centred._beside(kernel, x, effects_between(sums, units))
-
-    @staticmethod
-    def _beside(kernel: Kernel, x: Array, offsets: Array) -> "_Centred":
+    def of(kernel: Kernel, x: Array, units: np.ndarray | None) -> "_Centred":
+        """Centred over all pairs of rows, or over those in different `units`."""
+        n, sums = len(x), Gram(kernel, x).times(np.ones(len(x)), units)
+        offsets = (sums - sums.mean() / 2) / n if units is None else effects_between(sums, units)
         # A trace may round to float32, which rows far from 0 would not survive.
         shifted = x - x[0] if kernel.stationary else x
         return _Centred(kernel, namespace(offsets, x).column_stack([shifted, offsets]))
@@ -115,14 +103,11 @@ class _CentredProduct(eqx.Module):
 
     kernels: tuple[Kernel, Kernel]
     split: int = eqx.field(static=True)
+    stationary: ClassVar[bool] = False
 
     @property
     def numpy_safe(self) -> bool:
         return all(kernel.numpy_safe for kernel in self.kernels)
-
-    @property
-    def stationary(self) -> bool:
-        return False
 
     def pairwise(self, x: Array, y: Array) -> Array:
         sides = zip(self.kernels, self._sides(x), self._sides(y), strict=True)

@@ -1,24 +1,21 @@
 """Are two variables independent?"""
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bayeskme.discrepancy.design import read_units
 from bayeskme.discrepancy.effect import Effect, Parts
-from bayeskme.discrepancy.features import (
-    Features,
-    flipped_between_units,
-    pair_names,
-    rounding_error,
-)
+from bayeskme.discrepancy.features import KernelFeatures, Pair, conclude_hsic, flipped_between_units
 from bayeskme.discrepancy.hsic import Variable, hsic_effect, read_variables
 from bayeskme.discrepancy.permuted import across_boundaries, permuted_norms
-from bayeskme.discrepancy.result import TestResult, conclude
+from bayeskme.discrepancy.result import TestResult
+from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.partition import centre_within, ranks_within, renumbered
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import Resamples
 
@@ -27,7 +24,7 @@ _PART_ROWS = 2048
 
 
 class IndependenceResult(TestResult):
-    """A `TestResult` with an effect size: `hsic`, under the given or the default kernels."""
+    """A `TestResult` with an `effect`: the `Estimate` of HSIC under the given or default kernel."""
 
     effect: Effect
 
@@ -40,12 +37,10 @@ class IndependenceResult(TestResult):
         """`(lower, upper)` for the true HSIC."""
         return self.effect.interval(prob)
 
-    def _lines(self) -> list[str]:
-        lower, upper = self.interval()
-        return [
-            *super()._lines(),
-            f"HSIC        {self.hsic:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]",
-        ]
+    def _summary(self) -> Summary:
+        size = "{:.3g}, 95% interval [{:.3g}, {:.3g}]".format(self.hsic, *self.interval())
+        test = super()._summary()
+        return replace(test, facts={**test.facts, "HSIC": size})
 
 
 def independence_test(
@@ -80,10 +75,9 @@ def independence_test(
         raise TypeError("`within_groups` needs `groups`: a label for each row.")
     labels = read_units(groups, n)
     units, strata = (np.arange(n), labels) if within_groups else (labels, np.zeros(n, dtype=int))
-    sizes = np.bincount(units)
-    if len(sizes) < 2:
+    if not units.any():
         raise ValueError("`groups` names a single unit, but a test needs at least 2.")
-    first, second = map(Features.of, variables)
+    first, second = map(KernelFeatures.of, variables)
     if within_groups:  # dependence between the groups could mask that within them
         first, second = (
             f._replace(values=centre_within(f.values, strata).astype(f.values.dtype))
@@ -91,53 +85,39 @@ def independence_test(
         )
     serial = isinstance(groups, numbers.Integral) and not within_groups
     what = "rows within groups" if within_groups else "rows" if groups is None else "whole groups"
-    statistics, resamples, how = _resampled(first, second, units, strata, serial, count, key)
-    ranks = f"{first.values.shape[1]} and {second.values.shape[1]}"
-    result = conclude(
-        statistics,
-        rounding_error(statistics, first),
-        hypothesis="x and y are independent" + " within each group" * within_groups,
-        method=f"{'fused ' * (len(statistics) > 1)}HSIC on {ranks} principal features",
-        resampling=f"{how} {'blocks of consecutive rows' if serial else what}",
-        exhaustive=resamples.exhaustive,
-        kernels=pair_names(first, second),
-    )
+    statistics, resamples, how = _resampled((first, second), units, strata, serial, count, key)
+    hypothesis = "x and y are independent" + " within each group" * within_groups
+    resampling = f"{how} {'blocks of consecutive rows' if serial else what}"
+    result = conclude_hsic(statistics, resamples, (first, second), hypothesis, resampling)
     effect = _effect(variables, units)
     if groups is not None and not within_groups:  # dependent rows are noisier than independent ones
-        effect = effect._replace(
-            noise=namespace(statistics).maximum(effect.noise, statistics[0, 1:].std())
+        noise = namespace(statistics).maximum(effect.noise, statistics[0, 1:].std())
+        effect = Effect(
+            effect.estimate, noise, effect.influence, effect.degrees, effect.ceiling, "HSIC"
         )
     return IndependenceResult(**vars(result), effect=effect)
 
 
 def _resampled(
-    first: Features,
-    second: Features,
-    units: np.ndarray,
-    strata: np.ndarray,
-    serial: bool,
-    count: int,
-    key: Key,
+    sides: Pair, units: np.ndarray, strata: np.ndarray, serial: bool, count: int, key: Key
 ) -> tuple[Array, Resamples, str]:
     """Units of one size are permuted, and others flipped. Blocks of time are cut to one size."""
     sizes = np.bincount(units)
     if np.ptp(sizes) and not serial:
-        return *flipped_between_units(first, second, units, count, key), "sign flips of"
+        return *flipped_between_units(sides, units, count, key), "sign flips of"
     rows = np.flatnonzero(ranks_within(units) < sizes.min())
     layout = rows[np.argsort(units[rows], kind="stable")].reshape(len(sizes), -1)
-    statistics, resamples, how = permuted_norms(
-        first, second, layout, strata[layout[:, 0]], count, key
-    )
+    statistics, resamples, how = permuted_norms(sides, layout, strata[layout[:, 0]], count, key)
     if serial:
         observed = np.arange(statistics.shape[1]) == 0
-        statistics = statistics - across_boundaries(first, second, layout)[:, None] * observed
+        statistics = statistics - across_boundaries(sides, layout)[:, None] * observed
     return statistics, resamples, how
 
 
 def _effect(variables: tuple[Variable, Variable], units: np.ndarray) -> Effect:
     (x, _, _), (y, _, _) = variables
     kernels = variables[0].kernel(), variables[1].kernel()
-    whole = len(x) <= _EFFECT_ROWS or is_traced(x, y, kernels)
-    parts = Parts.deal(units, units, 0 * units, 1 if whole else -(-len(x) // _PART_ROWS))
+    count = 1 if len(x) <= _EFFECT_ROWS else -(-len(x) // _PART_ROWS)
+    parts = Parts.deal(units, units, 0 * units, count)
     effects = [hsic_effect(kernels, x[at], y[at], renumbered(units[at])) for at in parts.rows]
     return Effect.average(effects, parts, int(units.max()))

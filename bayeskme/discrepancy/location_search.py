@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from bayeskme.numerics.randomness import subset
 
 _SEARCH_ROWS = 10_000  # of each sample
 _STARTS = 256  # from each sample
-_STEPS = 5
+_STEPS = 5  # uphill; in many columns no row lies near the best place
 _DISTINCT = 0.2  # the most that two locations' kernel values may correlate
 # Steps towards the nearby rows' centre, and along the gap between the two samples' centres.
 _MOVES = np.array(list(itertools.product([0, 0.5, 1], [0, 0.5, -0.5, 2, -2])))
@@ -28,7 +27,8 @@ def search_locations(
     kept = _from_each_sample(design, _SEARCH_ROWS)
     rows, design = rows[kept], design.take(kept)
     starts = rows[_from_each_sample(design, _STARTS)]
-    search = max((_Search(k, rows, design, numeric, starts) for k in kernels), key=_Search.peak)
+    searches = (_Search(kernel, rows, design, numeric, starts) for kernel in kernels)
+    search = max(searches, key=lambda search: search.start_strengths.max())
     return search.kernel, search.places(count)
 
 
@@ -57,13 +57,6 @@ class _Search:
         reach = np.ptp(self._within(self.start_values))
         self.floor = reach**2 * np.mean(self.contrast**2)
         self.start_strengths = self._strengths(self.start_values)
-
-    @cached_property
-    def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.rows.min(axis=0), self.rows.max(axis=0)
-
-    def peak(self) -> float:
-        return self.start_strengths.max()
 
     def places(self, count: int) -> np.ndarray:
         places: list[np.ndarray] = []
@@ -97,14 +90,15 @@ class _Search:
         return safe_divide(np.abs(self.contrast @ values), np.sqrt(variance + self.floor))
 
     def _climb(self, place: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        """Take the best of some mean-shift steps, until none makes the place stronger."""
+        limits = self.rows.min(axis=0), self.rows.max(axis=0)
         for _ in range(_STEPS):
             nearness = Gram(self.kernel, self.rows, place[None]).dense()[:, 0]
             weights = self.shares * (nearness - nearness.min())
             pulls = weights @ (self.rows - place) * self.numeric
             x, y = safe_divide(pulls, weights.sum(axis=1, keepdims=True))
             centre = safe_divide(pulls.sum(axis=0), weights.sum())
-            moved = place + _MOVES @ np.array([centre, x - y])
-            moved = moved.clip(*self.limits)
+            moved = (place + _MOVES @ np.array([centre, x - y])).clip(*limits)
             values = self._values(moved)
             strengths = self._strengths(values) * _distinct(values, taken)
             # Of moves that tie within rounding the first is made, whatever the units.

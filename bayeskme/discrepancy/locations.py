@@ -11,6 +11,7 @@ from bayeskme.discrepancy.location_search import search_locations
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.wording import describe_rows
 from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.families import Listed
@@ -18,7 +19,6 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.pooling import pooled_sections
-from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key, generator, subset
 from bayeskme.numerics.resampling import p_value, relabellings
 
@@ -27,7 +27,7 @@ _SCALED_ROWS = 2048  # enough to choose it
 _SHOWN_ROWS = 500
 
 
-class WitnessLocations(eqx.Module):
+class WitnessLocations(Summarized, eqx.Module):
     """The result of `witness_locations`: one entry per location, the clearest first.
 
     Attributes:
@@ -75,10 +75,8 @@ class WitnessLocations(eqx.Module):
 
     def _plot_shares(self, ax: Any) -> None:
         at = np.arange(len(self.points))
-        for offset, name, shares in zip(
-            (-0.2, 0.2), map(plain, self.names), self.shares.T, strict=True
-        ):
-            ax.barh(at + offset, shares, 0.4, label=name)
+        for i, name in enumerate(self.names):
+            ax.barh(at + 0.4 * i - 0.2, self.shares[:, i], 0.4, label=plain(name))
         ax.set_yticks(at, [plain("\n".join(terms)) for terms in self._descriptions()], size="small")
         ax.bar_label(ax.containers[-1], [f"p = {p:.2g}" for p in self.p_values], padding=3)
         ax.margins(x=0.25)
@@ -92,14 +90,11 @@ class WitnessLocations(eqx.Module):
             rows = rows[((low <= rows) & (rows <= high)).all(axis=1)]
             if flat:
                 weights = np.full(len(rows), 1 / max(len(rows), 1))
-                ax.hist(
-                    rows[:, 0], 30, range=(low[0], high[0]), weights=weights, alpha=0.4, label=name
-                )
+                ax.hist(rows[:, 0], 30, (low[0], high[0]), weights=weights, alpha=0.4, label=name)
             else:
                 ax.scatter(*rows.T, s=8, alpha=0.4, linewidths=0, label=name)
-        for i, (point, side, p) in enumerate(
-            zip(self.points, self._sides(), self.p_values, strict=True)
-        ):
+        for i, (point, side) in enumerate(zip(self.points, self._sides(), strict=True)):
+            p = self.p_values[i]
             at = (point[0], ax.get_ylim()[1] * (0.75 - 0.2 * (i % 4))) if flat else tuple(point)
             ax.plot(*at, "o", color="k", markerfacecolor="k" if p <= 0.05 else "w")
             note = f"more {plain(side)}\np = {p:.2g}"
@@ -114,16 +109,12 @@ class WitnessLocations(eqx.Module):
     def _descriptions(self) -> list[list[str]]:
         return describe_rows(self.points, np.concatenate(self.samples), self.schema)
 
-    def __repr__(self) -> str:
-        table = [["adjusted p", "more in", *(f"share of {name}" for name in self.names), "near"]]
-        for p, side, (x, y), terms in zip(
-            self.p_values, self._sides(), self.shares, self._descriptions(), strict=True
-        ):
-            table.append([f"{p:.3g}", side, f"{x:.3g}", f"{y:.3g}", ", ".join(terms)])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    def _summary(self) -> Summary:
+        shares = {f"share of {name}": self.shares[:, i] for i, name in enumerate(self.names)}
+        places = [", ".join(terms) for terms in self._descriptions()]
+        table = {"adjusted p": self.p_values, "more in": self._sides(), **shares, "near": places}
         title = "Where {} and {} differ most (found on one half, tested on the other)"
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n  ".join([title.format(*self.names), *lines, f"kernel  {self.kernel}"])
+        return Summary(title.format(*self.names), {"kernel": self.kernel}, table)
 
 
 def witness_locations(
@@ -152,18 +143,14 @@ def witness_locations(
     count = checks.count(num_locations, "num_locations")
     permutations = checks.count(num_permutations, "num_permutations")
     samples, schema, design, names, _ = Samples.read([x, y], by, groups).as_pair()
-    if is_traced(samples, kernel):
-        raise TypeError("`witness_locations` needs concrete data. Call it outside `jit`.")
+    checks.require_concrete(samples, kernel, what="`witness_locations`")
     rows, (found, held) = np.concatenate(samples, dtype=float), _halves(design, names, key)
     some = [rows[subset(len(rows), _SCALED_ROWS)]]
     scales = _SCALES if kernel is None else _SCALES[:1]
     kernels = [choose_kernel(kernel, some, schema, scale=scale) for scale in scales]
-    chosen, points = search_locations(
-        kernels, rows[found], design.take(found), ~schema.categorical, count
-    )
-    shares, scores = _relabelled_scores(
-        chosen, points, rows[held], design.take(held), permutations, key
-    )
+    numeric, tested = ~schema.categorical, design.take(held)
+    chosen, points = search_locations(kernels, rows[found], design.take(found), numeric, count)
+    shares, scores = _relabelled_scores(chosen, points, rows[held], tested, permutations, key)
     # Each location is ranked against the strongest of all of them (Westfall and Young, 1993).
     strongest = scores[:, 1:].max(axis=0)
     p_values = np.array([p_value(np.append(s, strongest), 1e-6) for s in scores[:, 0]])

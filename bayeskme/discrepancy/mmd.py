@@ -15,7 +15,7 @@ from bayeskme.numerics.precision import Array, is_traced
 def mmd_squared(
     x: Any, y: Any, *, kernel: Kernel | None = None, unbiased: bool = True, weights: Any = None
 ) -> Array:
-    """The squared distance between the embeddings of two samples.
+    """The squared distance between two samples' embeddings, E[k(x, x') + k(y, y') - 2 k(x, y)].
 
     The unbiased estimate leaves out each row's pairing with itself, so it is negative about half
     of the time when the distributions agree; take no square root of it. `weights` is a pair of
@@ -24,18 +24,12 @@ def mmd_squared(
     (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True)
     pair = (None, None) if weights is None else checks.pair(weights, "weights")
     a, b = _shares(pair[0], len(x), "x", unbiased), _shares(pair[1], len(y), "y", unbiased)
-    return weighted_mmd_squared(choose_kernel(kernel, [x, y], schema), x, a, y, b, unbiased)
-
-
-def weighted_mmd_squared(
-    kernel: Kernel, x: Array, a: Array, y: Array, b: Array, unbiased: bool
-) -> Array:
-    """MMD² of clean samples, whose weights `a` and `b` each sum to 1."""
-    within = mean_within(Gram(kernel, x), a, unbiased) + mean_within(Gram(kernel, y), b, unbiased)
+    kernel = choose_kernel(kernel, [x, y], schema)
+    within = _mean_within(Gram(kernel, x), a, unbiased) + _mean_within(Gram(kernel, y), b, unbiased)
     return within - 2 * (a * (Gram(kernel, x, y) @ b)).sum()
 
 
-def mean_within(gram: Gram, weights: Array, unbiased: bool) -> Array:
+def _mean_within(gram: Gram, weights: Array, unbiased: bool) -> Array:
     """The weighted mean of a sample's Gram matrix, without its diagonal if `unbiased`."""
     total = gram.quadratic(weights)
     if not unbiased:

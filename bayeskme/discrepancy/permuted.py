@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bayeskme.discrepancy.features import Features, flipped_norms
+from bayeskme.discrepancy.features import Pair, flipped_norms
 from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.precision import Array, matmul, namespace
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.resampling import Resamples, relabellings
 
-_BATCHES = 24
+_BATCHES = 24  # the table of their products grows with the square of this
+_LEFT_OVER = 0.1  # the largest share of units that batching may leave unpermuted
 _DIRECT_ROWS = 600  # beyond this, rows are permuted in batches
 _UNBATCHED_ROWS = 10_000  # beyond this, strata too small for batches have their signs flipped
 _ENTRIES = 2**19  # worked on at once, so that they stay in the cache
@@ -19,18 +20,18 @@ Covariances = Callable[[Array], Array]  # from `(resamples, units)` orders to `(
 
 
 def permuted_norms(
-    first: Features, second: Features, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
+    sides: Pair, layout: np.ndarray, strata: np.ndarray, count: int, key: Key
 ) -> tuple[Array, Resamples, str]:
     """HSIC with y's units, the rows of `layout`, permuted within their strata.
 
     Also returns how, in words that lead up to the units' name. If there are several strata, the
     features must be centred in each.
     """
-    xp, n = namespace(first.values, second.values), layout.size
-    a, b = first.values / n, xp.asarray(second.values)
+    xp, n = namespace(sides), layout.size
+    a, b = sides[0].values / n, xp.asarray(sides[1].values)
     batches = _deal(strata) if n > _DIRECT_ROWS else None
     if batches is None and n > _UNBATCHED_ROWS:
-        return *flipped_norms(first, second, strata, count, key), "sign flips of the sets of"
+        return *flipped_norms(*sides, strata, count, key), "sign flips of the sets of"
     if batches is None:
         resamples = relabellings(np.arange(len(layout)), strata, count, key)
         covariances = _direct(a, b, layout)
@@ -41,19 +42,19 @@ def permuted_norms(
         covariances, step = _tabulated(a, b, layout, batches), 250
     orders = resamples.columns.T.astype(int)
     norms = [
-        _squared_norms(covariances(orders[at : at + step]), first, second)
+        _squared_norms(covariances(orders[at : at + step]), sides)
         for at in range(0, len(orders), step)
     ]
     how = "permutations of" + " random batches of" * (len(resamples.columns) < len(layout))
     return namespace(norms).concatenate(norms, axis=1), resamples, how
 
 
-def across_boundaries(first: Features, second: Features, layout: np.ndarray) -> Array:
+def across_boundaries(sides: Pair, layout: np.ndarray) -> Array:
     """The part of each squared norm that comes from the facing halves of consecutive blocks.
 
     Those rows are close in time, in x and in y, as observed but not after a permutation.
     """
-    half, total = layout.shape[1] // 2, 0.0
+    (first, second), half, total = sides, layout.shape[1] // 2, 0.0
     step = max(1, _ENTRIES // (first.values.shape[1] * second.values.shape[1]))
     for at in range(0, len(layout) - 1, step):
         blocks = layout[at : at + step + 1]
@@ -65,14 +66,15 @@ def across_boundaries(first: Features, second: Features, layout: np.ndarray) -> 
     return 2 * (first.members @ total @ second.members.T).ravel() / layout.size**2
 
 
-def _squared_norms(covariances: Array, first: Features, second: Features) -> Array:
+def _squared_norms(covariances: Array, sides: Pair) -> Array:
     """From `(resamples, i, j)` cross-covariances, each pair of kernels' squared norm."""
     squares = covariances * covariances
-    norms = first.members @ matmul(squares, second.members.T.astype(squares.dtype))
+    norms = sides[0].members @ matmul(squares, sides[1].members.T.astype(squares.dtype))
     return norms.reshape(len(norms), -1).T
 
 
 def _direct(a: Array, b: Array, layout: np.ndarray) -> Covariances:
+    """One product of the features for each permutation."""
     left, right = a[layout.ravel()].T, b[layout]
 
     def covariances(orders: Array) -> Array:
@@ -102,7 +104,7 @@ def _deal(strata: np.ndarray) -> np.ndarray | None:
     """Units as `(batches, size)`, each column in one stratum; None if many are left over."""
     order, counts = generator(0).permutation(len(strata)), np.bincount(strata)
     for size in range(min(_BATCHES, len(strata)), min(_BATCHES // 2, len(strata)) - 1, -1):
-        if (counts % size).sum() <= 0.1 * len(strata):
+        if (counts % size).sum() <= _LEFT_OVER * len(strata):
             dealt = order[ranks_within(strata[order]) < (counts - counts % size)[strata[order]]]
             return dealt[np.argsort(strata[dealt], kind="stable")].reshape(-1, size).T
     return None

@@ -6,35 +6,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.discrepancy.features import Features
+from bayeskme.discrepancy.design import MAX_PIECES
+from bayeskme.discrepancy.features import KernelFeatures
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.numerics.partition import cell_members, centre_within
 from bayeskme.numerics.randomness import generator
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize
 from bayeskme.regression.smoother import Smoother, fit_smoother
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
 Step = Callable[[np.ndarray], np.ndarray]  # a linear map from targets to residuals
 
-_SCALES = {1.0: 12, 0.4: 20}
-_UNDERSMOOTHING = 8.0
-_MAX_PENALTY = 0.3
+_SCALES = {1.0: 12, 0.4: 20}  # fewer and wider than a plain test's, since each must be regressed
+_UNDERSMOOTHING = 8.0  # divides the penalty that predicts best
+_MAX_PENALTY = 0.3  # of the kernel's height; where z explains little, tuning would fit nothing
 _FEW_VALUES = 20  # shifting so coarse a grid would make its features vary faster with z
-_SOFT_RANGE = 3.0  # robust scales
-_PROBES = 48
+_PROBES = 48  # sign-flipped copies of each side's residuals, for `variance_inflation`
 
 
 class Residuals(NamedTuple):
     """Residual features, and the regressions that they have been through."""
 
-    features: Features
+    features: KernelFeatures
     steps: list[Step]
 
 
-def softened(variable: Variable) -> np.ndarray:
+def squashed(variable: Variable) -> np.ndarray:
     """The rows with far values drawn in, smoothly and invertibly, so that none rules a fit."""
-    values = np.arcsinh(standardize(variable.rows).values / _SOFT_RANGE)
+    values = squash(standardize(variable.rows).values)
     return np.where(variable.schema.categorical, variable.rows, values)
+
+
+softened = squashed
 
 
 def residualize(
@@ -54,15 +57,13 @@ def residualize(
     # Only what both sides share can bias the test, so one smoother is tuned on both.
     shared = regression(np.hstack([_unit_variance(side.features.values) for side in sides]), True)
     first, second = (
-        Residuals(
-            features._replace(values=shared(features.values).astype(np.float32)), [*steps, shared]
-        )
-        for features, steps in sides
+        Residuals(f._replace(values=shared(f.values).astype(np.float32)), [*steps, shared])
+        for f, steps in sides
     )
     return first, second
 
 
-def inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
+def variance_inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
     """How far sign flips understate the variance of the residuals' covariance.
 
     A regression makes its residuals depend on each other, which flips ignore. The factor is
@@ -82,23 +83,24 @@ def inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
     if size == len(units):
         flipped = (left**2).sum(axis=1) @ (right**2).sum(axis=1)
     else:
-        flipped = sum(((left[at].T @ right[at]) ** 2).sum() for at in cell_members(units % 512))
+        cells = cell_members(units % MAX_PIECES)
+        flipped = sum(((left[at].T @ right[at]) ** 2).sum() for at in cells)
     return max(((left.T @ right) ** 2).sum() / flipped, 1.0) if flipped else 1.0
 
 
 def _centred_features(variable: Variable, regression: Callable[[np.ndarray], Step]) -> Residuals:
-    """Features of the variable less its conditional mean, a shift that keeps the hypothesis.
+    """KernelFeatures of the variable less its conditional mean, a shift that keeps the hypothesis.
 
-    Features of a variable that follows z closely would vary too fast in z to be regressed.
+    KernelFeatures of a variable that follows z closely would vary too fast in z to be regressed.
     """
     if variable.given is not None:
-        return Residuals(Features.of(variable), [])
-    rows, steps = softened(variable), []
+        return Residuals(KernelFeatures.of(variable), [])
+    rows, steps = squashed(variable), []
     shifted = ~variable.schema.categorical & [len(np.unique(c)) > _FEW_VALUES for c in rows.T]
     if shifted.any():
         steps.append(regression(rows[:, shifted]))
         rows[:, shifted] = steps[0](rows[:, shifted])
-    return Residuals(Features.of(variable._replace(rows=rows), _SCALES), steps)
+    return Residuals(KernelFeatures.of(variable._replace(rows=rows), _SCALES), steps)
 
 
 def _undersmoothed(z: Variable, targets: np.ndarray, pooled: bool) -> Smoother:

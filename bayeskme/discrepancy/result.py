@@ -7,13 +7,16 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.interop.plots import axes
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
+from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.resampling import p_value
 
-_SHARPNESS = 3.0  # of the soft maximum over kernels
+_SHARPNESS = 3.0  # of the soft maximum over kernels: 0 is their mean, and infinity the best one
+_WINSORIZED = 0.997  # the quantile above which resamples are capped: a normal's mean + 2.75 sd
+_SKEWNESS = 0.01, 2.8  # a sum of chi-squares lies between a normal and one chi-square, √8
 
 
-class TestResult(eqx.Module):
+class TestResult(Summarized, eqx.Module):
     """The outcome of a resampling test.
 
     Attributes:
@@ -50,19 +53,15 @@ class TestResult(eqx.Module):
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
-        return "TestResult (traced)" if is_traced(self) else "\n  ".join(self._lines())
-
-    def _lines(self) -> list[str]:
-        kernel = self.kernels[int(np.argmax(self.scores))]
-        return [
-            f"Test of the null hypothesis that {self.hypothesis}",
-            f"p-value     {self.p_value:.3g}{floor_note(self)}",
-            f"statistic   {self.statistic:.3g} ({self.method})",
-            f"resampling  {self.resampling}",
-            f"kernel      {kernel}"
-            + f", the strongest of {len(self.kernels)}" * (len(self.kernels) > 1),
-        ]
+    def _summary(self) -> Summary:
+        count, strongest = len(self.kernels), self.kernels[int(np.argmax(self.scores))]
+        facts = {
+            "p-value": f"{self.p_value:.3g}{floor_note(self)}",
+            "statistic": f"{self.statistic:.3g} ({self.method})",
+            "resampling": self.resampling,
+            "kernel": strongest + f", the strongest of {count}" * (count > 1),
+        }
+        return Summary(f"Test of the null hypothesis that {self.hypothesis}", facts)
 
 
 def floor_note(test: TestResult) -> str:
@@ -73,7 +72,7 @@ def floor_note(test: TestResult) -> str:
     return f"; so few units allow none below {floor:.3g}" if few else ""
 
 
-class Moments(NamedTuple):
+class NullMoments(NamedTuple):
     """Each kernel's null mean, standard deviation and skewness, as columns."""
 
     mean: Array
@@ -81,15 +80,15 @@ class Moments(NamedTuple):
     skewness: Array
 
     @staticmethod
-    def of(statistics: Array) -> "Moments":
+    def of(statistics: Array) -> "NullMoments":
         """From the resamples, the largest capped so that a strong signal cannot mask itself."""
         xp = namespace(statistics)
-        cap = xp.quantile(statistics, 0.997, axis=1, keepdims=True, method="lower")
+        cap = xp.quantile(statistics, _WINSORIZED, axis=1, keepdims=True, method="lower")
         capped = xp.minimum(statistics, cap)
         mean = capped.mean(axis=1, keepdims=True)
         deviation = safe_sqrt(((capped - mean) ** 2).mean(axis=1, keepdims=True))
         standard = safe_divide(capped - mean, deviation)
-        return Moments(mean, deviation, (standard**2 * standard).mean(axis=1, keepdims=True))
+        return NullMoments(mean, deviation, (standard**2 * standard).mean(axis=1, keepdims=True))
 
 
 def conclude(
@@ -101,7 +100,7 @@ def conclude(
     resampling: str,
     exhaustive: bool,
     kernels: Sequence[str],
-    moments: Moments | None = None,
+    moments: NullMoments | None = None,
     handicaps: Array = 0.0,
     aggregate: bool = False,
 ) -> TestResult:
@@ -114,8 +113,8 @@ def conclude(
     xp, slack = namespace(statistics), namespace(rounding).reshape(rounding, (-1, 1))
     # Statistics that tie with the observed one must still tie after any transformation.
     tied = xp.where(xp.abs(statistics - statistics[:, :1]) <= slack, statistics[:, :1], statistics)
-    mean, deviation, skewness = Moments.of(tied) if moments is None else moments
-    skewness = xp.clip(skewness, 0.01, 2.8)
+    mean, deviation, skewness = NullMoments.of(tied) if moments is None else moments
+    skewness = xp.clip(skewness, *_SKEWNESS)
     standard = (tied - mean) / xp.maximum(deviation, 10 * slack + 1e-30)
     # The cube root makes a Gamma variable nearly normal (Wilson and Hilferty, 1931).
     scores = 6 / skewness * (xp.cbrt(1 + skewness * standard / 2) - 1) + skewness / 6
@@ -123,14 +122,13 @@ def conclude(
         combined = tied[0]
     elif aggregate:
         ranks = xp.stack([xp.searchsorted(xp.sort(row), row) for row in tied])
-        combined = -xp.log10(1 - ranks.max(axis=0) / tied.shape[1]) + 1e-6 * xp.arcsinh(
-            scores.mean(axis=0)
-        )
+        # The scores only break ties between ranks.
+        tiebreak = 1e-6 * xp.arcsinh(scores.mean(axis=0))
+        combined = tiebreak - xp.log10(1 - ranks.max(axis=0) / tied.shape[1])
     else:
-        top = (scores - handicaps).max(axis=0)
-        combined = (
-            top + xp.log(xp.exp(_SHARPNESS * (scores - handicaps - top)).mean(axis=0)) / _SHARPNESS
-        )
+        exponents = _SHARPNESS * (scores - handicaps)
+        top = exponents.max(axis=0)
+        combined = (top + xp.log(xp.exp(exponents - top).mean(axis=0))) / _SHARPNESS
     count = f"all {len(combined):,}" if exhaustive else f"{len(combined) - 1:,}"
     tolerance = 16 * xp.finfo(combined.dtype).eps * xp.abs(combined[0])
     fields = hypothesis, method, f"{count} {resampling}", tuple(kernels)

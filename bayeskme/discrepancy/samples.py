@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.discrepancy.design import Design
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_groups, read_samples
 from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, namespace
@@ -91,8 +92,7 @@ def _split(
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
     """Each sample's name and rows, in the sorted order of the labels."""
     labels, kinds = (table[:, columns], schema.select(columns)) if columns else read(by, "by")
-    if is_traced(labels):
-        raise TypeError("`by` must be concrete: close over its labels instead of tracing them.")
+    checks.require_concrete(labels, what="`by`", remedy="Close over its labels instead.")
     sample = read_groups({"by": (labels, len(table))})[0]
     if not 2 <= sample.max() + 1 <= _MOST_SAMPLES:
         raise ValueError(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bayeskme.numerics.precision import Array, namespace, safe_divide
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize
 
 _ENTRIES = 2**18  # transformed at once
 
@@ -14,7 +14,7 @@ def autocorrelation_time(rows: Array) -> Array:
     Autocorrelations are summed in pairs while those stay positive and falling (Geyer, 1992).
     """
     xp, n, longest = namespace(rows), len(rows), 1.0
-    columns, step = xp.arcsinh(standardize(rows).values.T), max(_ENTRIES // n, 1)
+    columns, step = squash(standardize(rows).values.T, 1.0), max(_ENTRIES // n, 1)
     for at in range(0, len(columns), step):
         series = xp.concatenate([columns[at : at + step], xp.abs(columns[at : at + step])])
         spectrum = xp.fft.rfft(series - series.mean(axis=1, keepdims=True), 2 << n.bit_length())
@@ -25,14 +25,14 @@ def autocorrelation_time(rows: Array) -> Array:
     return longest
 
 
-def memory(time: Array) -> Array:
+def correlation_length(time: Array) -> Array:
     """Twice the lag at which the correlation has fallen to 1 / e; about 0 for independent rows."""
     return time - 1 / time + 1e-9
 
 
 def share_within(length: float, time: Array) -> Array:
     """The share of the long-run variance inside blocks, as in an autoregression of order one."""
-    spans = 2 * length / memory(time)
+    spans = 2 * length / correlation_length(time)
     return 1 + namespace(spans).expm1(-spans) / spans
 
 

@@ -9,12 +9,13 @@ import numpy as np
 from bayeskme.discrepancy.design import read_units
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.discrepancy.scores import Scored, read_scored
-from bayeskme.discrepancy.serial import autocorrelation_time, memory, share_within
+from bayeskme.discrepancy.serial import autocorrelation_time, correlation_length, share_within
 from bayeskme.discrepancy.stein_kernel import SteinKernels
 from bayeskme.numerics import checks
+from bayeskme.numerics.folds import consecutive_folds
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
-from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.numerics.precision import Array
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import quadratic_forms, sign_flips
 
@@ -22,7 +23,7 @@ _MULTIPLES = (2.0, 0.8, 0.3)  # of the median distance
 _EXACT_ROWS = 5_000  # past this, the statistic uses landmarks
 _MAX_ROWS = 200_000  # of `ksd_squared`
 _LEAST_ROWS = 20
-_LEAST_BLOCKS = 12
+_LEAST_BLOCKS = 12  # which have 2,048 distinct sign flips
 _MAX_SLOTS = 256
 _BLOCK_TIMES = 5  # autocorrelation times in a block
 
@@ -82,10 +83,7 @@ def stein_test(
     """
     count = checks.count(num_permutations, "num_permutations")
     scored = read_scored(draws, target, model_args, model_kwargs)
-    if is_traced(scored, kernel, groups, key):
-        raise TypeError(
-            "`stein_test` cannot be traced: call it outside `jit`, or use `ksd_squared`."
-        )
+    checks.require_concrete(scored, kernel, key, what="`stein_test`")
     return run_stein_test(scored, kernel, groups, count, key)
 
 
@@ -96,11 +94,10 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
     family, rows, names = SteinKernels.of(scored, kernel, _MULTIPLES)
     blocks = _Blocks.choose(rows) if groups is None else _Blocks.read(groups, n)
     slots, exact = blocks.slots, n <= _EXACT_ROWS
-    gram = (
-        pooled_gram(family, rows, np.ones(n), slots, slots)
-        if exact
-        else family.landmark_gram(rows, slots)
-    )
+    if exact:
+        gram = pooled_gram(family, rows, np.ones(n), slots, slots)
+    else:
+        gram = family.landmark_gram(rows, slots)
     sizes = np.bincount(slots).astype(float)
     apart = np.abs(np.subtract.outer(*[np.arange(len(sizes))] * 2)) > blocks.reach
     gram = gram * apart / (sizes @ apart @ sizes)
@@ -129,12 +126,10 @@ class _Blocks(NamedTuple):
     @staticmethod
     def choose(rows: np.ndarray) -> "_Blocks":
         n, time = len(rows), autocorrelation_time(rows)
-        blocks = n / (_BLOCK_TIMES * memory(time))
+        blocks = n / (_BLOCK_TIMES * correlation_length(time))
         size = int(np.clip(blocks, _LEAST_BLOCKS, min(n, _MAX_SLOTS)))
-        description = (
-            f"{size} blocks of about {n / size:.0f} draws (autocorrelation time {time:.3g})"
-        )
-        return _Blocks(np.arange(n) * size // n, 1, share_within(n / size, time), description)
+        words = f"{size} blocks of about {n / size:.0f} draws (autocorrelation time {time:.3g})"
+        return _Blocks(consecutive_folds(n, size), 1, share_within(n / size, time), words)
 
     @staticmethod
     def read(groups: Any, n: int) -> "_Blocks":

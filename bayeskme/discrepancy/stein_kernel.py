@@ -14,6 +14,7 @@ from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
 from bayeskme.numerics.robust import standardize
+from bayeskme.regression.features import inverse_root
 
 _LANDMARKS = 256
 _CHUNK = 2048
@@ -102,9 +103,8 @@ class SteinKernels(eqx.Module):
                     total += value @ scores[at] + rate * metric * pull
         distances, grams = squared_distances(landmarks, landmarks, self.lengthscale), []
         for total, rate in zip(sums, rates, strict=True):
-            values, vectors = np.linalg.eigh(self._profile(rate * distances)[0])
-            kept = values > 1e-8 * values[-1]
-            features = ((vectors[:, kept] / values[kept] ** 0.5).T @ total).reshape(len(total), -1)
+            whitener = inverse_root(self._profile(rate * distances)[0], 1e-8)
+            features = (whitener.T @ total).reshape(len(total), -1)
             grams.append(features @ features.T)
         return np.stack(grams)
 

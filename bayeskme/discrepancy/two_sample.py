@@ -6,10 +6,10 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
 from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
-from bayeskme.discrepancy.result import Moments, TestResult, conclude
+from bayeskme.discrepancy.result import NullMoments, TestResult, conclude
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.serial import autocorrelation_time, share_within, without_neighbours
-from bayeskme.kernels.families import Ladder, Listed, Rungs, with_ranks
+from bayeskme.kernels.families import GridSizes, LengthscaleGrid, Listed, with_ranks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
@@ -17,15 +17,16 @@ from bayeskme.numerics.precision import Array, in_float64, is_traced, namespace,
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.numerics.robust import standardize
+from bayeskme.regression.features import inverse_root
 
 _EXACT_VALUES = 2e9  # kernel values; past this, the statistic uses landmarks
 _PROBE_ROWS = 512
 # By whether they are aggregated, and exact. L1 distances to landmarks are slow in many columns.
-_RUNGS = {
-    (False, True): Rungs(5, 3, ranked=True, depth=True),
-    (False, False): Rungs(6, depth=True),
-    (True, True): Rungs(10, 10),
-    (True, False): Rungs(11),
+_GRIDS = {
+    (False, True): GridSizes(5, 3, ranked=True, depth=True),
+    (False, False): GridSizes(6, depth=True),
+    (True, True): GridSizes(10, 10),
+    (True, False): GridSizes(11),
 }
 _SCALED_ROWS = 2**15  # enough to set the columns' scales and to draw the probe from
 
@@ -70,11 +71,9 @@ def run_two_sample_test(
     samples: Samples, kernel: Any, aggregate: bool, count: int, key: Key
 ) -> TestResult:
     """`two_sample_test` for clean samples."""
-    design = samples.design
-    slots = design.slots()
-    resamples = relabellings(
-        slots.sample, slots.stratum, checks.count(count, "num_permutations"), key
-    )
+    design, slots = samples.design, samples.design.slots()
+    count = checks.count(count, "num_permutations")
+    resamples = relabellings(slots.sample, slots.stratum, count, key)
     family, rows, probe, exact = _prepare(samples.pooled(), samples.schema, kernel, aggregate)
     if exact:
         gram = pooled_gram(family, rows, design.row_weights, slots.of_row, design.unit)
@@ -89,7 +88,9 @@ def run_two_sample_test(
         gram = without_neighbours(gram, slots.of_row, slots.mass)
     statistics, rounding = relabelled_mmd_squared(gram, design, slots, resamples, rows.dtype)
     if design.serial:
-        share = _share_within_slots(samples, slots)
+        # Permuting blocks reproduces only the part of the spread that lies within them.
+        time = sum(map(autocorrelation_time, samples.tables)) / len(samples.tables)
+        share = share_within(np.median(np.bincount(slots.of_row)), time)
         statistics = statistics / namespace(share).where(np.arange(len(statistics[0])), share, 1)
     name = _statistic_name(design, len(family), aggregate)
     return conclude(
@@ -114,38 +115,34 @@ def _statistic_name(design: Design, kernels: int, aggregate: bool) -> str:
     return "within-group MMD²" if design.within else "unbiased MMD²"
 
 
-def _share_within_slots(samples: Samples, slots: Slots) -> Array:
-    """How much of the statistic's spread the permutations of blocks of time reproduce."""
-    times = [autocorrelation_time(table) for table in samples.tables]
-    return share_within(np.median(np.bincount(slots.of_row)), sum(times) / len(times))
-
-
 def _prepare(
     pooled: Array, schema: Schema, kernel: Any, aggregate: bool
-) -> tuple[Ladder | Listed, Array, Array, bool]:
+) -> tuple[LengthscaleGrid | Listed, Array, Array, bool]:
     """The kernels, the rows that they read, a label-blind subset, and whether to be exact."""
     n, listed = len(pooled), None if kernel is None else Listed.of(kernel, schema)
     size = len(listed) if listed is not None else 20 if aggregate else 10
-    exact = size * n**2 / 2 <= _EXACT_VALUES or is_traced(pooled, listed)
+    exact = size * n**2 / 2 <= _EXACT_VALUES
+    if not exact:
+        checks.require_concrete(pooled, listed, what=f"A test of {n:,} rows under {size} kernel(s)")
     if listed is not None:
         rows = pooled if all(k.stationary for k in listed.kernels) else pooled.astype(float)
         if exact and size == 1:
             return listed, rows, rows[:0], exact
         some = rows[subset(n, _SCALED_ROWS)]
         return listed, rows, some[standardize(some).representatives(_PROBE_ROWS)], exact
-    (rows, chosen), rungs = _standardized(pooled, schema), _RUNGS[aggregate, exact]
-    rows = with_ranks(rows, rows[chosen], schema) if rungs.ranked else rows
+    (rows, chosen), sizes = _standardized(pooled, schema), _GRIDS[aggregate, exact]
+    rows = with_ranks(rows, rows[chosen], schema) if sizes.ranked else rows
     probe = rows[chosen]
-    ladder = Ladder.spanning(probe, schema, n, rungs)
+    grid = LengthscaleGrid.spanning(probe, schema, n, sizes)
     if not is_traced(rows) and n > _PROBE_ROWS and max(rows.max(), -rows.min()) < 1e3:
         rows = rows.astype(np.float32, order="C")
-    return ladder, rows, probe, exact
+    return grid, rows, probe, exact
 
 
 def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
     """The rows in robust scales, with categories as they were, and the probe's places in them."""
     xp = namespace(pooled)
-    some = subset(len(pooled), _SCALED_ROWS if xp is np else len(pooled))
+    some = subset(len(pooled), _SCALED_ROWS)
     table = standardize(pooled[some])
     rows = table.values
     if len(some) < len(pooled):
@@ -166,25 +163,23 @@ def _landmark_gram(
     family: Family, landmarks: Array, rows: Array, design: Design, slots: Slots
 ) -> Array:
     """The slots' Gram matrix after projecting every row on the landmarks, which ignore labels."""
-    sums = pooled_sections(
-        family, landmarks.astype(rows.dtype), rows, design.row_weights, slots.of_row
-    )
+    points, weights = landmarks.astype(rows.dtype), design.row_weights
+    sums = pooled_sections(family, points, rows, weights, slots.of_row)
     mean = sums.sum(axis=2, keepdims=True) / slots.mass.sum()
-    values, vectors = np.linalg.eigh(_dense(family, landmarks.astype(float)))
-    scaling = (np.maximum(values, 0) + 1e-7 * values[:, -1:] + 1e-300) ** -0.5
-    features = scaling[..., None] * (vectors.swapaxes(1, 2) @ (sums - mean * slots.mass))
+    # Sums of float32 kernel values do not resolve fainter axes.
+    roots = np.stack([inverse_root(g, 1e-7) for g in _dense(family, landmarks.astype(float))])
+    features = roots.swapaxes(1, 2) @ (sums - mean * slots.mass)
     gram = features.swapaxes(1, 2) @ features
     # Rows' pairings with themselves cannot be picked out, but the batches' scatter estimates them.
     scatter = 0.0
     for c in range(slots.sample.max() + 1):
         mass, part = slots.mass[slots.sample == c], features[..., slots.sample == c]
-        scatter += ((part - part.sum(axis=2, keepdims=True) * mass / mass.sum()) ** 2 / mass).sum(
-            axis=(1, 2)
-        )
+        deviations = part - part.sum(axis=2, keepdims=True) * mass / mass.sum()
+        scatter += (deviations**2 / mass).sum(axis=(1, 2))
     return gram - np.multiply.outer(scatter / (len(slots.mass) - c - 1), np.diag(slots.mass))
 
 
-def _null_moments(blocks: Array, sizes: np.ndarray) -> Moments:
+def _null_moments(blocks: Array, sizes: np.ndarray) -> NullMoments:
     """The null's moments, from the spectra of the probe rows' centred Gram matrices."""
     xp, m, sums = namespace(blocks), blocks.shape[1], []
     for block in blocks:
@@ -199,4 +194,4 @@ def _null_moments(blocks: Array, sizes: np.ndarray) -> Moments:
     freedom, total = len(sizes) - 1, sizes.sum()
     scale = total * freedom / (sizes * (total - sizes)).sum() * 2
     deviation = scale * norms * np.sqrt(2 / (freedom * m * (m - 1)))
-    return Moments(0.0, deviation[:, None], cubes[:, None] * np.sqrt(8 / freedom))
+    return NullMoments(0.0, deviation[:, None], cubes[:, None] * np.sqrt(8 / freedom))

@@ -7,6 +7,7 @@ import numpy as np
 from bayeskme.embeddings import shrinkage_targets as targets
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
+from bayeskme.numerics.folds import FOLDS, consecutive_folds
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.randomness import generator
@@ -17,7 +18,6 @@ _POINTS = 2048  # about so many stand for each fitted distribution
 FIT_LIMIT = _POINTS // 2  # rows; past it, a cloud of points is no less noisy than they are
 _STEIN_ROWS = 256
 _PAIRS = 128  # about so many opposite pairs make one cloud; several clouds make a distribution
-_FOLDS = 5
 _MIN_ROWS = 6  # below this, cross-validation is noise
 _CAUTION = 1.0  # standard errors taken off each estimated gain
 
@@ -92,15 +92,17 @@ class _Fitter:
 def _gains(fitter: _Fitter) -> Array:
     """g: exact for the target 0, and from held-out folds for the fitted ones."""
     kernel, rows, n = fitter.plain.kernel, fitter.rows, len(fitter.rows)
-    xp, held = namespace(kernel, rows), n // _FOLDS
-    place = generator(0).permutation(n) // held
-    kept = np.array([np.flatnonzero(place != fold) for fold in range(_FOLDS)])
-    clouds = fitter.clouds(kept, _FOLDS)
-    on_rows = np.repeat(place[:, None] != np.arange(_FOLDS), len(_TARGETS), axis=1) / (n - held)
+    xp, held = namespace(kernel, rows), n // FOLDS
+    # Equal folds are fitted as one array, so the rows that are left over are never held out.
+    place = np.pad(consecutive_folds(FOLDS * held), (0, n % FOLDS), constant_values=-1)
+    place = place[generator(0).permutation(n)]
+    kept = np.array([np.flatnonzero(place != fold) for fold in range(FOLDS)])
+    clouds = fitter.clouds(kept, FOLDS)
+    on_rows = np.repeat(place[:, None] != np.arange(FOLDS), len(_TARGETS), axis=1) / (n - held)
     excess = Gram(kernel, rows, _beside(rows, clouds)) @ _contrasts(on_rows, clouds.shape[2])
-    excess = (excess - excess.mean(axis=0)).reshape(n, _FOLDS, -1)
+    excess = (excess - excess.mean(axis=0)).reshape(n, FOLDS, -1)
     # Optimism falls as one over the number of rows, so it is scaled to all n.
-    sides = np.where(place[:, None] == np.arange(_FOLDS), (n - held) / held, -1) / _FOLDS
+    sides = np.where(place[:, None] == np.arange(FOLDS), (n - held) / held, -1) / FOLDS
     terms = (sides[:, :, None] * excess).sum(axis=1)
     own = (Gram(kernel, rows).diagonal() - fitter.plain.at(rows)) / (n - 1)
     terms = xp.column_stack([own, terms])

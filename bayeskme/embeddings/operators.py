@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import read, read_weights, same_length
@@ -15,7 +16,7 @@ from bayeskme.numerics.rowwise import apply_to_rows
 Function = Embedding | Callable[[Array], Array]
 
 
-class CovarianceOperator(eqx.Module):
+class CovarianceOperator(Summarized, eqx.Module):
     """The map from f to y ↦ Cov(f(X), l(Y, y)). Make one with `covariance_operator`.
 
     `source` and `target` are the plain embeddings of the paired rows of X and Y.
@@ -53,12 +54,10 @@ class CovarianceOperator(eqx.Module):
             square = square - 2 * (a * b).mean() + a.mean() * b.mean()
         return safe_sqrt(square)
 
-    def __repr__(self) -> str:
-        return (
-            f"{'Centred' if self.centered else 'Uncentred'} covariance operator, from "
-            f"{len(self.source.points):,} rows\n  kernel_x  {self.source.kernel}\n"
-            f"  kernel_y  {self.target.kernel}"
-        )
+    def _summary(self) -> Summary:
+        kind, rows = "Centred" if self.centered else "Uncentred", len(self.source.points)
+        kernels = {"kernel_x": self.source.kernel, "kernel_y": self.target.kernel}
+        return Summary(f"{kind} covariance operator, from {rows:,} rows", kernels)
 
 
 def covariance_operator(

@@ -1,6 +1,7 @@
 """Shrinkage estimators: a little bias for less risk than the plain mean."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +16,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inverse import Inverse, SpectralInverse
 from bayeskme.numerics.precision import Array, namespace, safe_divide
-from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.regression.select import Range, select
 
 SPECTRAL_LIMIT = 5_000  # rows; the eigendecomposition takes half a minute there
 
@@ -111,7 +112,7 @@ def spectral_shrinkage(plain: Embedding, regularization: Array | None) -> tuple[
     if regularization is None:
         spectrum = Inverse.spectral(matrix, 1.0)
         scale = spectrum.values.mean() + 1e-30
-        best = minimize_on_log_grid(lambda c: spectral_loss(spectrum, c), 1e-6 * scale, 1e3 * scale)
+        best = select(partial(spectral_loss, spectrum), Range(1e-6 * scale, 1e3 * scale))
         ridge = spectrum.with_penalty(n * best)
     else:
         ridge = Inverse.cholesky(matrix, n * regularization)

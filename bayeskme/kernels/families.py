@@ -43,8 +43,8 @@ class Listed(eqx.Module):
         return [repr(kernel) for kernel in self.kernels]
 
 
-class Rungs(NamedTuple):
-    """Which kernels a `Ladder` has."""
+class GridSizes(NamedTuple):
+    """How many kernels of each kind a `LengthscaleGrid` has."""
 
     gaussian: int
     laplace: int = 0
@@ -52,7 +52,7 @@ class Rungs(NamedTuple):
     depth: bool = False
 
 
-class Ladder(eqx.Module):
+class LengthscaleGrid(eqx.Module):
     """Kernels at a range of lengthscales, on standardised rows. Two categories are 2 apart.
 
     Attributes:
@@ -73,13 +73,13 @@ class Ladder(eqx.Module):
     categorical: tuple[int, ...] = eqx.field(static=True)
 
     @staticmethod
-    def spanning(probe: Array, schema: Schema, rows: int, sizes: Rungs) -> "Ladder":
+    def spanning(probe: Array, schema: Schema, rows: int, sizes: GridSizes) -> "LengthscaleGrid":
         """Lengthscales from below the nearest pairs of the probe rows to beyond typical ones."""
         probe, ranks = probe[:, : schema.width], probe[:, schema.width :]
         xp, none, numeric = namespace(probe), np.zeros(0), not schema.categorical.all()
         extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
         categorical = tuple(schema.categorical.nonzero()[0].tolist())
-        empty = Ladder(none, none, none, none, extent, categorical)
+        empty = LengthscaleGrid(none, none, none, none, extent, categorical)
 
         def span(points: Array, power: int, size: int) -> Array:
             return _span(empty._distances(points, points, power), power, rows, size)
@@ -88,7 +88,7 @@ class Ladder(eqx.Module):
         laplace = span(probe, 1, sizes.laplace + 1)[1:] / 2**0.5 if sizes.laplace else none
         ranked = span(ranks, 2, 3)[1:2] if sizes.ranked and numeric else none
         depth = gaussian[-1:] if sizes.depth and numeric else none
-        return Ladder(gaussian, laplace, ranked, depth, extent, categorical)
+        return LengthscaleGrid(gaussian, laplace, ranked, depth, extent, categorical)
 
     @property
     def handicaps(self) -> Array:

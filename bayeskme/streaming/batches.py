@@ -8,7 +8,6 @@ import numpy as np
 
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key, generator
 
 
@@ -22,8 +21,7 @@ def read_batches(batches: Any, like: Schema | None) -> Iterator[tuple[np.ndarray
             )
         if all(map(len, batch.values())) if isinstance(batch, Mapping) else _has_rows(batch):
             rows, like = read(batch, f"batches[{number}]", like)
-            if is_traced(rows):
-                raise TypeError("Batches must be concrete. Read them outside `jit`.")
+            checks.require_concrete(rows, what="A pass over batches")
             yield rows, like
 
 
@@ -78,9 +76,8 @@ def sample_rows(batches: Any, size: int = 256, *, key: Key = 0) -> Any:
     size, rng = checks.count(size, "size"), generator(key)
     sample, schema = None, Schema.numeric(0)
     for rows, schema in read_batches(batches, None):
-        sample = (sample or Reservoir.empty(schema.width)).offered(
-            rows, rng.random(len(rows)), size
-        )
+        sample = sample or Reservoir.empty(schema.width)
+        sample = sample.offered(rows, rng.random(len(rows)), size)
     if sample is None:
         raise ValueError("`batches` has no rows. An iterator is empty after its first pass.")
     if not schema.named and not schema.categorical.any():

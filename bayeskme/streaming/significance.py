@@ -9,10 +9,10 @@ from bayeskme.numerics.randomness import Key, generator
 from bayeskme.streaming.summary import Summary
 
 MIN_ROWS = 200
-_RIDGES = 4
+_RIDGES = 4  # degrees of whitening that are fused
 _SUPPORT = 30  # rows that a direction needs before its mean is nearly normal
-_PAIRED_DIRECTIONS = 48
-_SMALL_TERM = 0.03
+_PAIRED_DIRECTIONS = 48  # of each side; their pairs number the square of this
+_SMALL_TERM = 0.03  # of the root sum of squares: under 0.1% of the null's variance
 
 
 def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> TestResult:
@@ -27,23 +27,15 @@ def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> Tes
     own = (a.scatter * b.size / a.size + b.scatter * a.size / b.size) / (a.size + b.size)
     variances = np.maximum(variances, ((own @ directions) * directions).sum(axis=0))
     gaps = directions.T @ (a.mean - b.mean) / np.sqrt(1 / a.size + 1 / b.size)
-    ridges = _ridges(first, variances, min(a.size, b.size))
-    return _conclude(
-        gaps**2,
-        variances,
-        1 / (variances + ridges[:, None]),
-        "the samples have the same distribution",
-        f"regularised MMD², projected on {len(first.points)} points",
-        repr(first.kernels[0]),
-        num_draws,
-        key,
-    )
+    weights = 1 / (variances + _ridges(first, variances, min(a.size, b.size))[:, None])
+    statistics = _with_null_draws(gaps**2, variances, weights, num_draws, key)
+    return _conclude(statistics, first, "the samples have the same distribution", "MMD²")
 
 
 def independence(summary: Summary, num_draws: int, key: Key) -> TestResult:
     """The cross-covariance of two kernels' features, against the product of their covariances."""
     summary.require_rows(MIN_ROWS, "a test (`independence_test` is exact for fewer)")
-    size, count = summary.moments.size, len(summary.points)
+    size = summary.moments.size
     covariance, middle = summary.moments.scatter / (size - 1), summary.gram(0).shape[0]
     x, y = slice(middle), slice(middle, None)
     a, left = _spectrum(covariance[x, x], summary.feature_map(0), _PAIRED_DIRECTIONS)
@@ -54,16 +46,10 @@ def independence(summary: Summary, num_draws: int, key: Key) -> TestResult:
         1 / (variances + _ridges(summary, variances, size**0.5 * _SUPPORT**0.5, i)[:, None])
         for i, variances in enumerate((a, b))
     )
-    return _conclude(
-        (size - 1) * cross.ravel() ** 2,
-        np.outer(a, b).ravel(),
-        (first[:, :, None] * second[:, None]).reshape(_RIDGES, -1),
-        "x and y are independent",
-        f"regularised HSIC, projected on {count} points",
-        " with ".join(map(repr, summary.kernels)),
-        num_draws,
-        key,
-    )
+    weights = (first[:, :, None] * second[:, None]).reshape(_RIDGES, -1)
+    squares, variances = (size - 1) * cross.ravel() ** 2, np.outer(a, b).ravel()
+    statistics = _with_null_draws(squares, variances, weights, num_draws, key)
+    return _conclude(statistics, summary, "x and y are independent", "HSIC")
 
 
 def _spectrum(
@@ -81,17 +67,10 @@ def _ridges(summary: Summary, variances: np.ndarray, rows: float, index: int = 0
     return np.geomspace(max(variances.max(initial=0), lowest), lowest, _RIDGES)
 
 
-def _conclude(
-    squares: np.ndarray,
-    variances: np.ndarray,
-    weights: np.ndarray,
-    hypothesis: str,
-    method: str,
-    kernel: str,
-    num_draws: int,
-    key: Key,
-) -> TestResult:
-    """Weighted sums of squares of independent normals, one for each row of `weights`."""
+def _with_null_draws(
+    squares: np.ndarray, variances: np.ndarray, weights: np.ndarray, num_draws: int, key: Key
+) -> np.ndarray:
+    """`weights @ squares`, then draws of it for squares of independent N(0, variances)."""
     terms = weights * variances
     # Many small terms add up to a normal, so only those that are large somewhere are drawn.
     large = (terms > _SMALL_TERM * np.linalg.norm(terms, axis=1, keepdims=True)).any(axis=0)
@@ -99,12 +78,16 @@ def _conclude(
     small = terms[:, ~large]
     rest = covariance_root(2 * small @ small.T) @ rng.standard_normal((len(terms), count))
     null = terms[:, large] @ rng.standard_normal((large.sum(), count)) ** 2
+    return np.column_stack([weights @ squares, null + rest + small.sum(axis=1, keepdims=True)])
+
+
+def _conclude(statistics: np.ndarray, summary: Summary, hypothesis: str, name: str) -> TestResult:
     return conclude(
-        np.column_stack([weights @ squares, null + rest + small.sum(axis=1, keepdims=True)]),
-        np.full(len(weights), 1e-9),
+        statistics,
+        np.full(_RIDGES, 1e-9),
         hypothesis=hypothesis,
-        method=method,
+        method=f"regularised {name}, projected on {len(summary.points)} points",
         resampling="draws from the large-sample null distribution",
         exhaustive=False,
-        kernels=[kernel] * len(weights),
+        kernels=[" with ".join(map(repr, summary.kernels))] * _RIDGES,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plot_function
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
@@ -18,7 +19,7 @@ from bayeskme.numerics.randomness import Key
 from bayeskme.posteriors.bands import Spread
 from bayeskme.posteriors.process import GaussianProcess
 from bayeskme.streaming import significance
-from bayeskme.streaming.summary import Moments, Summary
+from bayeskme.streaming import summary as streamed
 
 _MAX_POINTS = 2_000
 
@@ -30,7 +31,7 @@ class Sketch(GaussianProcess):
     `posterior(x, strength=0)` on all of the rows. It can be pickled.
     """
 
-    summary: Summary
+    summary: streamed.Summary
 
     def merge(self, other: "Sketch") -> "Sketch":
         """The sketch of both sets of rows. Both need the same points and kernel."""
@@ -97,18 +98,18 @@ class Sketch(GaussianProcess):
         return self._spread_at(z).bounds_with_unseen(critical, self.kernel.bounds, self.num_rows)
 
     def _spread_at(self, z: Array) -> Spread:
-        moments, at = self._moments, self._positions(z)
-        variance = moments.scatter.diagonal() / moments.size
-        return Spread(
-            moments.mean[at], variance[at], moments.low[at], moments.high[at], moments.size
-        )
+        (size, mean, scatter, low, high), at = self._moments, self._positions(z)
+        return Spread(mean[at], scatter.diagonal()[at] / size, low[at], high[at], size)
 
     @property
-    def _moments(self) -> Moments:
+    def _moments(self) -> streamed.Moments:
         self.summary.require_rows(2, "an error bar")
         return self.summary.moments
 
     def _positions(self, z: Array) -> np.ndarray:
+        checks.require_concrete(
+            z, what="Looking up `z`", remedy="Use `.embedding(z)`, which traces."
+        )
         # Adding 0 turns -0 into 0, whose bytes differ.
         known = {row.tobytes(): i for i, row in enumerate(self.sites + 0.0)}
         positions = np.array([known.get(row.tobytes(), -1) for row in z + 0.0])
@@ -119,14 +120,14 @@ class Sketch(GaussianProcess):
             )
         return positions
 
-    def __repr__(self) -> str:
-        return f"Sketch of {_describe(self.summary)}\n  kernel  {self.kernel}"
+    def _summary(self) -> Summary:
+        return Summary(f"Sketch of {_describe(self.summary)}", {"kernel": self.kernel})
 
 
-class DependenceSketch(eqx.Module):
+class DependenceSketch(Summarized, eqx.Module):
     """How two sets of columns vary together, from one pass. Make one with `dependence_sketch`."""
 
-    summary: Summary
+    summary: streamed.Summary
 
     def merge(self, other: "DependenceSketch") -> "DependenceSketch":
         """The sketch of both sets of rows. Both need the same points, columns and kernels."""
@@ -139,9 +140,9 @@ class DependenceSketch(eqx.Module):
         """
         return significance.independence(self.summary, num_draws, key)
 
-    def __repr__(self) -> str:
-        first, second = self.summary.kernels
-        return f"Dependence sketch of {_describe(self.summary)}\n  x  {first}\n  y  {second}"
+    def _summary(self) -> Summary:
+        kernels = dict(zip("xy", self.summary.kernels, strict=True))
+        return Summary(f"Dependence sketch of {_describe(self.summary)}", kernels)
 
 
 def sketch(batches: Any, at: Any, *, kernel: Kernel | None = None) -> Sketch:
@@ -156,7 +157,7 @@ def sketch(batches: Any, at: Any, *, kernel: Kernel | None = None) -> Sketch:
     points, schema = _read_points(at)
     chosen = choose_kernel(kernel, [points], schema)
     fixed = _without_scale(points, schema) & (kernel is None)
-    return Sketch(Summary.of(batches, [chosen], points, schema, fixed))
+    return Sketch(streamed.Summary.of(batches, [chosen], points, schema, fixed))
 
 
 def dependence_sketch(
@@ -183,11 +184,12 @@ def dependence_sketch(
             own = choose_kernel(None, [points[:, positions]], schema.select(positions))
             fixed[positions] = _without_scale(points, schema)[positions]
         kernels.append(require_kernel(own).on(*columns).bind(schema))
-    return DependenceSketch(Summary.of(batches, kernels, points, schema, fixed))
+    return DependenceSketch(streamed.Summary.of(batches, kernels, points, schema, fixed))
 
 
 def _read_points(at: Any) -> tuple[np.ndarray, Schema]:
     points, schema = read(at, "at")
+    checks.require_concrete(points, what="A sketch")
     checks.dense_size(len(points), "`at`", "A few hundred points serve most data.", _MAX_POINTS)
     return points, schema
 
@@ -196,12 +198,12 @@ def _without_scale(points: np.ndarray, schema: Schema) -> np.ndarray:
     return (points == points[0]).all(axis=0) & ~schema.categorical
 
 
-def _summary_of(other: Any, kind: type) -> Summary:
+def _summary_of(other: Any, kind: type) -> streamed.Summary:
     if not isinstance(other, kind):
         raise TypeError(f"`other` must be a {kind.__name__}, not {type(other).__name__}.")
     return other.summary  # type: ignore[attr-defined]
 
 
-def _describe(summary: Summary) -> str:
+def _describe(summary: streamed.Summary) -> str:
     rows, width = summary.moments.size, summary.schema.width
     return f"{rows:,} rows of {width} column(s), at {len(summary.points):,} points"

@@ -1,4 +1,7 @@
-"""What a pass over batches keeps: the moments of k(z, X) at fixed points z, and a few rows."""
+"""What a pass over batches keeps: the moments of k(z, X) at fixed points z, and a few rows.
+
+Users' pickles of sketches name these classes and hold their fields.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.kernels.base import Kernel
+from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, align
 from bayeskme.numerics.randomness import generator
+from bayeskme.regression.features import inverse_root
 from bayeskme.streaming.batches import Reservoir, pooled_sample, read_batches
 
 _KEPT_ROWS = 2048
@@ -67,9 +72,9 @@ class Summary(NamedTuple):
         batches: Any, kernels: Sequence[Kernel], points: np.ndarray, schema: Schema, fixed: Any
     ) -> "Summary":
         """One pass. The columns where `fixed` is true must keep the value of the first point."""
-        moments = Moments.empty(len(points))
+        checks.require_concrete(kernels, what="A sketch")
+        moments, seen = Moments.empty(len(points)), schema
         sample, rng = Reservoir.empty(schema.width), generator(0)
-        seen = schema
         for rows, seen in read_batches(batches, schema):
             _require_constant(rows[:, fixed] != points[0, fixed], seen.select(fixed.nonzero()[0]))
             sample = sample.offered(rows, rng.random(len(rows)), _KEPT_ROWS)
@@ -103,10 +108,9 @@ class Summary(NamedTuple):
         return Gram(*_dealt(self.kernels, self.points)[index])
 
     def feature_map(self, index: int = 0) -> np.ndarray:
-        """The matrix from a kernel's values at the points to coordinates in their span."""
-        values, vectors = np.linalg.eigh(self.gram(index).dense())
-        kept = values > 1e-9 * values[-1]
-        return vectors[:, kept] / np.sqrt(values[kept])
+        """The Nyström map, from a kernel's values at the points to coordinates in their span."""
+        whitener = inverse_root(self.gram(index).dense(), 1e-9)
+        return whitener[:, whitener.any(axis=0)]
 
     def require_rows(self, minimum: int, purpose: str) -> None:
         if self.moments.size < minimum:

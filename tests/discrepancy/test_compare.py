@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bayeskme as bk
+from bayeskme.posteriors.estimate import Estimate
 from tests.oracles import (
     assert_rate_at_least,
     close,
@@ -67,3 +68,12 @@ def test_the_rows_that_differ_are_found(rng):
     close(result.witness.mean(Z), gaussian(Z, x).mean(axis=1) - gaussian(Z, y).mean(axis=1))
     draws = result.witness.sample(Z, 4000, key=0)
     close(draws.var(axis=0) / result.witness.variance(Z), np.ones(7), 0.08)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_effect_is_an_estimate_whose_error_is_its_spread(rng, shift):
+    samples = rng.normal(size=(100, 2, 40))
+    effects = [bk.compare(x + shift, y, kernel=K, num_permutations=1).effect for x, y in samples]
+    assert isinstance(effects[0], Estimate) and repr(effects[0]).startswith("MMD²: ")
+    errors, estimates = np.array([(e.standard_error, e.estimate) for e in effects]).T
+    assert 2 / 3 < np.median(errors) / estimates.std() < 3 / 2

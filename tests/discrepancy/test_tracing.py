@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayeskme as bk
+from bayeskme.discrepancy import independence
 from tests.oracles import close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -70,6 +71,27 @@ def test_a_target_model_adds_no_sites_to_the_model_that_calls_it():
     close(slope, -1 - (CALLS["ksd model"](0.80001) - CALLS["ksd model"](0.79999)) / 2e-5, 1e-5)
 
 
+def test_a_large_traced_hsic_is_the_same_mean_over_parts(monkeypatch):
+    def effect(x):
+        result = bk.independence_test(x, X + Y, kernel=K, num_permutations=9)
+        return result.hsic, *result.interval(), result.statistic
+
+    whole = effect(X)
+    monkeypatch.setattr(independence, "_EFFECT_ROWS", 0)
+    monkeypatch.setattr(independence, "_PART_ROWS", 12)
+    monkeypatch.setattr("bayeskme.discrepancy.effect._PART_UNITS", 4)
+    assert abs(effect(X)[0] - whole[0]) > 1e-4
+    close(jax.jit(effect)(X), effect(X), 1e-8)
+
+
+def test_a_traced_comparison_is_the_eager_one():
+    def compare(x):
+        return bk.compare(x, Y + 1, kernel=K, num_permutations=9)
+
+    traced, eager = jax.jit(compare)(X), compare(X)
+    close((traced.p_value, *traced.interval()), (eager.p_value, *eager.interval()), 1e-8)
+
+
 REFUSED = {
     "simplex": lambda t: bk.quadrature(bk.embed(X), t * Y, simplex=True),
     "herd": lambda t: bk.herd(bk.embed(X), 3, candidates=t * Y),
@@ -80,10 +102,15 @@ REFUSED = {
     "locations": lambda t: bk.witness_locations(t * X, Y),
     "conditional": lambda t: bk.conditional_independence_test(X, Y, t * X),
     "sketch rows": lambda t: bk.sketch(t * X, Y),
+    "sketch points": lambda t: bk.sketch(X, t * Y),
+    "sketch kernel": lambda t: bk.sketch(X, Y, kernel=bk.kernels.Gaussian(t)),
+    "conditional key": lambda t: bk.conditional_independence_test(X, Y, X, key=t.astype(int)),
+    "sample labels": lambda t: bk.two_sample_test(X, by=t * X[:, 0] > 0),
+    "landmarks": lambda t: bk.two_sample_test(t * np.ones(10_001), np.ones(10_001)),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_searches_refuse_traced_input(name):
-    with pytest.raises(TypeError, match="outside `jit`"):
+    with pytest.raises(TypeError, match="needs concrete data"):
         jax.jit(REFUSED[name])(1.0)

@@ -26,7 +26,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, in_float64
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize
 from bayeskme.numerics.tiles import bucket
 
 _DRAWS, _STARTS = 1024, 3
@@ -183,12 +183,8 @@ def _single_numeric(embedding: Embedding) -> Embedding:
 
 def _clustered(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """A table of starting parameters, as `_unpack` reads it, from k-means++."""
-    tamed = np.arcsinh(values / 5)  # so that a far outlier does not claim a component
-    centres = tamed[rng.integers(len(tamed), size=1)]
-    while len(centres) < count:
-        gaps = scipy.cluster.vq.vq(tamed, centres)[1] ** 2 + 1e-300
-        centres = np.vstack([centres, tamed[rng.choice(len(tamed), p=gaps / gaps.sum())]])
-    labels = scipy.cluster.vq.vq(tamed, scipy.cluster.vq.kmeans(tamed, centres)[0])[0]
+    squashed = squash(values)  # so that a far outlier does not claim a component
+    labels = scipy.cluster.vq.kmeans2(squashed, count, minit="++", rng=rng)[1]
     width = values.shape[1]
     table = np.zeros((count, 1 + width * (width + 3) // 2))
     for j, row in enumerate(table):

@@ -11,7 +11,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
 from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.precision import is_traced, namespace
+from bayeskme.numerics.precision import namespace
 
 _SIMPLEX_LIMIT = 2048  # an active-set method: cubic, with a far larger constant than Cholesky's
 
@@ -33,8 +33,8 @@ def quadrature(
     nodes, schema = read(points, "points", require_embedding(embedding).schema)
     size, remedy = len(nodes), "Choose fewer `points` with bk.thin."
     checks.dense_size(size, "Quadrature", remedy, _SIMPLEX_LIMIT if simplex else checks.DENSE_LIMIT)
-    if simplex and is_traced(embedding, nodes, regularization):
-        raise TypeError("`simplex=True` cannot be traced: leave it out, or call outside `jit`.")
+    if simplex:
+        checks.require_concrete(embedding, nodes, regularization, what="`simplex=True`")
     gram = Gram(embedding.kernel, nodes).dense()
     if regularization is None:
         height = gram.diagonal().mean()

@@ -7,8 +7,9 @@ import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.supports import Support
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import is_traced, to_host
+from bayeskme.numerics.precision import to_host
 
 _LEAST_MASS = 0.01
 
@@ -25,8 +26,7 @@ def require_embedding(embedding: Any) -> Embedding:
 
 def concrete(embedding: Any, *others: Any) -> Embedding:
     """`require_embedding` for a search, which cannot take it or its other arguments traced."""
-    if is_traced(embedding, others):
-        raise TypeError("A search for points cannot be traced: call it outside `jit` and `grad`.")
+    checks.require_concrete(embedding, others, what="A search for points")
     return require_embedding(embedding)
 
 

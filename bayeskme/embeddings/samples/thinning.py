@@ -1,7 +1,6 @@
 """Summarising a large sample by a few of its rows."""
 
-from collections.abc import Iterator
-from operator import attrgetter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.precision import is_traced
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.selection import Pool
@@ -29,9 +27,6 @@ class _Trial(NamedTuple):
     error: np.ndarray  # the target less the rows' embedding, on the pool
 
 
-_misfit = attrgetter("misfit")
-
-
 def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
     """The sorted indices of `size` distinct rows whose embedding is close to that of all rows.
 
@@ -44,8 +39,7 @@ def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np
     """
     points, schema = read(stacked_draws(x, "x") if is_mcmc_output(x) else x, "x")
     checks.enough_rows(len(points), "x", checks.count(size, "size"), "that `size`")
-    if is_traced(points, kernel):
-        raise TypeError("`x` and `kernel` cannot be traced here: call `thin` outside `jit`.")
+    checks.require_concrete(points, kernel, what="`thin`")
     kernel = choose_kernel(kernel, [points], schema)
     shuffled = generator(key).permutation(len(points))
     if size == len(points):
@@ -84,11 +78,15 @@ def _thin_cell(kernel: Kernel, shuffled: np.ndarray, size: int) -> np.ndarray:
 
     # A random start tends to win on clustered data, and a herded one elsewhere.
     starts = [pool.select(target, size, sweeps=_SWEEPS, start=np.arange(n)) for n in (size, 0)]
-    tried, push = [min(map(judged, starts), key=_misfit)], np.zeros(len(target))
+    tried, push = [_best(map(judged, starts))], np.zeros(len(target))
     # Single swaps soon stall. Aiming past the target, by the error that persists, frees them;
     # every third sweep aims true again.
     for turn in range(1, _OVERSHOOTS + 1):
         push = _MOMENTUM * push + tried[-1].error
         aim = target + push if turn % 3 else target
         tried.append(judged(pool.select(aim, size, sweeps=1, start=tried[-1].rows)))
-    return min(tried, key=_misfit).rows
+    return _best(tried).rows
+
+
+def _best(trials: Iterable[_Trial]) -> _Trial:
+    return min(trials, key=lambda trial: trial.misfit)
