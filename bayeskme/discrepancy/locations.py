@@ -89,8 +89,8 @@ class WitnessLocations(Summarized, eqx.Module):
         for name, rows in zip(map(plain, self.names), self.samples, strict=True):
             rows = rows[((low <= rows) & (rows <= high)).all(axis=1)]
             if flat:
-                weights = np.full(len(rows), 1 / max(len(rows), 1))
-                ax.hist(rows[:, 0], 30, (low[0], high[0]), weights=weights, alpha=0.4, label=name)
+                weights, span = np.full(len(rows), 1 / max(len(rows), 1)), (low[0], high[0])
+                ax.hist(rows[:, 0], 30, range=span, weights=weights, alpha=0.4, label=name)
             else:
                 ax.scatter(*rows.T, s=8, alpha=0.4, linewidths=0, label=name)
         for i, (point, side) in enumerate(zip(self.points, self._sides(), strict=True)):

@@ -114,11 +114,7 @@ def _as_model(target: Any, args: Sequence[Any], kwargs: Mapping | None) -> Calla
             f"`target` must be a log density, a NumPyro distribution or a model, not {target!r}."
         )
     if args or kwargs:
-        # An array that a float32 sampler has captured would stay float32 unless copied.
-        args, named = jax.tree.map(
-            lambda a: a.copy() if isinstance(a, np.ndarray) else a, (args, dict(kwargs or {}))
-        )
-        return partial(target, *args, **named)
+        return partial(target, *args, **(kwargs or {}))
     try:
         inspect.signature(target).bind()
     except TypeError:
