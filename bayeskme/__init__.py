@@ -36,7 +36,7 @@ from bayeskme.discrepancy.conditional import (
     conditional_two_sample_test,
 )
 from bayeskme.discrepancy.hsic import hsic
-from bayeskme.discrepancy.independence import independence_test
+from bayeskme.discrepancy.independence import IndependenceResult, independence_test
 from bayeskme.discrepancy.locations import WitnessLocations, witness_locations
 from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
@@ -57,12 +57,14 @@ from bayeskme.embeddings.samples.herding import herd
 from bayeskme.embeddings.samples.preimages import mixture_preimage, preimage
 from bayeskme.embeddings.samples.quadrature import quadrature
 from bayeskme.embeddings.samples.thinning import thin
-from bayeskme.embeddings.shrinkage import shrink
+from bayeskme.embeddings.shrinkage import Shrunk, shrink
 from bayeskme.posteriors.bayesimp import bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
+from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.posterior import posterior
+from bayeskme.posteriors.priors import gaussian_process
 from bayeskme.posteriors.process import GaussianProcess
 from bayeskme.streaming.batches import sample_rows
 from bayeskme.streaming.sketch import DependenceSketch, Sketch, dependence_sketch, sketch
@@ -77,9 +79,11 @@ __all__ = [
     "DensityRatio",
     "DependenceSketch",
     "Embedding",
+    "Estimate",
     "Expectation",
     "ExtrapolationWarning",
     "GaussianProcess",
+    "IndependenceResult",
     "InputCalibration",
     "JaxSimulator",
     "MMDBootstrap",
@@ -92,6 +96,7 @@ __all__ = [
     "Prediction",
     "RankCheck",
     "Runs",
+    "Shrunk",
     "Sketch",
     "Solution",
     "StructuralCurve",
@@ -120,6 +125,7 @@ __all__ = [
     "fit_moments",
     "flaxman_log_likelihood",
     "flaxman_model",
+    "gaussian_process",
     "herd",
     "hsic",
     "independence_test",

@@ -19,13 +19,13 @@ from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predicti
 from bayeskme.calibration.records import Record, from_record
 from bayeskme.calibration.runs import Runs, read_outputs, stack
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.calibration.surrogate.regression import whitening
 from bayeskme.calibration.tables import table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.robust import whitening
 
 Method = Callable[[Study], Solution]
 _LEVEL = 0.01  # of the test of fit

@@ -47,7 +47,7 @@ def test_held_out_error_matches_the_error_on_fresh_rows(curve):
     y = (curve(theta) + rng.normal(0, 0.1, 600))[:, None]
     regressor = Regressor(theta, y, 150)
     fit = regressor.fit(y)
-    error = np.mean((regressor.features.predict(fresh, fit.coefficients)[:, 0] - curve(fresh)) ** 2)
+    error = np.mean((fit(fresh)[:, 0] - curve(fresh)) ** 2)
     assert error < 0.006
     assert np.mean((y - fit.held_out) ** 2) == pytest.approx(error + 0.01, rel=0.2)
 

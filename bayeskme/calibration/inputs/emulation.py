@@ -1,6 +1,7 @@
 """A posterior from a likelihood of the residuals y - r(x, θ), with r emulated from the runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,25 +31,24 @@ class Emulator:
         residuals, rank = observed - outputs, 16 + 4 * theta.shape[1]
         pilot = _leading(residuals - residuals.mean(axis=0), rank)[0][:, :3]
         regressor = Regressor(theta, pilot, min(_LANDMARKS, len(theta) // 2))
-        self.theta, self._features = theta, regressor.features
-        coefficients, held_out = regressor.process.fit(residuals)
-        fitted = self._features.predict(theta, coefficients)
+        self.theta, fit = theta, regressor.process.fit(residuals)
+        fitted = fit(theta)
         # A stochastic simulator's own noise is in both errors, and is no fault of the emulator.
-        errors = [((residuals - fit) ** 2).mean(axis=1) for fit in (held_out, fitted)]
+        errors = [((residuals - values) ** 2).mean(axis=1) for values in (fit.held_out, fitted)]
         error = max(np.median(errors[0] - errors[1]), 1e-20 * np.mean(outputs**2))
         centre = fitted.mean(axis=0)
         _, sizes, directions = _leading(fitted := fitted - centre, rank)
         directions = directions[sizes**2 / len(theta) > error / 100]
         self.error = error + np.mean((fitted - fitted @ directions.T @ directions) ** 2)
         self.basis = np.vstack([centre, directions])
-        coefficients[0] -= centre
-        self._coefficients = np.pad(coefficients @ directions.T, ((0, 0), (1, 0)))
-        self._coefficients[0, 0] = 1
+        intercept = np.append(1, (fit.intercept - centre) @ directions.T)
+        slopes = np.pad(fit.slopes @ directions.T, ((0, 0), (1, 0)))
+        self._fit = replace(fit, intercept=intercept, slopes=slopes)
         self._metric = whitening(theta)
         self._reach = 1.1 * self._radii(theta).max()
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
-        return self._features.predict(theta, self._coefficients)
+        return self._fit(theta)
 
     def penalty(self, theta: np.ndarray) -> np.ndarray:
         """A penalty that is 0 among the runs, and grows quickly beyond them."""

@@ -5,14 +5,17 @@
 Every part is fitted to leave-one-out residuals, so the likelihood includes its own error.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from bayeskme.calibration.surrogate import outputs
-from bayeskme.calibration.surrogate.process import Features, Fit, Leverage
 from bayeskme.calibration.surrogate.regression import Regressor
 from bayeskme.numerics.mixture import Mixture
+from bayeskme.regression.location_scale import Fit, LocationScale, fit_related_log_variances
 from bayeskme.regression.shapes import Student, fit_shape
 
 
@@ -50,10 +53,9 @@ class Noise(NamedTuple):
 class Likelihood(NamedTuple):
     """A likelihood for one observation, whose rows are independent repeats."""
 
-    features: Features
-    coefficients: np.ndarray
+    curves: Fit  # the means, log variances and angles
     limits: np.ndarray  # on each prediction: scales are not extrapolated
-    leverage: Leverage
+    leverage: Callable[[np.ndarray], np.ndarray]
     noise: Noise
     observed: np.ndarray
     score: float  # the held-out log likelihood of all runs
@@ -61,7 +63,7 @@ class Likelihood(NamedTuple):
 
     def evaluate(self, theta: np.ndarray) -> np.ndarray:
         """The log likelihood, and how typical the observation's residuals are."""
-        predicted = np.clip(self.features.predict(theta, self.coefficients), *self.limits)
+        predicted = np.clip(self.curves(theta), *self.limits)
         width = self.observed.shape[1]
         predicted[:, width : 2 * width] += np.log1p(self.leverage(theta))
         return np.sum([self.noise.log_prob(row[None], predicted) for row in self.observed], axis=0)
@@ -93,7 +95,7 @@ class _Runs(NamedTuple):
     log_slopes: np.ndarray
     rounding: np.ndarray  # the width that a whole number stands for, once warped
     countable: np.ndarray
-    leverage: Leverage
+    leverage: Callable[[np.ndarray], np.ndarray]
     inflation: np.ndarray  # the log of each held-out error's variance over the noise's
 
 
@@ -101,18 +103,17 @@ def _fit(
     theta: np.ndarray, x: np.ndarray, observed: np.ndarray, rng: np.random.Generator, final: bool
 ) -> Likelihood:
     runs = _warp(theta, x, observed, final)
-    mean = runs.regressor.fit(runs.values)
-    scale = _fit_scale(runs, mean)
-    if scale.coefficients[1:].any():
-        mean = runs.regressor.fit(runs.values, np.exp(-scale.held_out))
-        scale = _fit_scale(runs, mean)
+    regress, fit_scale = partial(runs.regressor.fit, runs.values), partial(_fit_scale, runs)
+    mean, scale, _, _ = LocationScale.fit(runs.values, regress(), fit_scale, regress)
     best, predicted = _fit_noise(runs, mean, scale, 15 if final else 4, rng)
     rival = best
     # Least squares wastes the sharp edges of a non-Gaussian shape; Fisher scoring uses them.
     for _ in range(3 if final and isinstance(best.noise.shape, Mixture) else 0):
         targets = _scoring_step(rival.noise, runs.values, predicted)
         mean = runs.regressor.fit(targets, np.exp(-scale.held_out))
-        rival, predicted = _fit_noise(runs, mean, _fit_scale(runs, mean), 15, rng)
+        rival, predicted = _fit_noise(
+            runs, mean, fit_scale((runs.values - mean.held_out) ** 2), 15, rng
+        )
         best = max(best, rival, key=lambda likelihood: likelihood.score)
     return best
 
@@ -129,38 +130,36 @@ def _warp(theta: np.ndarray, x: np.ndarray, observed: np.ndarray, final: bool) -
     values, target = np.split(options[warp, :, columns].T, [n])
     log_slopes = slopes[warp, :n, columns].T
     rounding = (x == np.round(x)).all(axis=0) * np.exp(log_slopes)
-    leverage = regressor.process.leverage(values)
+    leverage = partial(regressor.process.variance, penalties=regressor.process.penalties(values))
     inflation = -np.log(np.maximum(1 - leverage(theta), 1e-3))
     return _Runs(regressor, x, values, target, log_slopes, rounding, countable, leverage, inflation)
 
 
-def _fit_scale(runs: _Runs, mean: Fit) -> Fit:
+def _fit_scale(runs: _Runs, squares: np.ndarray) -> Fit:
     floor = runs.rounding**2 / 12 + (1e-7 * runs.values.std(axis=0)) ** 2
-    squares = (runs.values - mean.held_out) ** 2 * np.exp(-runs.inflation) + floor + 1e-200
-    if squares.shape[1] < 3:
-        return _fit_log_variance(runs.regressor, squares)
-    # What the outputs' scales have in common is learned from all of them at once.
-    common = _fit_log_variance(
-        runs.regressor, (squares / np.median(squares, axis=0)).mean(axis=1, keepdims=True)
-    )
-    own = _fit_log_variance(runs.regressor, squares * np.exp(-common.held_out))
-    shared = Fit(own.coefficients + common.coefficients, own.held_out + common.held_out)
-    separate = _fit_log_variance(runs.regressor, squares)
-    return min(shared, separate, key=lambda fit: fit.held_out.sum())
+    squares = squares * np.exp(-runs.inflation) + floor + 1e-200
+    return fit_related_log_variances(partial(runs.regressor.fit, caution=2), squares)
 
 
 def _fit_noise(
     runs: _Runs, mean: Fit, scale: Fit, max_components: int, rng: np.random.Generator
 ) -> tuple[Likelihood, np.ndarray]:
     """The likelihood around this mean and scale, and its held-out predictions for the runs."""
-    scale, bare = scale._replace(held_out=scale.held_out + runs.inflation), scale.held_out
+    scale, bare = replace(scale, held_out=scale.held_out + runs.inflation), scale.held_out
     spread = runs.values + runs.rounding * rng.uniform(-0.5, 0.5, runs.x.shape)
     z = (spread - mean.held_out) * np.exp(-scale.held_out / 2)
     counts, counted = _fit_counts(
         runs.x, mean.held_out, z, runs.log_slopes - scale.held_out / 2, runs.countable
     )
     pairs, angle = _fit_correlations(runs.regressor, z * ~counted)
-    coefficients, held_out = (np.hstack(parts) for parts in zip(mean, scale, angle, strict=True))
+    curves = Fit(
+        mean.basis,
+        *(
+            np.hstack([getattr(f, name) for f in (mean, scale, angle)])
+            for name in ("intercept", "slopes", "held_out")
+        ),
+    )
+    held_out = curves.held_out
     noise, seen = Noise(~counted, pairs, counts=counts), np.where(counted, runs.values, spread)
     if not counted.all():
         noise = noise._replace(
@@ -170,10 +169,7 @@ def _fit_noise(
     limits = np.quantile(np.hstack([mean.held_out, bare, angle.held_out]), [0.001, 0.999], axis=0)
     limits[:, : len(counted)] = [[-np.inf], [np.inf]]
     score = density.sum() + runs.log_slopes[:, ~counted].sum()
-    features = runs.regressor.features
-    return Likelihood(
-        features, coefficients, limits, runs.leverage, noise, runs.observed, score, typical
-    ), held_out
+    return Likelihood(curves, limits, runs.leverage, noise, runs.observed, score, typical), held_out
 
 
 def _scoring_step(noise: Noise, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -193,26 +189,6 @@ def _scoring_step(noise: Noise, values: np.ndarray, predicted: np.ndarray) -> np
     return predicted[:, :width] + scales * (
         scores @ np.linalg.pinv(scores.T @ scores / len(scores))
     )
-
-
-def _fit_log_variance(regressor: Regressor, squares: np.ndarray) -> Fit:
-    """Regress log squares for a robust start, then take Fisher-scoring steps of a Gaussian."""
-    logs = np.log(squares + 1e-3 * np.median(squares, axis=0))
-    fit = regressor.fit(logs, caution=2)
-    for _ in range(2 if fit.coefficients[1:].any() else 0):
-        level = _bounded(fit.held_out)
-        level = level + np.log(np.minimum(squares * np.exp(-level), 100).mean(axis=0))
-        fit = regressor.fit(level + np.minimum(squares * np.exp(-level), 10) - 1, caution=2)
-    level = _bounded(fit.held_out)
-    # Where nothing was found, each row's own residual must not move its scale.
-    level = np.where(fit.coefficients[1:].any(axis=0), level, fit.coefficients[0])
-    shift = np.log((squares * np.exp(-level)).mean(axis=0))
-    fit.coefficients[0] += shift
-    return Fit(fit.coefficients, level + shift)
-
-
-def _bounded(predictions: np.ndarray) -> np.ndarray:
-    return np.clip(predictions, *np.quantile(predictions, [0.005, 0.995], axis=0))
 
 
 def _fit_counts(
@@ -248,15 +224,14 @@ def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, 
     pairs = np.array(chosen, dtype=int).reshape(-1, 2)
     a, b = z[:, pairs[:, 0]], z[:, pairs[:, 1]]
     fit = Fit(
-        np.zeros((1 + regressor.terms[0].size + len(regressor.features.landmarks), len(pairs))),
-        0 * a,
+        regressor.basis, np.zeros(len(pairs)), np.zeros((regressor.basis.size, len(pairs))), 0 * a
     )
     for _ in range(6 if chosen else 0):
         angle = np.clip(fit.held_out, -3, 3)
         rho = np.tanh(angle)
         score = rho + (a * b * (1 + rho**2) - rho * (a**2 + b**2)) / (1 - rho**2)
         fit = regressor.fit(angle + np.clip(score / (1 + rho**2), -5, 5), 1 + rho**2, caution=2)
-    return pairs, Fit(fit.coefficients, np.clip(fit.held_out, -3, 3))
+    return pairs, replace(fit, held_out=np.clip(fit.held_out, -3, 3))
 
 
 def _unroot(values: np.ndarray) -> np.ndarray:

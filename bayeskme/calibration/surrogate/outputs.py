@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from bayeskme.calibration.surrogate.regression import Regressor
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize
 
 _MAX_COUNT = 12  # typical counts above this are close enough to Gaussian
 
@@ -25,14 +25,14 @@ def warps(x: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     offset = np.where(whole, 0.375, np.where((rows == 0).any(axis=0), smallest / 2, 0))
     positive = np.where(usable, rows + offset, 1.0)
     reach = 3 * table.scale + 1e-300
-    tamed = np.arcsinh((rows - observed.mean(axis=0)) / reach)
-    values = np.stack([rows, np.sqrt(positive), np.log(positive), tamed])
+    squashed = squash((rows - observed.mean(axis=0)) / reach, 1.0)
+    values = np.stack([rows, np.sqrt(positive), np.log(positive), squashed])
     barred = np.where(usable, 0, -np.inf)
     slopes = [
         0 * rows,
         barred - np.log(2 * values[1]),
         barred - values[2],
-        -np.log(reach * np.cosh(tamed)),
+        -np.log(reach * np.cosh(squashed)),
     ]
     return values, np.stack(slopes)
 

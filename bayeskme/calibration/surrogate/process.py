@@ -6,20 +6,27 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
 from bayeskme.kernels.radial import Matern
-from bayeskme.numerics.distances import squared_distances
+from bayeskme.regression.features import Nystrom
+from bayeskme.regression.location_scale import Fit
+from bayeskme.regression.path import RidgePath
 
 DEGREE = 10
 _RATIOS = np.geomspace(1e-10, 1e3, 40)  # noise to signal, per unit of the largest eigenvalue
-_MATERN = Matern()
+_KERNEL = Matern()
+_GRADIENT_ROWS, _GRADIENT_STEP = 100, 0.02  # the step is in lengthscales
 
 
-class Features(NamedTuple):
-    """A constant, each parameter's Chebyshev polynomials, and kernels at the landmarks."""
+class ParameterBasis(NamedTuple):
+    """Each parameter's Chebyshev polynomials, then kernels at the landmarks."""
 
     centre: np.ndarray
     radius: np.ndarray
     metric: np.ndarray  # from centred parameters to lengthscales
     landmarks: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.centre) * DEGREE + len(self.landmarks)
 
     def polynomials(self, theta: np.ndarray) -> np.ndarray:
         """Shape `(n, parameters, degree)`. Only the linear term extrapolates."""
@@ -31,98 +38,53 @@ class Features(NamedTuple):
     def trend(self, theta: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(theta)), (theta - self.centre) / self.radius])
 
-    def kernels(self, theta: np.ndarray) -> np.ndarray:
-        a, b = ((rows - self.centre) @ self.metric for rows in (theta, self.landmarks))
-        return _MATERN.profile(squared_distances(a, b, np.ones(())))
+    def in_lengthscales(self, theta: np.ndarray) -> np.ndarray:
+        return (theta - self.centre) @ self.metric
 
-    def predict(self, theta: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
-        polynomial, kernel = np.split(coefficients[1:], [len(self.centre) * DEGREE])
-        values = coefficients[0] + self.polynomials(theta).reshape(len(theta), -1) @ polynomial
-        return values + self.kernels(theta) @ kernel if kernel.any() else values
-
-
-class Fit(NamedTuple):
-    """Coefficients on the `Features`, and leave-one-out predictions, a column for each target."""
-
-    coefficients: np.ndarray
-    held_out: np.ndarray
-
-
-class Leverage(NamedTuple):
-    """The process's own variance at new parameters, relative to each target's noise."""
-
-    features: Features
-    trend_root: np.ndarray
-    overlap: np.ndarray
-    to_landmarks: np.ndarray
-    kept: np.ndarray
-
-    def __call__(self, theta: np.ndarray) -> np.ndarray:
-        trend = self.features.trend(theta)
-        curved = (self.features.kernels(theta) - trend @ self.overlap) @ self.to_landmarks
-        return ((trend @ self.trend_root) ** 2).sum(axis=1, keepdims=True) + curved**2 @ self.kept
+    def __call__(self, theta: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        polynomial, kernel = np.split(slopes, [len(self.centre) * DEGREE])
+        values = self.polynomials(theta).reshape(len(theta), -1) @ polynomial
+        if not kernel.any():
+            return values
+        curves = Nystrom(_KERNEL, self.in_lengthscales(self.landmarks), kernel)
+        return values + curves(self.in_lengthscales(theta))
 
 
 class Process:
-    """A linear trend plus a Gaussian process, with one eigendecomposition for all targets."""
+    """Fits at these parameters. Each target takes the penalty with the best evidence."""
 
-    def __init__(self, theta: np.ndarray, features: Features) -> None:
-        self.features = features
-        trend = features.trend(theta)
-        self.trend, self.to_trend = trend, np.linalg.pinv(trend, rtol=1e-12)
-        whitener = np.linalg.inv(
-            np.linalg.cholesky(
-                features.kernels(features.landmarks) + 1e-11 * np.eye(len(features.landmarks))
-            )
-        ).T
-        kernels = features.kernels(theta)
-        self.overlap = self.to_trend @ kernels
-        curved = (kernels - trend @ self.overlap) @ whitener
-        values, rotation = np.linalg.eigh(curved.T @ curved)
-        kept = values > 1e-13 * max(values[-1], 1e-6)
-        self.values, rotation = values[kept], rotation[:, kept] / np.sqrt(values[kept])
-        self.vectors, self.to_landmarks = curved @ rotation, whitener @ rotation
+    def __init__(self, theta: np.ndarray, basis: ParameterBasis) -> None:
+        self.theta, self.basis = theta, basis
+        self.features = Nystrom.at(_KERNEL, basis.in_lengthscales(basis.landmarks), 1e-13)
+        features = self.features(basis.in_lengthscales(theta))
+        self.path = RidgePath.from_features(features, trend=basis.trend(theta))
+        self._grid = _RATIOS * max(self.path.values.max(), 1e-6)
 
-    def evidence(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each target's best log evidence, the shrinkage that gives it, and its projection."""
-        rest = targets - self.trend @ (self.to_trend @ targets)
-        projected, total = self.vectors.T @ rest, (rest**2).sum(axis=0)
-        signal = self.values / (_RATIOS[:, None] * self.values.max(initial=0))
-        kept = signal / (1 + signal)
-        unexplained = np.maximum(total - kept @ projected**2, 1e-14 * total) + 1e-200
-        degrees = len(targets) - self.trend.shape[1]
-        scores = -(degrees * np.log(unexplained) + np.log1p(signal).sum(axis=1)[:, None]) / 2
-        return scores.max(axis=0), kept[scores.argmax(axis=0)].T, projected
+    def log_evidence(self, targets: np.ndarray) -> float:
+        return self.path.log_evidence(targets, self._grid).max(axis=0).sum()
+
+    def penalties(self, targets: np.ndarray) -> np.ndarray:
+        return self._grid[self.path.log_evidence(targets, self._grid).argmax(axis=0)]
 
     def fit(self, targets: np.ndarray) -> Fit:
-        _, kept, projected = self.evidence(targets)
-        linear, curved = self.to_trend @ targets, kept * projected
-        residuals = targets - self.trend @ linear - self.vectors @ curved
-        leverage = (self.trend * self.to_trend.T).sum(axis=1)[:, None] + self.vectors**2 @ kept
-        on_kernels = self.to_landmarks @ curved
-        linear = linear - self.overlap @ on_kernels
+        penalties = self.penalties(targets)
+        curved, linear = self.path.coefficients(targets, penalties)
         polynomial = np.zeros((len(linear) - 1, DEGREE, targets.shape[1]))
         polynomial[:, 0] = linear[1:]
-        coefficients = np.vstack([linear[:1], *polynomial, on_kernels])
-        return Fit(coefficients, targets - residuals / np.maximum(1 - leverage, 1e-3))
+        slopes = np.vstack([*polynomial, self.features.whitener @ curved])
+        held_out = targets - self.path.held_out_residuals(targets, penalties)
+        return Fit(self.basis, linear[0], slopes, held_out)
 
-    def leverage(self, targets: np.ndarray) -> Leverage:
-        root = np.linalg.qr(self.to_trend.T).R.T
-        return Leverage(
-            self.features, root, self.overlap, self.to_landmarks, self.evidence(targets)[1]
-        )
+    def variance(self, theta: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+        """The fit's own variance at new parameters, relative to each target's noise."""
+        features = self.features(self.basis.in_lengthscales(theta))
+        return self.path.variance(features, penalties, self.basis.trend(theta))
 
-    def curvature(self, theta: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The covariance of the fit's gradients, in lengthscales and units of noise."""
-        fit = self.fit(targets)
-        coefficients = fit.coefficients / ((targets - fit.held_out).std(axis=0) + 1e-100)
-        rows, steps = (
-            theta[:: max(1, len(theta) // 100)],
-            0.02 * np.linalg.pinv(self.features.metric),
-        )
-        here = self.features.predict(rows, coefficients)
-        slopes = np.stack(
-            [self.features.predict(rows + step, coefficients) - here for step in steps]
-        )
+    def gradient_covariance(self, targets: np.ndarray) -> np.ndarray:
+        """How much the fit's gradients vary, in lengthscales and units of noise."""
+        fit, rows = self.fit(targets), self.theta[:: max(1, len(self.theta) // _GRADIENT_ROWS)]
+        noise, here = (targets - fit.held_out).std(axis=0) + 1e-100, fit(rows)
+        steps = _GRADIENT_STEP * np.linalg.pinv(self.basis.metric)
+        slopes = np.stack([(fit(rows + step) - here) / noise for step in steps])
         slopes = (slopes - slopes.mean(axis=1, keepdims=True)).reshape(len(steps), -1)
         return slopes @ slopes.T

@@ -10,9 +10,9 @@ from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.calibration.surrogate.likelihood import Likelihood, fit_likelihood
-from bayeskme.calibration.surrogate.regression import whitening
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.robust import whitening
 from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS = 8
@@ -221,7 +221,7 @@ def _fit(
     if x.shape[1] > min(MAX_OUTPUTS, len(x) // 2):
         x, observed = learn_summaries(theta, x, observed)
     likelihood = fit_likelihood(theta, x, observed, rng, final=final)
-    outside = _distrust(theta, likelihood.features.landmarks, others)
+    outside = _distrust(theta, likelihood.curves.basis.landmarks, others)
     return _Surrogate(study, likelihood, theta, outside, success_log_prob(everywhere, study.failed))
 
 
