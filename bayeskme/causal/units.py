@@ -8,6 +8,7 @@ from bayeskme.discrepancy.design import read_units
 from bayeskme.numerics.partition import summing
 
 WEAK_STRENGTH = 10.0  # the usual rule of thumb for a first-stage F statistic
+_KISH_POWER = 4  # see `independent_shares`
 
 
 def read_several_units(groups: Any, rows: int) -> np.ndarray:
@@ -18,12 +19,12 @@ def read_several_units(groups: Any, rows: int) -> np.ndarray:
     return units
 
 
-def decorrelated(values: np.ndarray, units: np.ndarray, shared: float, power: float) -> np.ndarray:
-    """Σ^(-power) values, where Σ is the identity plus `shared` for each pair of rows in a unit."""
+def decorrelated(values: np.ndarray, units: np.ndarray, shared: float) -> np.ndarray:
+    """Σ^(-1/2) values, where Σ is the identity plus `shared` for each pair of rows in a unit."""
     if not shared:
         return values
     sizes = np.bincount(units)[units]
-    removed = (1 - (1 + sizes * shared) ** -power) / sizes
+    removed = (1 - (1 + sizes * shared) ** -0.5) / sizes
     return values - (summing(units, removed) @ values)[units]
 
 
@@ -37,4 +38,4 @@ def independent_shares(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     correlation = np.clip(products.sum() / possible, 0, 1)
     # Kish's design effect has no power. But wherever labels differ within units, each row still
     # tells how its own covariates act, and discounting it would leave those unadjusted.
-    return 1 / (1 + (sizes[units] - 1) * correlation**4)
+    return 1 / (1 + (sizes[units] - 1) * correlation**_KISH_POWER)

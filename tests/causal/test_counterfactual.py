@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 import bayeskme as bk
 from bayeskme.causal.counterfactual.adjustment import Adjustment
-from bayeskme.causal.counterfactual.nuisance import Regression, _inverse
+from bayeskme.causal.counterfactual.nuisance import CrossFit
 from bayeskme.causal.units import independent_shares
+from bayeskme.posteriors.estimate import Estimate
 from models import treatments
 
 
@@ -24,7 +25,7 @@ def fit(study):
 def test_weights_equal_the_cross_fitted_doubly_robust_formula(rng):
     x, y = np.column_stack([np.ones(60), rng.normal(size=(60, 3))]), rng.normal(size=60)
     rows, ratio = np.arange(60), rng.random(40) / 20
-    regression = Regression.fit(x, np.array([0, 1, 1, 1]), rows[:40], rows % 5, rows, y[:40])
+    regression = CrossFit.fit(x, np.array([0, 1, 1, 1]), rows[:40], rows % 5, rows, y[:40])
     fitted = np.empty(60)
     for i in rows:
         used = (rows < 40) & (rows % 5 != i % 5)
@@ -133,6 +134,7 @@ def test_policy_value_finds_the_closed_form(rng, design):
     *log, value = design(rng, 400)
     result = bk.policy_value(*log)
     lower, upper = result.interval(0.99)
+    assert isinstance(result, Estimate) and result.estimate == result.value
     assert log[2].mean() < lower < value < upper and result.overlap.adequate
 
 
@@ -154,7 +156,7 @@ def test_results_print_and_plot(fit, rng):
 def test_noise_shared_in_a_group_gives_generalised_least_squares(rng):
     units, x = np.arange(60) // 4, np.column_stack([np.ones(60), rng.normal(size=(60, 2))])
     y = x[:, 1] + 2 * rng.normal(size=15)[units] + rng.normal(size=60)
-    regression = Regression.fit(x, np.array([0, 1, 1]), np.arange(60), units % 5, units, y)
+    regression = CrossFit.fit(x, np.array([0, 1, 1]), np.arange(60), units % 5, units, y)
     assert regression.shared > 1
     used = units % 5 != 0
     covariance = np.eye(48) + regression.shared * (units[used] == units[used, None])
@@ -171,10 +173,15 @@ def test_a_group_treated_as_a_whole_counts_once():
     assert independent_shares(np.arange(27) % 2 == 0, units).sum() == 27
 
 
-def test_the_inverse_through_few_rows_is_the_plain_one(rng):
-    x, penalties, right = rng.normal(size=(4, 11)), rng.uniform(1, 2, 11), rng.normal(size=(11, 11))
-    found, expected = _inverse(x, penalties), np.linalg.inv(x.T @ x + np.diag(penalties))
-    np.testing.assert_allclose(found @ right, expected @ right)
-    np.testing.assert_allclose(found @ right[0], expected @ right[0])
-    np.testing.assert_allclose(right @ found, right @ expected)
-    np.testing.assert_allclose(found.diagonal(), expected.diagonal())
+@pytest.mark.parametrize("width", [4, 70])
+def test_row_weights_give_the_predictions_with_few_rows_or_many(rng, width):
+    x, (y, weights) = np.c_[np.ones(30), rng.normal(size=(30, width))], rng.normal(size=(2, 30))
+    rows, block = np.arange(30), np.minimum(np.arange(width + 1), 1)
+    fit = CrossFit.fit(x, block, rows, rows // 2 % 5, rows // 2, y)._replace(shared=1.5).on(rows)
+    used = fit.folds != 0
+    covariance = np.eye(24) + 1.5 * (fit.units[used] == fit.units[used, None])
+    weighted, centred = np.linalg.solve(covariance, x[used]).T, y[used] - y.mean()
+    slopes = np.linalg.solve(weighted @ x[used] + np.diag(fit.penalties), weighted @ centred)
+    predicted = fit.predict(y[:, None])[:, 0]
+    np.testing.assert_allclose(predicted[~used], y.mean() + x[~used] @ slopes, atol=1e-6)
+    assert fit.row_weights(weights) @ y == pytest.approx(weights @ predicted)

@@ -4,25 +4,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.counterfactual.nuisance import Regression
+from bayeskme.causal.counterfactual.nuisance import CrossFit
 from bayeskme.numerics.partition import summing
+
+_CAP = 2.0  # over √targets: no row then adds more than a few times the targets' own variance
+_LEAST_CAP = 5.0  # times an equal weight, so that a small sample can still be reweighted
 
 
 class Adjustment(NamedTuple):
     """`weights` on the regression's seen rows stand for the distribution `target` on all rows."""
 
-    regression: Regression
+    regression: CrossFit
     target: np.ndarray
     weights: np.ndarray
 
     @staticmethod
-    def doubly_robust(
-        regression: Regression, target: np.ndarray, ratio: np.ndarray
-    ) -> "Adjustment":
-        """The mean prediction under `target`, plus the residuals weighted by `ratio`."""
+    def doubly_robust(regression: CrossFit, target: np.ndarray, ratio: np.ndarray) -> "Adjustment":
+        """AIPW: the mean prediction under `target`, plus the residuals weighted by `ratio`."""
         left = target.copy()
         left[regression.seen] -= ratio
-        return Adjustment(regression, target, ratio + regression.pull_back(left))
+        return Adjustment(regression, target, ratio + regression.row_weights(left))
 
     @property
     def units(self) -> np.ndarray:
@@ -62,4 +63,5 @@ class Adjustment(NamedTuple):
 
 def capped(ratio: np.ndarray, targets: int) -> np.ndarray:
     """Importance weights, none so large that one noisy propensity rules the estimate."""
-    return np.minimum(ratio, max(2 / targets**0.5, 5 / max(int(np.count_nonzero(ratio)), 1)))
+    equal = 1 / max(int(np.count_nonzero(ratio)), 1)
+    return np.minimum(ratio, max(_CAP / targets**0.5, _LEAST_CAP * equal))

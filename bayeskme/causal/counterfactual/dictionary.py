@@ -4,23 +4,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import Table, Trend, directions
-from bayeskme.discrepancy.hsic import Variable
-from bayeskme.discrepancy.residuals import softened
+from bayeskme.causal.bases import Table, constant_span, extended, outside
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.randomness import subset
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize, z_scores
 from bayeskme.regression.features import principal_features
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 Family = list[np.ndarray]  # blocks of one kind, each with a penalty of its own
 
-_TUNING_ROWS = 400
-_LINEAR_RANGE = 50  # robust scales, past which one row would rule a trend
-_SQUARE_RANGE = 8
+_TUNING_ROWS = 400  # for lengthscales, whose evidence costs the cube of the rows
+_ROWS_PER_FEATURE, _RANKS = 5, (10, 120)  # of the tuned kernel
+_KNOT_RATE, _KNOTS = 0.33, (2, 12)  # a column's bumps grow as the cube root of the rows
+_LINEAR_RANGE, _SQUARE_RANGE = 50, 8  # robust scales, past which one row would rule a fit
 _MAX_JUMPS = 4
+_LEAST_SIDE = 5  # rows on each side of a jump; fewer could be outliers
 _SEARCHED = 10  # columns, for each jump
 _MAX_WIDTH = 400  # of a family
 
@@ -45,11 +45,12 @@ class Dictionary(NamedTuple):
         columns also multiply the others.
         """
         schema, n = table.schema, len(table.rows)
-        rows = softened(Variable(table.rows, schema, None))
+        rows = np.where(schema.categorical, table.rows, squash(standardize(table.rows).values))
         tuning = seen[subset(len(seen), _TUNING_ROWS)]
         problem = Problem.of(rows[tuning], schema, outcome[tuning, None])
         lengthscale, penalty = maximize_evidence(problem, Gaussian())
-        kernel, rank = kernel_with(lengthscale, schema), int(np.clip(n // 5, 10, 120))
+        kernel = kernel_with(lengthscale, schema)
+        rank = int(np.clip(n // _ROWS_PER_FEATURE, *_RANKS))
         families = _additive(table, rows, np.arange(schema.width - crossed))
         smooth = np.column_stack([np.isin(np.arange(n), seen), *families[0], *families[1]])
         if crossed:
@@ -91,13 +92,13 @@ def _additive(table: Table, soft: np.ndarray, columns: np.ndarray) -> list[Famil
     schema, raw = table.schema.select(columns), table.rows[:, columns]
     clipped = standardize(raw).values.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
     rows = np.where(schema.categorical, raw, clipped)
-    trend = Trend.of(Table(rows, schema))(rows)
+    trend = Table(rows, schema).columns()
     varied = [j for j in columns[~schema.categorical] if len(np.unique(soft[:, j])) > 2]
     if not varied:
         return [[trend], [], []]
-    count = int(np.clip(min(len(rows) ** 0.33, _MAX_WIDTH / len(varied)), 2, 12))
+    count = int(np.clip(min(len(rows) ** _KNOT_RATE, _MAX_WIDTH / len(varied)), *_KNOTS))
     curved = standardize(table.rows[:, varied]).values.clip(-_SQUARE_RANGE, _SQUARE_RANGE)
-    squares = ((curved - curved.mean(axis=0)) / curved.std(axis=0)) ** 2
+    squares = z_scores(curved).values ** 2
     return [[trend], np.hsplit(squares, len(varied)), [bumps(c, count) for c in soft[:, varied].T]]
 
 
@@ -107,21 +108,20 @@ def _jumps(columns: np.ndarray, smooth: np.ndarray, outcome: np.ndarray) -> np.n
     A rule that sets both treatment and outcome would mislead both smooth fits in the same way.
     """
     n, found = len(outcome), np.empty((len(columns), 0))
-    span = np.full((n, 1), n**-0.5)
-    span = np.hstack([span, directions(smooth[:n], span)[0]])
+    span = extended(constant_span(n), smooth[:n])
     outcome = outcome - outcome.mean()
     while columns.size and found.shape[1] < _MAX_JUMPS:
-        left = outcome - span @ (span.T @ outcome)
+        left = outside(span, outcome)
         # Allowing for the whole span is dear, so the constant alone picks the likely columns.
         likely = sorted(
             range(columns.shape[1]), key=lambda j: _best_cut(columns[:n, j], span[:, :1], left)
         )
         gain, cut, j = max((*_best_cut(columns[:n, j], span, left), j) for j in likely[-_SEARCHED:])
         noise = left @ left / max(n - span.shape[1], 1) + 1e-12 * outcome.var()
-        if gain <= 2 * np.log(n * columns.shape[1]) * noise:
+        if gain <= 2 * np.log(n * columns.shape[1]) * noise:  # about the best cut in pure noise
             break
         found = np.column_stack([found, columns[:, j] > cut])
-        span = np.hstack([span, directions(found[:n, -1:], span)[0]])
+        span = extended(span, found[:n, -1:])
     return found
 
 
@@ -131,6 +131,6 @@ def _best_cut(column: np.ndarray, span: np.ndarray, left: np.ndarray) -> tuple[f
     values = column[order]
     norms = below - (span[order].cumsum(axis=0)[:-1] ** 2).sum(axis=1)
     gains = left[order].cumsum()[:-1] ** 2 / np.maximum(norms, 0.1)
-    gains *= (np.diff(values) > 0) & (np.minimum(below, below[::-1]) >= 5)
+    gains *= (np.diff(values) > 0) & (np.minimum(below, below[::-1]) >= _LEAST_SIDE)
     best = gains.argmax()
     return gains[best], values[best : best + 2].mean()

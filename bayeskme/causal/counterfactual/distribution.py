@@ -1,5 +1,6 @@
 """The effect on quantiles, and on the distribution as a whole."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from bayeskme.discrepancy.effect import Effect, value_range
 from bayeskme.embeddings import signed
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes, plot_function
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read
 from bayeskme.numerics.randomness import normal
@@ -17,9 +19,11 @@ from bayeskme.posteriors.bands import pointwise_critical, student_critical
 from bayeskme.regression.features import Nystrom
 
 _RANK = 100
+_DRAWS = 2000  # for a band's critical value
+_SHOWN_ROWS = 300
 
 
-class Shift(NamedTuple):
+class AdjustedOutcomes(NamedTuple):
     """All outcomes, their adjustment, and the share of treated rows that it cannot speak for."""
 
     y: np.ndarray
@@ -44,11 +48,12 @@ class Shift(NamedTuple):
         return self.adjustment.bias_variance / self.y.var()
 
 
-class QuantileEffects(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantileEffects(Summarized):
     """The treated's quantiles at `levels`, less what they would have been without treatment."""
 
     levels: np.ndarray
-    shift: Shift
+    outcomes: AdjustedOutcomes
 
     @property
     def effect(self) -> np.ndarray:
@@ -56,19 +61,19 @@ class QuantileEffects(NamedTuple):
         return self._observed(self.levels) - self._counterfactual(self.levels)
 
     def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """Pointwise bounds, from inverting an interval on each distribution function."""
-        y, adjustment, unsupported = self.shift
+        """Pointwise bounds, from inverting an interval on each distribution function (Woodruff)."""
+        y, adjustment, unsupported = self.outcomes
         q, critical = self.levels, pointwise_critical(checks.probability(prob))
         observed, counterfactual = self._observed(q), self._counterfactual(q)
         terms = adjustment.target[:, None] * ((y[:, None] <= observed) - q)
         clustered = np.array([(np.bincount(adjustment.units, t) ** 2).sum() for t in terms.T])
         own = np.maximum(clustered, q * (1 - q) * adjustment.target.max())
-        influence = adjustment.influence(1.0 * (self.shift.controls[:, None] <= counterfactual))
+        influence = adjustment.influence(1.0 * (self.outcomes.controls[:, None] <= counterfactual))
         # Residuals vanish in a tail that few controls reach; the weights show its real noise.
         floor = q * (1 - q) * (adjustment.weights @ adjustment.weights)
         other = np.maximum((influence**2).sum(axis=0), floor)
-        other += q * (1 - q) * self.shift.relative_bias
-        other += (adjustment.contrast @ (self.shift.predicted <= counterfactual)) ** 2
+        other += q * (1 - q) * self.outcomes.relative_bias
+        other += (adjustment.contrast @ (self.outcomes.predicted <= counterfactual)) ** 2
         critical = student_critical(critical, adjustment.degrees)
         first, second = critical * own**0.5, critical * other**0.5 + unsupported
         below, above = (
@@ -90,23 +95,24 @@ class QuantileEffects(NamedTuple):
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
-        rows = zip(self.levels, self.effect, *self.interval(), strict=True)
-        lines = [f"{q:<8.3g}  {effect:>10.4g}  [{a:.4g}, {b:.4g}]" for q, effect, a, b in rows]
-        return "\n".join(["quantile      effect  95% interval", *lines])
+    def _summary(self) -> Summary:
+        intervals = list(zip(*self.interval(), strict=True))
+        table = {"quantile": list(self.levels), "effect": self.effect, "95% interval": intervals}
+        return Summary("Quantile effects on the treated", table=table)
 
     def _observed(self, levels: np.ndarray) -> np.ndarray:
-        treated = self.shift.y[self.shift.adjustment.target > 0]
+        treated = self.outcomes.y[self.outcomes.adjustment.target > 0]
         return np.quantile(treated, levels.clip(0, 1), method="inverted_cdf")
 
     def _counterfactual(self, levels: np.ndarray) -> np.ndarray:
-        y, weights = self.shift.y, self.shift.adjustment.weights
-        found = signed.quantiles(self.shift.controls[:, None], weights[None], levels[:, None])
+        y, weights = self.outcomes.y, self.outcomes.adjustment.weights
+        found = signed.quantiles(self.outcomes.controls[:, None], weights[None], levels[:, None])
         # Past either end, the controls do not bound the quantile.
         return np.select([levels <= 0, levels >= 1], [y.min(), y.max()], found[:, 0, 0])
 
 
-class DistributionEffect(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class DistributionEffect(Summarized):
     """How far, and where, the treated's outcomes differ from their counterfactual.
 
     `witness` is their embedding less the counterfactual one: positive at outcomes that the
@@ -117,17 +123,17 @@ class DistributionEffect(NamedTuple):
     basis: Nystrom
     covariance: np.ndarray
     estimate: Effect
-    shift: Shift
+    outcomes: AdjustedOutcomes
 
     @staticmethod
-    def of(shift: Shift, counterfactual: Embedding) -> "DistributionEffect":
-        kernel, y, adjustment = counterfactual.kernel, shift.y[:, None], shift.adjustment
+    def of(outcomes: AdjustedOutcomes, counterfactual: Embedding) -> "DistributionEffect":
+        kernel, y, adjustment = counterfactual.kernel, outcomes.y[:, None], outcomes.adjustment
         basis = kernel_basis(kernel, y, _RANK)
         features = basis(y)
         influence = adjustment.influence(features[adjustment.regression.seen], features)
         gap, sampling = adjustment.contrast @ features, influence.T @ influence
-        covariance = sampling + shift.relative_bias * np.atleast_2d(np.cov(features.T))
-        missed = adjustment.contrast @ basis(shift.predicted)
+        covariance = sampling + outcomes.relative_bias * np.atleast_2d(np.cov(features.T))
+        missed = adjustment.contrast @ basis(outcomes.predicted)
         covariance += np.outer(missed, missed)
         estimate = Effect(
             gap @ gap - sampling.trace(),
@@ -137,7 +143,7 @@ class DistributionEffect(NamedTuple):
             2 * value_range(kernel),
         )
         witness = Embedding(kernel, y, adjustment.contrast, counterfactual.schema)
-        return DistributionEffect(witness, basis, covariance, estimate, shift)
+        return DistributionEffect(witness, basis, covariance, estimate, outcomes)
 
     @property
     def mmd_squared(self) -> float:
@@ -147,37 +153,38 @@ class DistributionEffect(NamedTuple):
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
         """An interval on the MMD²."""
         lower, upper = map(float, self.estimate.interval(prob))
-        if not self.shift.unsupported:
+        if not self.outcomes.unsupported:
             return lower, upper
         ceiling = float(self.estimate.ceiling)
-        slack = self.shift.unsupported * ceiling**0.5
+        slack = self.outcomes.unsupported * ceiling**0.5
         least = min(max(max(lower, 0) ** 0.5 - slack, 0) ** 2, lower)
         return least, min((upper**0.5 + slack) ** 2, max(ceiling, upper))
 
     def band(self, z: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Bounds on the witness that hold at all the outcomes `z` at once."""
-        z, adjustment = read(z, "z", self.witness.schema)[0], self.shift.adjustment
+        z, adjustment = read(z, "z", self.witness.schema)[0], self.outcomes.adjustment
         values, vectors = np.linalg.eigh(self.covariance)
         root = self.basis(z) @ (vectors * values.clip(0) ** 0.5)
         # Half an unseen row of the largest weight keeps the band open where no outcome fell.
         unseen = np.abs(adjustment.contrast).max() / 2 * self.basis(self.basis.points).max()
         deviation = np.linalg.norm(root, axis=1) + 1e-300
-        peaks = np.abs(root / deviation[:, None] @ normal(0, (len(values), 2000))).max(axis=0)
+        # Unlike `simultaneous_critical`, draws in the features take time linear in the queries.
+        peaks = np.abs(root / deviation[:, None] @ normal(0, (len(values), _DRAWS))).max(axis=0)
         critical = np.quantile(peaks, checks.probability(prob))
         margin = student_critical(critical, adjustment.degrees) * np.hypot(deviation, unseen)
-        if self.shift.unsupported:
-            margin += self.shift.unsupported * value_range(self.witness.kernel)
+        if self.outcomes.unsupported:
+            margin += self.outcomes.unsupported * value_range(self.witness.kernel)
         centre = self.witness.at(z)
         return centre - margin, centre + margin
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the witness with its 95% band."""
-        shown = self.shift.y[np.argsort(-np.abs(self.witness.weights))[:300], None]
+        shown = self.outcomes.y[np.argsort(-np.abs(self.witness.weights))[:_SHOWN_ROWS], None]
         label = "witness (treated - counterfactual)"
         ax = plot_function(ax, self.witness.at, self.band, shown, self.witness.schema, label)
         ax.axhline(0, color="0.3", linewidth=0.8)
         return ax
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         lower, upper = self.interval()
-        return f"MMD² {self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]"
+        return Summary(f"MMD² {self.mmd_squared:.3g}, 95% interval [{lower:.3g}, {upper:.3g}]")

@@ -1,20 +1,39 @@
 """Do the observed rows cover the rows that they have to stand for?"""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy
 
-from bayeskme.causal.bases import Table, Trend
+from bayeskme.causal.bases import Table
 from bayeskme.interop.plots import axes
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.randomness import subset
+from bayeskme.posteriors.estimate import Estimate
 
-_MOST_BEYOND, _MOST_FAR = 0.4, 0.05  # shares of the target rows
+_MOST_BEYOND, _MOST_FAR = (
+    0.4,
+    0.05,
+)  # shares of the target rows that a regression may extrapolate to
+_ROWS_PER_STRAY, _MAX_STRAYS = 500, 2  # a few stray observed rows do not cover a region
+_CHANCE = 1e-3  # under random assignment, below which rows that are beyond are no accident
 _NEIGHBOURS = 1000
 
 
-class Overlap(NamedTuple):
+class BoundedEstimate(Estimate):
+    """An estimate whose interval is wider by `slack`: the most that unobserved outcomes can add."""
+
+    slack: float
+
+    def _bounds(self, prob: float) -> tuple[float, float]:
+        lower, upper = super()._bounds(prob)
+        return float(lower - self.slack), float(upper + self.slack)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Overlap(Summarized):
     """How well the observed rows (controls, or logged actions) cover the target rows.
 
     Attributes:
@@ -40,17 +59,16 @@ class Overlap(NamedTuple):
         shares: np.ndarray,
     ) -> "Overlap":
         """`target` marks the target rows of `table`; `shares` is how much each mark counts."""
-        # One stray observed row does not cover a region.
         ordered = np.sort(np.append(logits[~target], -np.inf))
-        edge = ordered[-1 - min(len(ordered) // 500, 2)]
+        edge = ordered[-1 - min(len(ordered) // _ROWS_PER_STRAY, _MAX_STRAYS)]
         beyond = target & (logits > edge + 1e-6)
-        points = Trend.of(table)(table.rows)
+        points = table.columns()
         far = _far_share(points[~target], points[beyond])
         share = float(beyond.sum() / max(target.sum(), 1))
         # In a small sample, a few rows come out on top by chance.
         ranks = np.arange(round(shares @ beyond))
-        by_chance = np.log((shares @ target - ranks) / (shares.sum() - ranks)).sum() > np.log(1e-3)
-        chance = bool(by_chance and (~target).any())
+        log_chance = np.log((shares @ target - ranks) / (shares.sum() - ranks)).sum()
+        chance = bool(log_chance > np.log(_CHANCE) and (~target).any())
         scores = logits[~target], logits[target]
         return Overlap(float(1 / (weights @ weights)), share, far * share, chance, scores)
 
@@ -75,11 +93,12 @@ class Overlap(NamedTuple):
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         size = f"effective sample size {self.effective_sample_size:,.0f}"
         if self.adequate:
-            return f"adequate: {size}; {self.beyond:.0%} of target rows beyond the observed ones"
-        return (
+            beyond = f"{self.beyond:.0%} of target rows beyond the observed ones"
+            return Summary(f"adequate: {size}; {beyond}")
+        return Summary(
             f"NO OVERLAP for {self.beyond:.0%} of target rows ({size}); the intervals let their "
             "outcomes lie anywhere in the observed range"
         )

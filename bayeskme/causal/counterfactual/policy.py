@@ -1,6 +1,5 @@
 """Off-policy evaluation: what would other actions have earned?"""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,27 +8,26 @@ import scipy
 from bayeskme.causal.bases import Table
 from bayeskme.causal.counterfactual.adjustment import Adjustment, capped
 from bayeskme.causal.counterfactual.dictionary import Dictionary
-from bayeskme.causal.counterfactual.nuisance import Regression, cross_fitted_logits, deal_folds
-from bayeskme.causal.counterfactual.overlap import Overlap
+from bayeskme.causal.counterfactual.nuisance import MAX_LOGIT, CrossFit, cross_fitted_logits
+from bayeskme.causal.counterfactual.overlap import BoundedEstimate, Overlap
 from bayeskme.causal.counterfactual.treatment import read_propensity
-from bayeskme.causal.estimate import Estimate
 from bayeskme.causal.units import independent_shares, read_several_units
-from bayeskme.embeddings.arguments import require_concrete
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes
+from bayeskme.interop.summary import Summary, show
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
+from bayeskme.numerics.folds import deal_folds
 from bayeskme.numerics.inputs import Schema, read, read_samples, read_vector, same_length
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 20
 _FEW_ACTIONS = 10  # numbers with no more values than this are choices, not amounts
-_RELAXATION = 10.0  # of the penalties, when weights are fitted to balance the features
+_RELAXATION = 10.0  # of the penalties, so that balancing weights correct the fit's own shrinkage
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class PolicyValue:
-    """A policy's mean reward. Make one with `policy_value`.
+class PolicyValue(BoundedEstimate):
+    """A policy's mean reward, as an `Estimate`. Make one with `policy_value`.
 
     Attributes:
         embedding: The distribution of rewards under the policy.
@@ -38,18 +36,11 @@ class PolicyValue:
 
     embedding: Embedding
     overlap: Overlap
-    _estimate: Estimate
-    _slack: float
 
     @property
     def value(self) -> float:
         """The mean reward under the policy."""
-        return self._estimate.mean
-
-    def interval(self, prob: float = 0.95) -> tuple[float, float]:
-        """`(lower, upper)`, holding the true value with probability `prob`."""
-        lower, upper = self._estimate.interval(prob)
-        return float(lower - self._slack), float(upper + self._slack)
+        return self.estimate
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the value and its 95% interval over the logged rewards."""
@@ -61,12 +52,10 @@ class PolicyValue:
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
-        lower, upper = self.interval()
-        return (
-            f"Policy value {self.value:.4g}, 95% interval [{lower:.4g}, {upper:.4g}]\n"
-            f"  logged mean  {self.embedding.points.mean():.4g}\n"
-            f"  overlap      {self.overlap}"
+    def _summary(self) -> Summary:
+        title = f"Policy value {self.value:.4g}, 95% interval {show(self.interval())}"
+        return Summary(
+            title, {"logged mean": self.embedding.points.mean(), "overlap": self.overlap}
         )
 
 
@@ -94,7 +83,7 @@ def policy_value(
     y, schema = read_vector(rewards, "rewards"), read(rewards, "rewards")[1]
     n, (x, context_schema) = len(y), read(contexts, "contexts")
     chosen, action_schema = read_samples({"actions": actions, "target_actions": target_actions})
-    require_concrete(y, x, chosen, propensity)
+    checks.require_concrete(y, x, chosen, propensity, what="`policy_value`")
     for name, rows in zip(("contexts", "actions", "target_actions"), (x, *chosen), strict=True):
         same_length(name, len(rows), n)
     checks.enough_rows(n, "rewards", _LEAST_ROWS, "a policy's value")
@@ -107,13 +96,13 @@ def policy_value(
     # The logged rows come first, then the same contexts with the target actions.
     table = Table(np.hstack([np.tile(x, (2, 1)), both]), context_schema.beside(action_schema))
     logged, wanted = np.arange(n), np.arange(2 * n) >= n
-    folds = np.tile(deal_folds(units, matched, key), 2)
+    folds = np.tile(deal_folds(n, units=units, strata=matched, key=key), 2)
     features, block, *_ = Dictionary.of(table, logged, y, crossed=action_schema.width)
-    regression = Regression.fit(features, block, logged, folds, np.tile(units, 2), y)
+    regression = CrossFit.fit(features, block, logged, folds, np.tile(units, 2), y)
     if discrete:
         shares = independent_shares(matched, units)
         logits = cross_fitted_logits(features[n:], block, ~matched, shares, folds[n:])
-        chances = scipy.special.expit(-logits.clip(-30, 30))
+        chances = scipy.special.expit(-logits.clip(-MAX_LOGIT, MAX_LOGIT))
         if propensity is not None:
             chances = read_propensity(propensity, n, certain=True)
         ratio = capped(matched / chances / n, n)
@@ -121,7 +110,7 @@ def policy_value(
     else:
         # No density ratio exists for a deterministic policy; these weights balance the features.
         relaxed = regression._replace(penalties=regression.penalties / _RELAXATION).on(logged)
-        ratio = relaxed.pull_back(wanted / n)
+        ratio = relaxed.row_weights(wanted / n)
         shares = np.ones(2 * n)
         logits = cross_fitted_logits(features, block, wanted, shares, folds)
         compared, uncovered = table, wanted
@@ -129,14 +118,10 @@ def policy_value(
     overlap = Overlap.of(compared, uncovered, logits, adjustment.weights, shares)
     variance = (adjustment.influence(y[:, None]) ** 2).sum() + adjustment.bias_variance
     value = float(y.mean() + adjustment.weights @ (y - y.mean()))
-    return PolicyValue(
-        Embedding(
-            choose_kernel(None, [y[:, None]], schema), y[:, None], adjustment.weights, schema
-        ),
-        overlap,
-        Estimate("policy value", value, variance**0.5, adjustment.degrees),
-        overlap.unsupported * float(np.ptp(y)),
-    )
+    kernel, slack = choose_kernel(None, [y[:, None]], schema), overlap.unsupported * np.ptp(y)
+    embedding = Embedding(kernel, y[:, None], adjustment.weights, schema)
+    error, degrees = variance**0.5, adjustment.degrees
+    return PolicyValue("policy value", value, error, degrees, slack, embedding, overlap)
 
 
 def _with_choices(both: np.ndarray, schema: Schema) -> tuple[np.ndarray, Schema]:

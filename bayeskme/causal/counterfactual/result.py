@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.causal.counterfactual.distribution import DistributionEffect, QuantileEffects, Shift
-from bayeskme.causal.counterfactual.overlap import Overlap
-from bayeskme.causal.estimate import Estimate
+from bayeskme.causal.counterfactual.distribution import (
+    AdjustedOutcomes,
+    DistributionEffect,
+    QuantileEffects,
+)
+from bayeskme.causal.counterfactual.overlap import BoundedEstimate, Overlap
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.embeddings import signed
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.summary import Summarized, Summary, show
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Counterfactual:
+class Counterfactual(Summarized):
     """The effect on the treated. Make one with `counterfactual`.
 
     Attributes:
@@ -31,19 +35,17 @@ class Counterfactual:
     embedding: Embedding
     overlap: Overlap
     method: str
-    _shift: Shift
+    _outcomes: AdjustedOutcomes
     _run_test: Callable[[], TestResult]
 
     @property
     def mean_effect(self) -> float:
         """The treated's mean outcome, less what it would have been without treatment."""
-        return self._mean.mean
+        return self._mean.estimate
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
         """An interval on the mean effect."""
-        lower, upper = self._mean.interval(prob)
-        slack = self.overlap.unsupported * np.ptp(self._shift.y)
-        return float(lower - slack), float(upper + slack)
+        return self._mean.interval(prob)
 
     @cached_property
     def test(self) -> TestResult:
@@ -58,14 +60,14 @@ class Counterfactual:
     @cached_property
     def distribution_effect(self) -> DistributionEffect:
         """The MMD² between the treated's outcomes and their counterfactual, and its witness."""
-        return DistributionEffect.of(self._shift, self.embedding)
+        return DistributionEffect.of(self._outcomes, self.embedding)
 
     def quantile_effects(self, q: Any = (0.1, 0.25, 0.5, 0.75, 0.9)) -> QuantileEffects:
         """The effects on the treated's quantiles at the levels `q`."""
         levels = [checks.probability(level, "q") for level in np.ravel(q).tolist()]
         if not levels:
             raise ValueError("`q` is empty. Give at least one level, like 0.5.")
-        return QuantileEffects(np.array(levels), self._shift)
+        return QuantileEffects(np.array(levels), self._outcomes)
 
     def sample(self, num_draws: int, *, key: Key) -> np.ndarray:
         """Draws of the treated's outcome without treatment. Each is some control's outcome."""
@@ -74,8 +76,8 @@ class Counterfactual:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the distribution functions of the treated, their counterfactual and the controls."""
-        ax, shift, levels = axes(ax), self._shift, np.linspace(0.005, 0.995, 199)
-        treated, controls = shift.y[shift.adjustment.target > 0], shift.controls
+        ax, outcomes, levels = axes(ax), self._outcomes, np.linspace(0.005, 0.995, 199)
+        treated, controls = outcomes.y[outcomes.adjustment.target > 0], outcomes.controls
         points, weights = self.embedding.points, self.embedding.weights[None]
         counterfactual = signed.quantiles(points, weights, levels[:, None]).ravel()
         ax.plot(np.quantile(treated, levels), levels, label="treated")
@@ -89,21 +91,23 @@ class Counterfactual:
         ax.legend()
         return ax
 
-    def __repr__(self) -> str:
-        (lower, upper), controls = self.interval(), len(self.embedding.points)
-        return (
-            f"Effect on {len(self._shift.y) - controls:,} treated rows, from {controls:,} controls "
-            f"({self.method})\n"
-            f"  mean effect  {self.mean_effect:.4g}, 95% interval [{lower:.4g}, {upper:.4g}]\n"
-            f"  p-value      {self.p_value:.3g} (no effect on the distribution)\n"
-            f"  overlap      {self.overlap}"
-        )
+    def _summary(self) -> Summary:
+        controls = len(self.embedding.points)
+        rows = f"{len(self._outcomes.y) - controls:,} treated rows, from {controls:,} controls"
+        facts = {
+            "mean effect": f"{self.mean_effect:.4g}, 95% interval {show(self.interval())}",
+            "p-value": f"{self.p_value:.3g} (no effect on the distribution)",
+            "overlap": self.overlap,
+        }
+        return Summary(f"Effect on {rows} ({self.method})", facts)
 
     @cached_property
-    def _mean(self) -> Estimate:
-        y, adjustment, _ = self._shift
+    def _mean(self) -> BoundedEstimate:
+        y, adjustment, unsupported = self._outcomes
         centred = (y - y.mean())[:, None]
         influence = adjustment.influence(centred[adjustment.regression.seen], centred)
         error = ((influence**2).sum() + adjustment.bias_variance) ** 0.5
         effect = float(adjustment.contrast @ centred[:, 0])
-        return Estimate("mean effect", effect, error, adjustment.degrees)
+        return BoundedEstimate(
+            "mean effect", effect, error, adjustment.degrees, unsupported * np.ptp(y)
+        )

@@ -4,22 +4,25 @@ import numpy as np
 import scipy
 
 from bayeskme.causal.counterfactual.dictionary import bumps
-from bayeskme.causal.counterfactual.nuisance import Regression, logistic
+from bayeskme.causal.counterfactual.nuisance import CrossFit
 from bayeskme.causal.units import independent_shares
-from bayeskme.discrepancy.features import Features, flipped_norms, rounding_error
+from bayeskme.discrepancy.features import KernelFeatures, flipped_norms, rounding_error
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.robust import z_scores
+from bayeskme.regression.logistic import fit_logistic
 
-_SCALES = {1.0: 8, 0.35: 16}
-_RIDGE = 0.02
+_SCALES = {1.0: 8, 0.35: 16}  # multiples of the outcome's lengthscale, and the features at each
+_RIDGE = 0.02  # only keeps the refitted propensity finite where the arms separate
+_KNOT_RATE, _KNOTS = 0.4, (3, 30)  # bumps grow as rows ** rate: under ½, so their leverage vanishes
 
 
 def effect_test(
     outcome: Variable,
     treated: np.ndarray,
     logits: np.ndarray,
-    regression: Regression,
+    regression: CrossFit,
     count: int,
     key: Key,
     known: bool,
@@ -35,21 +38,17 @@ def effect_test(
     predicted = pooled.predict(outcome.rows)[:, 0]
     # An outcome's features vary quickly with the covariates, but slowly with its prediction.
     design = _smooth_in(predicted, logits, shares.sum())
-    penalties = np.full(design.shape[1], _RIDGE)
-    slopes, inverse = logistic(
-        design, treated, shares, penalties, 0 * penalties, steps=25, offset=logits
-    )
+    slopes, ridge = fit_logistic(design, treated, _RIDGE, weights=shares, offset=logits)
     chance = scipy.special.expit(logits + design @ slopes)
     variance = chance * (1 - chance)
     features = _outcome_features(outcome)
-    residuals = features.values - design @ (
-        inverse @ ((design.T * shares * variance) @ features.values)
-    )
-    surprise = Features((shares * (treated - chance))[:, None], np.ones((1, 1)), ["treatment"])
+    residuals = features.values - ridge.predict(features.values, design)
+    surprise = shares * (treated - chance)
+    treatment = KernelFeatures(surprise[:, None], np.ones((1, 1)), ["treatment"])
     features = features._replace(values=residuals)
-    statistics, flips = flipped_norms(surprise, features, units, count, key)
+    statistics, flips = flipped_norms(treatment, features, units, count, key)
     # The fit shrinks each term by its leverage, which flips would take for a smaller variance.
-    leverage = variance * np.einsum("ij,ij->i", design @ inverse, design)
+    leverage = variance * ridge.variance(design)
     spread = features.members @ (residuals.T**2 * shares * variance) + 1e-300
     statistics[:, 1:] *= (spread.sum(axis=1) / (spread @ (1 - leverage)))[:, None]
     if not known:
@@ -67,15 +66,16 @@ def effect_test(
 
 
 def _smooth_in(predicted: np.ndarray, logits: np.ndarray, rows: float) -> np.ndarray:
-    count = int(np.clip(rows**0.4, 3, 30))
-    trend = (predicted - predicted.mean()) / (predicted.std() or 1)
+    """Lines and bumps in the two scores that sum up the covariates."""
+    count = int(np.clip(rows**_KNOT_RATE, *_KNOTS))
+    trend = z_scores(predicted[:, None]).values[:, 0]
     columns = [np.ones(len(logits)), trend, logits - logits.mean()]
     return np.column_stack([*columns, bumps(trend, count), bumps(logits, count // 2)])
 
 
-def _outcome_features(outcome: Variable) -> Features:
+def _outcome_features(outcome: Variable) -> KernelFeatures:
     """Kernel features and, for a shift that the covariates' spread would hide, the outcome."""
-    curved, y = Features.of(outcome, _SCALES), outcome.rows
-    values = np.hstack([curved.values, (y - y.mean()) / y.std()])
+    curved, y = KernelFeatures.of(outcome, _SCALES), outcome.rows
+    values = np.hstack([curved.values, z_scores(y).values])
     members = scipy.linalg.block_diag(curved.members, 1.0)
-    return Features(values, members, [*curved.names, "Linear()"])
+    return KernelFeatures(values, members, [*curved.names, "Linear()"])

@@ -9,19 +9,19 @@ import scipy
 from bayeskme.causal.bases import Table
 from bayeskme.causal.counterfactual.adjustment import Adjustment, capped
 from bayeskme.causal.counterfactual.dictionary import Dictionary
-from bayeskme.causal.counterfactual.distribution import Shift
-from bayeskme.causal.counterfactual.nuisance import Regression, cross_fitted_logits, deal_folds
+from bayeskme.causal.counterfactual.distribution import AdjustedOutcomes
+from bayeskme.causal.counterfactual.nuisance import MAX_LOGIT, CrossFit, cross_fitted_logits
 from bayeskme.causal.counterfactual.overlap import Overlap
 from bayeskme.causal.counterfactual.result import Counterfactual
 from bayeskme.causal.counterfactual.significance import effect_test
 from bayeskme.causal.units import independent_shares
 from bayeskme.discrepancy.design import read_units
 from bayeskme.discrepancy.hsic import Variable
-from bayeskme.embeddings.arguments import require_concrete
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
+from bayeskme.numerics.folds import deal_folds
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_vector, same_length
 from bayeskme.numerics.randomness import Key
@@ -62,7 +62,7 @@ def counterfactual(
     count = checks.count(num_permutations, "num_permutations")
     y, schema = read_vector(outcome, "outcome"), read(outcome, "outcome")[1]
     table = Table(*read(covariates, "covariates"))
-    require_concrete(y, table.rows, treated, propensity)
+    checks.require_concrete(y, table, treated, propensity, kernel, what="`counterfactual`")
     same_length("covariates", len(table.rows), len(y))
     units = read_units(groups, len(y))
     arm = _read_treated(treated, units)
@@ -71,16 +71,17 @@ def counterfactual(
     known = None if propensity is None else read_propensity(propensity, len(y), certain=False)
     outcome_kernel = choose_kernel(kernel, [y[:, None]], schema)
 
-    controls, target, folds = np.flatnonzero(~arm), arm / arm.sum(), deal_folds(units, arm, key)
+    controls, target = np.flatnonzero(~arm), arm / arm.sum()
+    folds = deal_folds(len(y), units=units, strata=arm, key=key)
     dictionary = Dictionary.of(table, controls, y)
     features, block = dictionary.values, dictionary.block
-    regression = Regression.fit(features, block, controls, folds, units, y[controls])
+    regression = CrossFit.fit(features, block, controls, folds, units, y[controls])
     shares = independent_shares(arm, units)
     logits = (
         cross_fitted_logits(features, block, arm, shares, folds)
         if known is None
         else scipy.special.logit(known)
-    ).clip(-30, 30)
+    ).clip(-MAX_LOGIT, MAX_LOGIT)
     odds = np.exp(logits[controls])
     if method == "doubly_robust":
         ratio = capped(odds / arm.sum(), arm.sum())
@@ -94,7 +95,7 @@ def counterfactual(
         Embedding(outcome_kernel, y[controls, None], adjustment.weights, schema),
         overlap,
         method,
-        Shift(y, adjustment, overlap.unsupported),
+        AdjustedOutcomes(y, adjustment, overlap.unsupported),
         partial(effect_test, variable, arm, logits, regression, count, key, known is not None),
     )
 

@@ -1,41 +1,40 @@
-"""Averaging over priors on the curve, by how well each explains the moments."""
+"""Bayesian model averaging over priors on the curve, by how well each explains the moments."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import Table
+from bayeskme.causal.bases import Table, outside
 from bayeskme.causal.iv.curve import Component
-from bayeskme.causal.iv.first_stage import Moments, Shocks, summed_covariance
-from bayeskme.causal.iv.priors import Belief, candidate_priors
+from bayeskme.causal.iv.first_stage import ControlFunction, Instruments, summed_covariance
+from bayeskme.causal.iv.priors import Posterior, Prior, candidate_priors
 from bayeskme.kernels.base import Kernel
+from bayeskme.posteriors.coefficients import noise_whitener
 
 _DOUBT = 8.0  # the first-stage F at which the errors' size is taken to be unknown
 # Evidence cannot see roughness that the instruments smooth away, so a tuned prior's own variance
 # is too small for curves with jumps. It is widened by this factor.
-_BLOW_UP = 4.0
+_BIAS_INFLATION = 4.0
+_NEGLIGIBLE = 9.0  # nats below the best prior, past which a prior is dropped to save work
 
 
-class MomentErrors(NamedTuple):
+class MomentNoise(NamedTuple):
     """How the structural errors enter the moments. A `strength` makes weak moments less certain."""
 
-    moments: Moments
+    instruments: Instruments
     span: np.ndarray
     units: np.ndarray | None
-    shocks: Shocks
+    control: ControlFunction
     strength: float | None
 
     def covariances(self, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The moments' covariance given residuals: a steady one to weigh by, and a robust one."""
-        vectors, weights = self.moments.directions, self.moments.weights
-        residuals = residuals - self.span @ (self.span.T @ residuals)
-        parts = [(vectors, self.shocks.removed_from(residuals))]
-        parts += zip(
-            self.shocks.leaks, (self.shocks.values * self.shocks.slopes(residuals)).T, strict=True
-        )
-        robust = summed_covariance(
-            np.sum([v * errors[:, None] for v, errors in parts], axis=0), self.units
-        )
+        """The moments' covariance: a homoskedastic working one to weigh by, and a robust one."""
+        vectors, weights = self.instruments.directions, self.instruments.weights
+        residuals, control = outside(self.span, residuals), self.control
+        parts = [(vectors, control.removed_from(residuals))]
+        parts += zip(control.smoothed, (control.values * control.slopes(residuals)).T, strict=True)
+        robust = summed_covariance(sum(v * errors[:, None] for v, errors in parts), self.units)
         discount, identity = np.outer(weights, weights) ** -0.5, np.eye(len(weights))
         plain = sum(v.T @ v * errors.var() for v, errors in parts) + 1e-14 * identity
         plain *= weights @ robust.diagonal() / (weights @ plain.diagonal()) + 1e-14
@@ -49,57 +48,45 @@ class MomentErrors(NamedTuple):
 def average_priors(
     y: np.ndarray,
     treatment: Table,
-    errors: MomentErrors,
+    noise: MomentNoise,
     kernel: Kernel | None,
     penalty: float | None,
     reweigh: bool = False,
 ) -> list[Component]:
-    """The posterior for a standardised outcome. The moments' noise is re-estimated from the fit.
+    """The posterior for a standardised outcome. As in iterated GMM, each fit updates the noise.
 
     To `reweigh` is to keep the priors' weights, but fit each with the kernel's own eigenvalues.
     """
-    vectors = errors.shocks.removed_from(errors.moments.directions)
-    priors, observed = candidate_priors(kernel, treatment, y, vectors), vectors.T @ y
-    working = np.diag(1 / errors.moments.weights)
+    vectors, weights = noise.instruments.directions, noise.instruments.weights
+    vectors = noise.control.removed_from(vectors)
+    priors, moments = candidate_priors(kernel, treatment, y, vectors), vectors.T @ y
+    working = np.diag(1 / weights)
     for step in (3, 3, 1):  # the first rounds only find the noise, and a few priors do for that
         if penalty is not None:  # the first moment has weight 1, so its variance is the noise's
-            priors = [(priors[0][0], working[0, 0] / penalty, 0.0)]
-        whitener = np.linalg.inv(np.linalg.cholesky(working))
-        beliefs = [Belief.of(*prior, observed, whitener) for prior in priors[::step]]
-        best = max(beliefs, key=lambda belief: belief.log_weight)
-        working, robust = errors.covariances(y - best.space(treatment.rows) @ best.mean)
+            priors = [Prior(priors[0].basis, working[0, 0] / penalty, 0.0)]
+        whitener = noise_whitener(working, len(working))
+        fits = [prior.condition(moments, whitener) for prior in priors[::step]]
+        best = max(fits, key=lambda fit: fit.log_weight)
+        fitted = best.prior.basis.features(treatment.rows) @ best.mean
+        working, robust = noise.covariances(y - fitted)
+    kept = [fit for fit in fits if fit.log_weight > best.log_weight - _NEGLIGIBLE]
+    shares = np.exp([fit.log_weight - best.log_weight for fit in kept])
     if reweigh:
-        weights = errors.moments.weights[1:]
-        whitener = whitener * np.append(1e4, (1 - weights + 1e-12) ** -0.5)
-        refits = [Belief.of(*prior, observed, whitener) for prior in priors]
-        beliefs = [
-            new._replace(log_weight=old.log_weight)
-            for new, old in zip(refits, beliefs, strict=True)
-        ]
-    return _components(beliefs, robust)
+        whitener = whitener * np.append(1e4, (1 - weights[1:] + 1e-12) ** -0.5)
+        kept = [fit.prior.condition(moments, whitener) for fit in kept]
+    weighted = zip(shares / shares.sum(), kept, strict=True)
+    groups = groupby(weighted, lambda pair: id(pair[1].prior.basis))
+    return [_merged(list(group), robust) for _, group in groups]
 
 
-def _components(beliefs: list[Belief], moment_covariance: np.ndarray) -> list[Component]:
-    """Merge the beliefs that share a space, each with its bias and its sandwich covariance."""
-    logs = np.array([belief.log_weight for belief in beliefs])
-    weights = np.exp(logs - logs.max()) * (logs > logs.max() - 9)
-    by_space: dict[int, list[tuple[float, Belief]]] = {}
-    for weight, belief in zip(weights / weights.sum(), beliefs, strict=True):
-        if weight:
-            by_space.setdefault(id(belief.space), []).append((weight, belief))
-    components = []
-    for members in by_space.values():
-        shares, group = (
-            np.array([weight for weight, _ in members]),
-            [belief for _, belief in members],
-        )
-        mean = np.average([b.mean for b in group], 0, shares)
-        spreads = [
-            b.covariance(moment_covariance, _BLOW_UP) + np.outer(*[b.mean - mean] * 2)
-            for b in group
-        ]
-        amplitude = _BLOW_UP * float(np.average([b.amplitude for b in group], 0, shares))
-        components.append(
-            Component(group[0].space, shares.sum(), amplitude, mean, np.average(spreads, 0, shares))
-        )
-    return components
+def _merged(members: list[tuple[float, Posterior]], moment_covariance: np.ndarray) -> Component:
+    """The mean and covariance of a mixture of posteriors that share a basis."""
+    shares, fits = zip(*members, strict=True)
+    mean, basis = np.average([fit.mean for fit in fits], 0, shares), fits[0].prior.basis
+    spreads = [
+        fit.covariance(moment_covariance, _BIAS_INFLATION) + np.outer(*[fit.mean - mean] * 2)
+        for fit in fits
+    ]
+    amplitude = _BIAS_INFLATION * np.average([fit.prior.amplitude for fit in fits], 0, shares)
+    covariance = np.average(spreads, 0, shares)
+    return Component(sum(shares), basis.features, mean, covariance, basis.curved, amplitude)

@@ -6,36 +6,47 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from bayeskme.causal.bases import Table
-from bayeskme.causal.estimate import Estimate
-from bayeskme.causal.iv.priors import Space
-from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.causal.units import WEAK_STRENGTH
+from bayeskme.interop.summary import Summary
+from bayeskme.numerics.inputs import read
+from bayeskme.numerics.precision import Array, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
-from bayeskme.posteriors.bands import student_critical
-from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.functionals import Functionals
+from bayeskme.posteriors.priors import RemainderProcess
+from bayeskme.posteriors.process import LinearProcess
+from bayeskme.regression.features import FeatureMap, Nystrom
 
-_WEAK, _UNIDENTIFIED = 10.0, 3.0  # first-stage F
+_UNIDENTIFIED = 3.0  # a first-stage F that noise alone, whose mean is 1, often comes near
+_SLOPE_ROWS = 500
+_SLOPE_STEP = 0.1  # in sds of the column; a rough curve has no slope at a point
+_SHOWN_SLOPES = 5
 
 
 class Component(NamedTuple):
-    """One space's share of the posterior, with the mean and covariance of its coefficients."""
+    """One term of a mixture: features with Gaussian coefficients, for a standardised outcome.
 
-    space: Space
+    What the basis `curved` leaves of its kernel keeps its prior, of variance `amplitude`.
+    """
+
     weight: float
-    amplitude: float
+    features: FeatureMap
     mean: np.ndarray
     covariance: np.ndarray
+    curved: Nystrom | None
+    amplitude: float
 
 
-class StructuralCurve(GaussianProcess):
+class StructuralCurve(LinearProcess):
     """The function posterior over x ↦ E[outcome | do(treatment = x)], at average controls.
+
+    It is the Gaussian process with the mean and covariance of a mixture over priors. Its methods
+    trace in their queries.
 
     `strength` is the effective first-stage F statistic: under 10, the instruments are weak.
     """
 
     components: list[Component]
-    treatment: Table
     centre: float
     scale: float
     strength: float
@@ -43,21 +54,17 @@ class StructuralCurve(GaussianProcess):
     method: str = eqx.field(static=True)
 
     @property
-    def schema(self) -> Schema:
-        return self.treatment.schema
-
-    @property
-    def sites(self) -> Array:
-        return self.treatment.rows
-
-    @property
     def label(self) -> str:
         return "structural_curve"
 
     @property
+    def degrees_of_freedom(self) -> int:
+        return self.degrees
+
+    @property
     def weak(self) -> bool:
         """Whether `strength` is under 10."""
-        return self.strength < _WEAK
+        return self.strength < WEAK_STRENGTH
 
     @property
     def identified(self) -> bool:
@@ -66,9 +73,7 @@ class StructuralCurve(GaussianProcess):
 
     def contrast(self, x: Any, baseline: Any) -> Estimate:
         """The effect of treatment `x` instead of `baseline`, each averaged over its rows."""
-        first, second = (
-            read(rows, name, self.schema)[0] for name, rows in (("x", x), ("baseline", baseline))
-        )
+        first, second = read(x, "x", self.schema)[0], read(baseline, "baseline", self.schema)[0]
         return self._difference("contrast", first, second, 1.0)
 
     def average_derivative(self, column: Hashable | None = None) -> Estimate:
@@ -84,78 +89,60 @@ class StructuralCurve(GaussianProcess):
             raise TypeError(
                 f"`column` {names[j]!r} holds categories, which have no slope; use `contrast`."
             )
-        rows = self.sites[standardize(self.sites).representatives(500)]
-        step = 0.1 * (self.sites[:, j].std() or 1) * np.eye(len(names))[j]
+        rows = self.sites[standardize(self.sites).representatives(_SLOPE_ROWS)]
+        step = _SLOPE_STEP * (self.sites[:, j].std() or 1) * np.eye(len(names))[j]
         return self._difference("average derivative", rows + step, rows - step, 2 * step[j])
 
     def mean_at(self, z: Array) -> Array:
-        return self.centre + self.scale * self._parts(z)[1]
+        return self.centre + self.scale * self._evaluate(Functionals(z))[0]
 
     def variance_at(self, z: Array) -> Array:
-        parts, mean = self._parts(z)
-        variance = sum(
-            c.weight
-            * (
-                ((f @ c.covariance) * f).sum(axis=1)
-                + c.amplitude * c.space.unseen(z, False)
-                + (f @ c.mean - mean) ** 2
-            )
-            for c, f in parts
+        within = sum(
+            c.weight * ((matmul(design, c.covariance) * design).sum(axis=1) + offset**2)
+            for c, design, offset in self._evaluate(Functionals(z))[1]
         )
-        return self.scale**2 * np.maximum(variance, 0)
+        variance = within + sum(rest.variance_at(z) for rest in self._remainders())
+        return self.scale**2 * namespace(variance).maximum(variance, 0)
 
-    def covariance_at(self, z: Array) -> Array:
-        parts, mean = self._parts(z)
-        return self.scale**2 * sum(
-            c.weight
-            * (
-                f @ c.covariance @ f.T
-                + c.amplitude * c.space.unseen(z, True)
-                + np.outer(*[f @ c.mean - mean] * 2)
-            )
-            for c, f in parts
-        )
+    def covariance_between(self, left: Functionals, right: Functionals) -> Array:
+        return self._moments(left, right)[1]
 
-    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        return super().bounds_at(z, student_critical(critical, self.degrees))
+    def _moments(self, left: Functionals, right: Functionals) -> tuple[Array, Array]:
+        """The mean of `left` for f - centre, and the covariance by the law of total covariance."""
+        mean, firsts = self._evaluate(left)
+        seconds = firsts if left is right else self._evaluate(right)[1]
+        total = sum(rest.covariance_between(left, right) for rest in self._remainders())
+        for (c, first, a), (_, second, b) in zip(firsts, seconds, strict=True):
+            within = matmul(matmul(first, c.covariance), second.T)
+            total = total + c.weight * (within + a[:, None] * b[None])
+        return self.scale * mean, self.scale**2 * total
 
-    def __repr__(self) -> str:
-        verdict = (
-            "NOT IDENTIFIED: the instruments do not move the treatment"
-            if not self.identified
-            else "WEAK instruments"
-            if self.weak
-            else "strong instruments"
-        )
-        slopes = [
-            self.average_derivative(name)._replace(name=f"average slope in {label}")
-            for name, label, levels in zip(
-                self.schema.names, self.schema.labels, self.schema.levels, strict=True
-            )
-            if levels is None
+    def _evaluate(self, at: Functionals) -> tuple[Array, list[tuple[Component, Array, Array]]]:
+        """The mixture's mean, and each component with its features and its own mean's offset."""
+        designs = [(c, at.of(c.features(at.points))) for c in self.components]
+        mean = sum(c.weight * matmul(design, c.mean) for c, design in designs)
+        return mean, [(c, design, matmul(design, c.mean) - mean) for c, design in designs]
+
+    def _remainders(self) -> list[RemainderProcess]:
+        return [
+            RemainderProcess(self.domain, c.curved.kernel, c.curved, c.weight * c.amplitude)
+            for c in self.components
+            if c.curved is not None and c.curved.kernel.stationary
         ]
-        head = f"Structural curve by {self.method!r} IV regression, from {len(self.sites):,} rows"
-        return "\n  ".join(
-            [head, f"first-stage F = {self.strength:.3g}: {verdict}", *map(repr, slopes[:5])]
-        )
 
-    def _parts(self, z: Array) -> tuple[list[tuple[Component, np.ndarray]], np.ndarray]:
-        if is_traced(z):
-            raise TypeError("`z` cannot be traced here: evaluate the curve outside `jit`.")
-        parts = [(component, component.space(z)) for component in self.components]
-        return parts, np.sum([c.weight * (f @ c.mean) for c, f in parts], axis=0)
-
-    def _difference(
-        self, name: str, first: np.ndarray, second: np.ndarray, divisor: float
-    ) -> Estimate:
-        rows = np.concatenate([first, second])
+    def _difference(self, name: str, first: Array, second: Array, divisor: float) -> Estimate:
         weights = np.repeat([1 / len(first), -1 / len(second)], [len(first), len(second)]) / divisor
-        parts, mean = self._parts(rows)
-        variance = 0.0
-        for c, f in parts:
-            summed = weights @ f
-            unseen = c.amplitude * c.space.unseen_variance(rows, weights)
-            between = (summed @ c.mean - weights @ mean) ** 2
-            variance += c.weight * (summed @ c.covariance @ summed + unseen + between)
-        error = self.scale * max(variance, 0) ** 0.5
-        return Estimate(name, float(self.scale * weights @ mean), float(error), self.degrees)
+        gap = Functionals(namespace(first, second).concatenate([first, second]), weights[None])
+        mean, variance = self._moments(gap, gap)
+        return Estimate(name, mean[0], safe_sqrt(variance[0, 0]), self.degrees)
+
+    def _summary(self) -> Summary:
+        verdict = "WEAK instruments" if self.weak else "strong instruments"
+        if not self.identified:
+            verdict = "NOT IDENTIFIED: the instruments do not move the treatment"
+        facts = {"first-stage F": f"{self.strength:.3g}: {verdict}"}
+        for j in np.flatnonzero(~self.schema.categorical)[:_SHOWN_SLOPES]:
+            slope = self.average_derivative(self.schema.names[j])
+            facts[f"average slope in {self.schema.labels[j]}"] = str(slope).split(": ")[1]
+        title = f"Structural curve by {self.method!r} IV regression, from {len(self.sites):,} rows"
+        return Summary(title, facts)

@@ -1,22 +1,29 @@
-"""Gaussian-process priors on the structural curve, and their posteriors given the moments."""
+"""Gaussian-process priors on the structural curve, and their posteriors given the moments.
+
+Outcomes are standardised here. A moment is a linear functional of the curve: its sum over the rows,
+weighted by one function of the instruments.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import Table, Trend, kernel_basis
+from bayeskme.causal.bases import Table, kernel_basis
 from bayeskme.causal.iv.breaks import Breaks, weigh_breaks
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.dot import Linear
 from bayeskme.kernels.radial import Gaussian, Matern
-from bayeskme.numerics.gram import Gram
-from bayeskme.regression.features import Nystrom
+from bayeskme.posteriors.coefficients import Coefficients, Update
+from bayeskme.regression.features import Concatenation, FeatureMap, Nystrom, Trend, intercept
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
+TUNING_ROWS = 300  # for lengthscales, whose evidence costs the cube of the rows
+_RANKS = 100, 400  # of a kernel's basis, for one column and for several
 _VAGUE = 5.0  # the prior sd of a slope, in sds of outcome per sd of treatment
 _FLAT = 1e4  # the same for the intercept
+_STRAIGHT = 0.2  # the prior probability that no kernel is needed
 _AMPLITUDES = np.geomspace(1e-2, 1e2, 9)  # prior variances, relative to the outcome's
 _PLAUSIBILITY = (1 + _AMPLITUDES) ** -0.8  # a curve rarely varies more than the outcome does
 _FAMILIES = (  # with multiples of the median lengthscale, and of the amplitudes
@@ -28,142 +35,104 @@ _FAMILIES = (  # with multiples of the median lengthscale, and of the amplitudes
 )
 
 
-class Space(NamedTuple):
-    """Curves: a constant, a trend, and a kernel's functions. Outcomes are standardised."""
+class CurveBasis(NamedTuple):
+    """A constant, a trend, a kernel's features and any breaks, with the moments of each."""
 
-    trend: Trend | None
-    basis: Nystrom | None
-    design: np.ndarray  # the moments of each function
-    fixed: np.ndarray  # the leading functions' prior sds; the others share an amplitude
-    breaks: Breaks | None = None  # their functions come last
+    features: Concatenation
+    curved: Nystrom | None
+    design: np.ndarray  # the moments of all but the breaks
+    fixed: np.ndarray  # the leading features' prior sds; the others share an amplitude
     break_design: np.ndarray | None = None
 
     @staticmethod
     def of(
-        kernel: Kernel | None, treatment: Table, vectors: np.ndarray, with_trend: bool
-    ) -> "Space":
-        rows = treatment.rows
-        trend = (
-            Trend.of(treatment, with_trend) if with_trend or isinstance(kernel, Linear) else None
-        )
-        space = Space(trend, None, np.empty(0), np.empty(0))
-        design = vectors.T @ space(rows)
+        kernel: Kernel | None, treatment: Table, instruments: np.ndarray, with_trend: bool
+    ) -> "CurveBasis":
+        """`instruments` has the rows' weights in each moment as a column."""
+        rows, maps = treatment.rows, list[FeatureMap]([intercept])
+        if with_trend or isinstance(kernel, Linear):
+            maps.append(Trend.of(*treatment, scaled=with_trend))
+        design = instruments.T @ Concatenation(maps)(rows)
         fixed = np.array([_FLAT] + [_VAGUE] * (design.shape[1] - 1) * with_trend)
         if kernel is None or isinstance(kernel, Linear):
-            return Space(trend, None, design, fixed)
-        basis = kernel_basis(kernel, rows, 100 if rows.shape[1] == 1 else 400)
-        curved = basis.moments(rows, vectors)
+            return CurveBasis(Concatenation(maps), None, design, fixed)
+        basis = kernel_basis(kernel, rows, _RANKS[rows.shape[1] > 1])
+        curved = basis.moments(rows, instruments)
         if kernel.stationary:  # functions that no moment sees keep their prior, in closed form
             seen = np.linalg.svd(curved, full_matrices=False)[2].T
             basis, curved = replace(basis, whitener=basis.whitener @ seen), curved @ seen
-        return Space(trend, basis, np.hstack([design, curved]), fixed)
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        parts = [part(rows) for part in (self.trend, self.basis, self.breaks) if part is not None]
-        return np.hstack([np.ones((len(rows), 1)), *parts])
-
-    def unseen(self, rows: np.ndarray, joint: bool) -> np.ndarray | float:
-        """The prior covariance, or its diagonal, that the basis leaves out."""
-        if self.basis is None or not self.basis.kernel.stationary:
-            return 0.0
-        gram, values = Gram(self.basis.kernel, rows), self.basis(rows)
-        return (
-            gram.dense() - values @ values.T if joint else gram.diagonal() - (values**2).sum(axis=1)
-        )
-
-    def unseen_variance(self, rows: np.ndarray, weights: np.ndarray) -> float:
-        """The same for a weighted sum over the rows, in linear memory."""
-        if self.basis is None or not self.basis.kernel.stationary:
-            return 0.0
-        seen = self.basis.moments(rows, weights[:, None])
-        return float(Gram(self.basis.kernel, rows).quadratic(weights) - (seen**2).sum())
-
-    def scales(self, amplitude: float) -> np.ndarray:
-        return np.append(
-            self.fixed, np.full(self.design.shape[1] - len(self.fixed), amplitude**0.5)
-        )
+        return CurveBasis(Concatenation([*maps, basis]), basis, np.hstack([design, curved]), fixed)
 
 
-class Belief(NamedTuple):
-    """One prior's posterior: coefficients `mean`, and the map from the moments to them."""
+class Prior(NamedTuple):
+    """A basis, the variance of its kernel's coefficients, and its log weight among the priors."""
 
-    space: Space
+    basis: CurveBasis
     amplitude: float
     log_weight: float
+
+    def condition(self, moments: np.ndarray, whitener: np.ndarray) -> "Posterior":
+        """Observe the outcome's moments, with noise that `whitener` makes standard normal."""
+        _, _, design, fixed, break_design = self.basis
+        scales = np.append(fixed, np.full(design.shape[1] - len(fixed), self.amplitude**0.5))
+        update = Coefficients(0 * scales, scales).condition(design, moments, whitener)
+        mean, log_weight = update.posterior.mean, self.log_weight + update.log_evidence
+        if break_design is None:
+            return Posterior(self, log_weight, mean, update)
+        log_factor, sizes, squares = weigh_breaks(update, break_design, moments)
+        mean = np.append(mean - update.gain @ (break_design @ sizes), sizes)
+        return Posterior(self, log_weight + log_factor, mean, update, squares)
+
+
+class Posterior(NamedTuple):
+    """One prior's posterior weight and mean coefficients. `update` is that without a break."""
+
+    prior: Prior
+    log_weight: float
     mean: np.ndarray
-    gain: np.ndarray
-    bias: np.ndarray  # a root of the covariance that the prior leaves, however clean the moments
-    break_means: np.ndarray = np.empty(0)
+    update: Update
     break_squares: np.ndarray = np.empty(0)
 
-    @staticmethod
-    def of(
-        space: Space,
-        amplitude: float,
-        log_prior: float,
-        observed: np.ndarray,
-        whitener: np.ndarray,
-    ) -> "Belief":
-        scales = space.scales(amplitude)
-        left, values, right = np.linalg.svd(whitener @ space.design * scales)
-        rank, rotated = len(values), left.T @ (whitener @ observed)
-        gain = (
-            scales[:, None]
-            * (right[:rank].T * (values / (1 + values**2)))
-            @ left[:, :rank].T
-            @ whitener
-        )
-        remaining = [1 / (1 + np.pad(values, (0, size - rank)) ** 2) for size in space.design.shape]
-        evidence = (np.log(remaining[0]).sum() - remaining[0] @ rotated**2) / 2
-        bias = scales[:, None] * right.T * remaining[1]
-        belief = Belief(space, amplitude, log_prior + evidence, gain @ observed, gain, bias)
-        if space.break_design is None:
-            return belief
-        root = np.sqrt(remaining[0])
-        design = root[:, None] * left.T @ whitener @ space.break_design
-        gained, means, squares = weigh_breaks(design, root * rotated)
-        return belief._replace(
-            log_weight=belief.log_weight + gained,
-            mean=np.append(gain @ (observed - space.break_design @ means), means),
-            break_means=means,
-            break_squares=squares,
-        )
-
-    def covariance(self, moment_covariance: np.ndarray, blow_up: float) -> np.ndarray:
-        """Of the coefficients: the sandwich, the widened bias, and any doubt about a break."""
-        smooth = blow_up * self.bias @ self.bias.T + self.gain @ moment_covariance @ self.gain.T
-        if self.space.break_design is None:
+    def covariance(self, moment_covariance: np.ndarray, inflation: float) -> np.ndarray:
+        """Of the coefficients: the sandwich, the inflated bias, and any doubt about a break."""
+        gain, bias = self.update.gain, self.update.bias_root
+        smooth = inflation * bias @ bias.T + gain @ moment_covariance @ gain.T
+        if (break_design := self.prior.basis.break_design) is None:
             return smooth
-        lift = np.vstack([-self.gain @ self.space.break_design, np.eye(len(self.break_means))])
-        total = lift * self.break_squares @ lift.T - np.outer(*[lift @ self.break_means] * 2)
+        lift = np.vstack([-gain @ break_design, np.eye(len(self.break_squares))])
+        shift = lift @ self.mean[len(smooth) :]
+        total = lift * self.break_squares @ lift.T - np.outer(shift, shift)
         total[: len(smooth), : len(smooth)] += smooth
         return total
 
 
 def candidate_priors(
-    kernel: Kernel | None, treatment: Table, outcome: np.ndarray, vectors: np.ndarray
-) -> list[tuple[Space, float, float]]:
-    """Spaces, amplitudes and log prior weights: the user's kernel, or straight to rough curves."""
+    kernel: Kernel | None, treatment: Table, outcome: np.ndarray, instruments: np.ndarray
+) -> list[Prior]:
+    """The user's kernel at each amplitude, or else curves from straight to rough."""
     if kernel is not None:
-        space = Space.of(kernel, treatment, vectors, with_trend=False)
-        size = 1.0 if kernel.bounds else space(treatment.rows)[:, 1:].var(axis=0).sum()
-        return [(space, amplitude / size, 0.0) for amplitude in _AMPLITUDES]
+        basis = CurveBasis.of(kernel, treatment, instruments, with_trend=False)
+        size = 1.0 if kernel.bounds else basis.features(treatment.rows)[:, 1:].var(axis=0).sum()
+        return [Prior(basis, amplitude / size, 0.0) for amplitude in _AMPLITUDES]
     shapes = [starting_lengthscale(*treatment)]
     if treatment.schema.width > 1:
         # A confounded fit may suggest how the columns compare; only the moments can endorse it.
-        problem = Problem.of(*treatment, outcome[:, None]).thinned(300)
+        problem = Problem.of(*treatment, outcome[:, None]).thinned(TUNING_ROWS)
         shapes.append(maximize_evidence(problem, Gaussian())[0])
     breaks = Breaks.of(treatment)
-    break_design = None if breaks is None else vectors.T @ breaks(treatment.rows)
+    break_design = None if breaks is None else instruments.T @ breaks(treatment.rows)
 
-    def space_of(kernel: Kernel | None) -> Space:
-        space = Space.of(kernel, treatment, vectors, with_trend=True)
-        return space._replace(breaks=breaks, break_design=break_design)
+    def basis_of(kernel: Kernel | None) -> CurveBasis:
+        basis = CurveBasis.of(kernel, treatment, instruments, with_trend=True)
+        if breaks is None:
+            return basis
+        features = Concatenation([*basis.features.maps, breaks])
+        return basis._replace(features=features, break_design=break_design)
 
-    curved: list[tuple[Space, float, float]] = []
+    priors = [Prior(basis_of(None), 0.0, np.log(_STRAIGHT))]
+    shares = (1 - _STRAIGHT) * _PLAUSIBILITY / (len(shapes) * len(_FAMILIES) * _PLAUSIBILITY.sum())
     for shape in shapes:
         for family, scale, size in _FAMILIES:
-            space = space_of(kernel_with(scale * shape, treatment.schema, family))
-            shares = 0.8 * _PLAUSIBILITY / (len(shapes) * len(_FAMILIES) * _PLAUSIBILITY.sum())
-            curved += zip([space] * len(shares), size * _AMPLITUDES, np.log(shares), strict=True)
-    return [(space_of(None), 0.0, np.log(0.2)), *curved]
+            basis = basis_of(kernel_with(scale * shape, treatment.schema, family))
+            priors += map(Prior, [basis] * len(shares), size * _AMPLITUDES, np.log(shares))
+    return priors

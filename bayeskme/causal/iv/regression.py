@@ -6,9 +6,9 @@ import numpy as np
 
 from bayeskme.causal.bases import Table, control_span
 from bayeskme.causal.iv import first_stage
-from bayeskme.causal.iv.averaging import MomentErrors, average_priors
+from bayeskme.causal.iv.averaging import MomentNoise, average_priors
 from bayeskme.causal.iv.curve import StructuralCurve
-from bayeskme.causal.iv.first_stage import Shocks
+from bayeskme.causal.iv.first_stage import ControlFunction
 from bayeskme.causal.iv.two_stage import two_stage
 from bayeskme.causal.units import read_several_units
 from bayeskme.kernels.base import Kernel, require_kernel
@@ -17,6 +17,9 @@ from bayeskme.kernels.dot import Linear
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, read_vector, same_length
 from bayeskme.numerics.precision import is_traced
+from bayeskme.posteriors.functionals import Domain
+
+_SPARE_ROWS = 8  # beyond the controls' degrees of freedom
 
 
 def iv_regression(
@@ -53,15 +56,15 @@ def iv_regression(
     n = len(y)
     x, z = _read(treatment, "treatment", n), _read(instrument, "instrument", n)
     w = None if controls is None else _read(controls, "controls", n)
-    if is_traced(y, x.rows, z.rows):
-        raise TypeError("`iv_regression` tunes itself on concrete data: call it outside `jit`.")
+    given = kernel_treatment, kernel_instrument, regularization
+    remedy = "Fit outside `jit`, `grad` and `vmap`; the fitted curve's methods work inside them."
+    checks.require_concrete(y, x, z, w, given, what="`iv_regression`", remedy=remedy)
     kernel_x = _bind(kernel_treatment, "kernel_treatment", x)
     kernel_z = _bind(kernel_instrument, "kernel_instrument", z)
     penalty = None
     if regularization is not None:
-        penalty = n * max(
-            float(checks.positive(regularization, "regularization", or_zero=True)), 1e-16
-        )
+        ridge = float(checks.positive(regularization, "regularization", or_zero=True))
+        penalty = n * max(ridge, 1e-16)
         if kernel_x is None:
             raise ValueError(
                 "`regularization` is relative to a kernel: pass `kernel_treatment` too."
@@ -71,13 +74,15 @@ def iv_regression(
     if method == "two_stage" and kernel_x is not None:
         kernel_x.bind(x.schema)  # this method has no indicator columns for the treatment
     span = control_span(w, n, flexible=not isinstance(kernel_x, Linear))
-    checks.enough_rows(n, "outcome", span.shape[1] + 8, "IV regression with these controls")
+    checks.enough_rows(
+        n, "outcome", span.shape[1] + _SPARE_ROWS, "IV regression with these controls"
+    )
 
     centre, scale = y.mean(), y.std() or 1.0
     y = (y - centre) / scale
     plain = method == "mmr"
-    moments = first_stage.choose_moments(x, z, span, kernel_z, penalty, plain and bool(penalty))
-    strength = first_stage.strength(moments, x, span, units)
+    chosen = first_stage.choose_instruments(x, z, span, kernel_z, penalty, plain and bool(penalty))
+    strength = first_stage.strength(chosen, x, span, units)
     if method == "two_stage":
         kernels = (
             kernel_x or choose_kernel(None, [x.rows], x.schema),
@@ -85,12 +90,12 @@ def iv_regression(
         )
         components = [two_stage(y, x, z, span, kernels, penalty and penalty / n)]
     elif method == "auto" and penalty is None:
-        errors = MomentErrors(moments, span, units, Shocks.of(moments, x, z, span), strength)
-        components = average_priors(y, x, errors, kernel_x, None)
+        noise = MomentNoise(chosen, span, units, ControlFunction.of(chosen, x, z, span), strength)
+        components = average_priors(y, x, noise, kernel_x, None)
     else:
-        errors = MomentErrors(moments, span, units, Shocks(np.empty((n, 0)), []), None)
-        components = average_priors(y, x, errors, kernel_x, penalty, plain and not penalty)
-    return StructuralCurve(components, x, centre, scale, strength, degrees, method)
+        noise = MomentNoise(chosen, span, units, ControlFunction(np.empty((n, 0)), []), None)
+        components = average_priors(y, x, noise, kernel_x, penalty, plain and not penalty)
+    return StructuralCurve(Domain(*x), components, centre, scale, strength, degrees, method)
 
 
 def _read(data: Any, name: str, rows: int) -> Table:

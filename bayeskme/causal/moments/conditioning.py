@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.causal.bases import Table, Trend, directions
+from bayeskme.causal.bases import Table, constant_span, extended
 from bayeskme.causal.units import read_several_units
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
@@ -19,6 +19,7 @@ from bayeskme.numerics.randomness import generator
 
 _RANKS = 64, 256  # the cap on features falls between these as the rows grow
 _ENTRIES = 30_000_000  # of the features: 240 MB
+_UNITS_PER_FEATURE = 4  # in the regression that tells a gradient's signal from its noise
 
 
 class Conditioning(NamedTuple):
@@ -57,14 +58,12 @@ class Conditioning(NamedTuple):
     def span(self, features: np.ndarray) -> np.ndarray:
         """Orthonormal functions of x, few enough that a regression on them leaves the noise."""
         rows, schema = self.table
-        span = np.full((len(rows), 1), len(rows) ** -0.5)
-        width = sum(len(levels or (0,)) for levels in schema.levels)
-        if width <= min(len(rows) // 2, _RANKS[1]):
-            trend = Trend.of(self.table)(rows)
-            span = np.hstack([span, directions(trend[:, trend.any(axis=0)], span)[0]])
+        span = constant_span(len(rows))
+        if sum(len(levels or (0,)) for levels in schema.levels) <= min(len(rows) // 2, _RANKS[1]):
+            span = extended(span, self.table.columns())
         axes = np.linalg.eigh(features.T @ features)[1][:, ::-1]
-        leading = features @ axes[:, : np.clip(self.num_units // 4, 1, _RANKS[0])]
-        return np.hstack([span, directions(leading[:, leading.any(axis=0)], span, 1e-8)[0]])
+        leading = features @ axes[:, : np.clip(self.num_units // _UNITS_PER_FEATURE, 1, _RANKS[0])]
+        return extended(span, leading, 1e-8)
 
     def batches(self, most: int) -> np.ndarray:
         """Each row's unit or, if there are more than `most`, a random batch of units."""

@@ -7,11 +7,12 @@ by many standard errors. So those moments decide only what the real instruments 
 
 import numpy as np
 
-from bayeskme.causal.bases import Table, Trend, directions
+from bayeskme.causal.bases import Table, constant_span, directions, extended, outside
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.causal.moments.linearization import Linearization
 
 _LAST_RESORT = 1e-2  # shrinks the curves in the controls, so that they only break ties
+_ROWS_PER_CURVE = 5  # more curves would take up the instruments too
 
 
 def find_controls(local: Linearization, table: Table) -> np.ndarray:
@@ -19,10 +20,8 @@ def find_controls(local: Linearization, table: Table) -> np.ndarray:
     varying = np.ptp(table.rows, axis=0) > 0
     found = varying.copy()
     centred = table.rows - table.rows.mean(axis=0)
-    constant = np.full((len(centred), 1), len(centred) ** -0.5)
     for gradient in local.gradient.swapaxes(0, 1):
-        span = directions(gradient[:, gradient.any(axis=0)], constant)[0]
-        rest = centred - span @ (span.T @ centred)
+        rest = outside(directions(gradient, constant_span(len(centred)))[0], centred)
         found &= (rest**2).sum(axis=0) <= 1e-12 * (centred**2).sum(axis=0)
     return found & (found != varying).any()
 
@@ -33,12 +32,11 @@ def instrument_features(
     """The controls themselves, and the features with their smooth part in the controls damped."""
     n, columns = len(features), np.flatnonzero(controls)
     table = Table(given.table.rows[:, columns], given.table.schema.select(columns))
-    constant = np.full((n, 1), n**-0.5)
-    linear = np.hstack([constant, directions(Trend.of(table)(table.rows), constant)[0]])
+    linear = extended(constant_span(n), table.columns())
     alone = given._replace(table=table)
     smooth = alone.features(alone.kernel())
-    axes = np.linalg.eigh(smooth.T @ smooth)[1][:, -max(n // 5, 1) :]
+    axes = np.linalg.eigh(smooth.T @ smooth)[1][:, -max(n // _ROWS_PER_CURVE, 1) :]
     curved = directions(smooth @ axes, linear, 1e-8)[0]
-    rest = features - linear @ (linear.T @ features)
+    rest = outside(linear, features)
     rest -= (1 - _LAST_RESORT) * curved @ (curved.T @ rest)
     return np.hstack([linear * n**0.5, rest])

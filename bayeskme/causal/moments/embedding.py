@@ -14,11 +14,10 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import Schema, read, read_vector, same_length
+from bayeskme.numerics.inputs import read, read_vector, same_length
 from bayeskme.numerics.partition import summing
 from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
-from bayeskme.posteriors.bands import student_critical
-from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.process import EmbeddingPosterior
 
 _MAX_BATCHES = 2048  # of units, which bounds the memory of the covariance
 _BLOCK_ROWS = 4096
@@ -46,7 +45,7 @@ def mmr_squared(
     return (total - (((values / n) ** 2).sum(axis=1) * gram.diagonal()).sum()) / (1 - 1 / n)
 
 
-class MomentEmbedding(GaussianProcess):
+class MomentEmbedding(EmbeddingPosterior):
     """A function posterior over E[residual k(X, z)], which is 0 everywhere if the model holds.
 
     Where its `band` lies above 0, the residuals near z are too high.
@@ -68,24 +67,12 @@ class MomentEmbedding(GaussianProcess):
         return MomentEmbedding(mean, residuals, batches, *no_fit, given.num_units)
 
     @property
-    def kernel(self) -> Kernel:
-        """The kernel on x."""
-        return self.embedding.kernel
-
-    @property
-    def schema(self) -> Schema:
-        return self.embedding.schema
-
-    @property
-    def sites(self) -> Array:
-        return self.embedding.points
-
-    @property
     def label(self) -> str:
         return "moment embedding"
 
-    def mean_at(self, z: Array) -> Array:
-        return self.embedding.at(z)
+    @property
+    def degrees_of_freedom(self) -> int:
+        return self.num_units - 1
 
     def variance_at(self, z: Array) -> Array:
         roots = (self._root(z[at : at + _MAX_BATCHES]) for at in range(0, len(z), _MAX_BATCHES))
@@ -95,9 +82,6 @@ class MomentEmbedding(GaussianProcess):
     def covariance_at(self, z: Array) -> Array:
         root = self._root(z)
         return matmul(root.T, root)
-
-    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        return super().bounds_at(z, student_critical(critical, self.num_units - 1))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw it with its 95% band. The model fails where the band leaves 0."""

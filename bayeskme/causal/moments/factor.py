@@ -56,10 +56,10 @@ class MomentFactor(Summarized):
 
     def _log_density(self, params: Any) -> Array:
         local = self.local
-        residuals = self.model(params) / local.scales.copy()
-        scores = matmul(residuals.ravel(), self.whitened.copy())
-        rest = matmul(residuals.T, local.features.copy()).ravel()
-        rest = rest - matmul(local.axes.copy(), matmul(rest, local.axes.copy()))
+        residuals = self.model(params) / local.scales[None]
+        scores = matmul(residuals.ravel(), self.whitened)
+        rest = matmul(residuals.T, local.features).ravel()
+        rest = rest - matmul(local.axes, matmul(rest, local.axes))
         growth = ((rest**2).sum() - self.misfit) / self.noise
         return -((scores**2).sum() + jnp.maximum(growth - _SLACK, 0)) / 2
 

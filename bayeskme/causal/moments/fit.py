@@ -45,7 +45,7 @@ def fit_moments(
     if errors == "plain" and groups is not None:
         raise ValueError("`errors='plain'` takes rows as independent; leave it out with `groups`.")
     given = Conditioning.read(x, kernel, groups)
-    model = ResidualModel.read(residual_fn, initial, "initial", data, len(given.units))
+    model = ResidualModel.read(residual_fn, initial, "initial", data, given)
     size = len(model.start)
     checks.enough_rows(model.rows, "x", size + 2, f"{size} parameter(s)")
     if model.rows * size > MAX_ENTRIES // 4:

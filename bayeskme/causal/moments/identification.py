@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayeskme.causal.bases import outside
 from bayeskme.causal.moments.conditioning import Conditioning, unit_moments
 from bayeskme.causal.moments.linearization import Linearization
 
@@ -47,7 +48,7 @@ class Identification(NamedTuple):
         span, features = given.span(local.features), local.features
         n, q, k = local.gradient.shape
         flat = local.gradient.reshape(n, q * k)
-        unexplained = (flat - span @ (span.T @ flat)) * np.sqrt(n / max(n - span.shape[1], 1))
+        unexplained = outside(span, flat) * np.sqrt(n / max(n - span.shape[1], 1))
         unexplained = unexplained.reshape(n, q, k) / local.gains
         weighted = unexplained * np.linalg.norm(features, axis=1)[:, None, None]
         noises, turn = np.linalg.eigh(np.tensordot(weighted, weighted, ([0, 1], [0, 1])))

@@ -9,8 +9,12 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
+from bayeskme.causal.moments.conditioning import Conditioning
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
 from bayeskme.numerics.precision import Array, as_float, in_float64
+
+_REMEDY = "Fit and test outside `jit`, `grad` and `vmap`; `mmr_squared` and `fit.factor()` trace."
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +28,22 @@ class ResidualModel:
     rows: int
 
     @staticmethod
-    def read(function: Callable, params: Any, name: str, data: Any, rows: int) -> "ResidualModel":
+    def read(
+        function: Callable, params: Any, name: str, data: Any, given: Conditioning
+    ) -> "ResidualModel":
+        """Check the function at `params`, the argument called `name`."""
         if not callable(function):
             raise TypeError(
                 f"`residual_fn` must be a function (params, data), not {type(function).__name__}."
             )
-        model = ResidualModel(function, *_read_data(data), _read_params(params, name), rows)
-        bad = ~np.isfinite(model.residuals(model.start)).all(axis=1)
+        checks.require_concrete(params, data, given, what="A moment model", remedy=_REMEDY)
+        model = ResidualModel(
+            function, *_read_data(data), _read_params(params, name), len(given.units)
+        )
+        try:
+            bad = ~np.isfinite(model.residuals(model.start)).all(axis=1)
+        except jax.errors.UnexpectedTracerError:
+            raise TypeError(f"`residual_fn` closes over traced values. {_REMEDY}") from None
         if bad.any():
             raise ValueError(
                 f"`residual_fn` is NaN or infinite in {bad.sum()} row(s) at `{name}`. Give values "
@@ -89,7 +102,7 @@ class ResidualModel:
         return jnp.column_stack(self._parts(params))
 
     def _parts(self, params: Any) -> list[Array]:
-        """The copy keeps the caller's precision out of the stored data."""
+        """The function gets a copy of the data, which it may change."""
         try:
             with np.errstate(all="ignore"):
                 value = self.function(params, jax.tree.map(np.copy, self.data))

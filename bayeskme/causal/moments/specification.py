@@ -45,7 +45,7 @@ def moment_test(
         key: Seeds the sign flips.
     """
     given = Conditioning.read(x, kernel, groups)
-    model = ResidualModel.read(residual_fn, params, "params", data, len(given.units))
+    model = ResidualModel.read(residual_fn, params, "params", data, given)
     features = given.features(given.kernel(), len(model.start))
     if fitted:
         checks.enough_rows(model.rows, "x", len(model.start) + 2, "this many parameters")
