@@ -1,161 +1,164 @@
 """The Bayesian conditional embedding and two-stage posterior of BayesIMP (Chau et al., 2021)."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
-from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import Schema, read, read_vector
-from bayeskme.numerics.inverse import CholeskyInverse, Inverse
-from bayeskme.numerics.lowrank import pivoted_cholesky
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.inputs import read, read_vector
+from bayeskme.numerics.inverse import CholeskyInverse, Inverse, gaussian_log_density
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.robust import standardize
-from bayeskme.posteriors.conjugate import ConditionedProcess
-from bayeskme.posteriors.flaxman import Convolved
-from bayeskme.posteriors.process import GaussianProcess
-from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.posteriors.flaxman import Convolved, read_number
+from bayeskme.posteriors.functionals import Domain, Functionals
+from bayeskme.posteriors.process import ConditionedProcess, LinearProcess
+from bayeskme.posteriors.published import (
+    JITTER,
+    NOT_CALIBRATED,
+    PublishedPosterior,
+    observe,
+    observe_share,
+)
+from bayeskme.regression.features import Nystrom
+from bayeskme.regression.select import Range, select
 
 _LIMIT = 5_000  # rows in each stage
-_EVIDENCE_ROWS = 200
+_EVIDENCE_ROWS = 200  # settings are chosen on so many, since each trial costs their cube
+_MAX_RANK = 2_048
+_OUTPUT_SCALES = np.geomspace(2, 0.07, 10)  # of the default lengthscale on y
+_RESOLVED = 1e-10  # the share of a Gram matrix that may be left out
+_REMEDY = (
+    "Give `kernel_x`, `kernel_y` and `regularization` to `conditional`, and `amplitude` and "
+    "`noise` to `bayes_imp`; or call it outside `jit`."
+)
 
 
-class TwoStagePosterior(GaussianProcess):
+class TwoStagePosterior(LinearProcess):
     """The function posterior over the mean outcome given x that `bayes_imp` returns.
 
-    Its intervals state the model's belief; they are not calibrated error bars.
+    Its intervals state the model's belief; they are not calibrated error bars. `kernel_x`,
+    `regularization`, `kernel_y`, `amplitude` and `noise` are the settings, given or chosen.
     """
 
-    # With α(x) = (K + nλI)⁻¹ k_x, the mean is centre + α(x) @ fitted, and the covariance is
-    # α(x)ᵀ features spread featuresᵀ α(x') + prior k(x, x') - explained k_xᵀ α(x').
-    kernel_x: Kernel
-    kernel_y: Kernel
-    x: Array
-    ridge: Inverse
+    # The function is centre + ⟨f, μ(x)⟩. In an orthonormal basis, f has these coefficients, and
+    # `embeddings` has the mean of each coordinate of μ(x). The error of μ(x) adds the posterior
+    # covariance in x times `seen`, and the prior's times `unseen` for outputs that no row showed.
+    embeddings: ConditionedProcess
     centre: Array
-    fitted: Array
-    features: Array
-    spread: Array
-    prior: Array
-    explained: Array
-    columns: Schema = eqx.field(static=True)
-
-    @property
-    def schema(self) -> Schema:
-        return self.columns
-
-    @property
-    def sites(self) -> Array:
-        return self.x
+    f_mean: Array
+    f_covariance: Array
+    seen: Array
+    unseen: Array
+    kernel_x: Kernel
+    regularization: Array
+    kernel_y: Kernel
+    amplitude: Array
+    noise: Array
 
     @property
     def label(self) -> str:
         return "mean_outcome"
 
     def mean_at(self, z: Array) -> Array:
-        return self.centre + Gram(self.kernel_x, z, self.x) @ self.ridge.solve(self.fitted)
+        first = self.embeddings
+        return self.centre + Gram(self.kernel_x, z, self.sites) @ (first.weights @ self.f_mean)
 
     def variance_at(self, z: Array) -> Array:
-        gram = Gram(self.kernel_x, z, self.x)
+        first, means = self.embeddings, self.embeddings.mean_at(z)
+        variance = self.seen * first.variance_at(z) + self.unseen * first.prior.variance_at(z)
+        variance += (means * (self.f_covariance @ means)).sum(axis=0)
+        return namespace(variance).maximum(variance, 0)
 
-        def changes(block: Array) -> Array:
-            left, right = self._factors(block.T)
-            return (left * right).sum(axis=0)
+    def covariance_between(self, left: Functionals, right: Functionals) -> Array:
+        first = self.embeddings
+        a, b = (side.of(first.mean_at(side.points).T) for side in (left, right))
+        seen, unseen = (p.covariance_between(left, right) for p in (first, first.prior))
+        return a @ self.f_covariance @ b.T + self.seen * seen + self.unseen * unseen
 
-        change = gram.map_row_blocks(changes)
-        return namespace(change).maximum(self.prior * gram.diagonal() + change, 0)
-
-    def covariance_at(self, z: Array) -> Array:
-        left, right = self._factors(Gram(self.kernel_x, self.x, z).dense())
-        change = left.T @ right
-        return self.prior * Gram(self.kernel_x, z).dense() + (change + change.T) / 2
-
-    def _factors(self, sections: Array) -> tuple[Array, Array]:
-        weights = self.ridge.solve(sections)
-        second = self.features @ (self.spread @ (self.features.T @ weights))
-        return weights, second - self.explained * sections
-
-    def __repr__(self) -> str:
-        return (
-            f"BayesIMP posterior over the mean outcome given x, from {len(self.x):,} rows\n"
-            f"  kernel_x  {self.kernel_x}\n  kernel_y  {self.kernel_y}\n"
-            "  Its intervals state the model's belief; they are not calibrated error bars."
-        )
+    def _summary(self) -> Summary:
+        title = f"BayesIMP posterior over the mean outcome given x, from {len(self.sites):,} rows"
+        names = "kernel_x", "regularization", "kernel_y", "amplitude", "noise"
+        return Summary(title, {name: getattr(self, name) for name in names}, notes=[NOT_CALIBRATED])
 
 
-def bayes_imp(conditional: ConditionalEmbedding, y: Any, outcome: Any) -> TwoStagePosterior:
+def bayes_imp(
+    conditional: ConditionalEmbedding,
+    y: Any,
+    outcome: Any,
+    *,
+    amplitude: Any = None,
+    noise: Any = None,
+) -> TwoStagePosterior:
     """A function posterior over x ↦ E[f(Y) | x], when f is learned from a second data set.
+
+    It traces if `amplitude`, `noise` and all three settings of `conditional` are given.
 
     Args:
         conditional: Y given x. Its lengthscales are kept; BayesIMP's evidence chooses the rest.
         y: Further rows of Y.
         outcome: f plus noise, at each of those rows.
+        amplitude: a in the prior f ~ GP(0, a r), where r is `kernel_y` convolved with itself.
+        noise: The variance of `outcome` about f. None selects either from the data.
     """
     kernel_y = _checked_kernel(require_conditional(conditional))
-    sites = read(y, "y", conditional.schema_y)[0]
+    sites, schema = read(y, "y", conditional.schema_y)
     values = read_vector(outcome, "outcome", len(sites))
-    if is_traced(conditional, sites, values):
-        raise TypeError("`bayes_imp` needs concrete data: fit outside `jit`.")
     checks.enough_rows(len(sites), "y", 3, "the second stage")
     checks.dense_size(len(sites), "BayesIMP", "Pass a subsample of `y` and `outcome`.", _LIMIT)
-    pooled, centred = np.concatenate([conditional.y, sites]), values - values.mean()
-    if conditional.given[1] is None:
-        kernel_y = _best_output_kernel(kernel_y, pooled, sites, centred)
-    prior = convolved(kernel_y, pooled)
-    kernel_x, ridge = first_stage(conditional, kernel_y, prior)
+    amplitude, noise = read_number(amplitude, "amplitude"), read_number(noise, "noise")
+    pooled = namespace(conditional.y, sites).concatenate([conditional.y, sites])
+    centred = values - values.mean()
+    if conditional.given[1] is None or amplitude is None or noise is None:
+        data = pooled, centred, amplitude, noise
+        checks.require_concrete(kernel_y, data, what="Tuning BayesIMP", remedy=_REMEDY)
+        # The second stage chooses the kernel: in the first, another would mean other data.
+        scales = _OUTPUT_SCALES if conditional.given[1] is None else [1.0]
+        kernels = [kernel_y.with_lengthscale(scale * kernel_y.lengthscale) for scale in scales]
+        rows = _evidence_rows(sites, centred)
+        grams = (Gram(convolved(kernel, pooled), sites[rows]).dense() for kernel in kernels)
+        fits = [_select_variances(gram, centred[rows, None], amplitude, noise) for gram in grams]
+        best = np.argmax([fit.log_evidence for fit in fits])
+        kernel_y, amplitude, noise = kernels[best], fits[best].amplitude, fits[best].noise
 
-    # Functions are written in an orthonormal basis of the Hilbert space, where L⁻¹ is the identity.
-    basis = pivoted_cholesky(Gram(kernel_y, pooled), tolerance=1e-8)
-    pivots, whitener = pooled[basis.pivots], np.linalg.inv(basis.root)
-    marginal = whitener @ Gram(prior, pivots).dense() @ whitener.T
-    first, second = (whitener @ Gram(prior, pivots, at).dense() for at in (conditional.y, sites))
+    prior, basis = convolved(kernel_y, pooled), _orthonormal_basis(kernel_y, pooled)
+    f = observe(prior, Domain(sites, schema), centred, noise / amplitude)
+    f_mean = basis.of(f.mean_at(basis.points))
+    f_covariance = amplitude * f.covariance_between(basis, basis)
+    f_moment = f_covariance + f_mean[:, None] * f_mean[None]
 
-    _, amplitude, ratio = regression_evidence(prior, sites, centred)
-    regression = Inverse.cholesky(Gram(prior, sites).dense(), ratio)
-    f_mean = second @ regression.solve(centred)
-    f_covariance = amplitude * (marginal - second @ regression.solve(second.T))
-    f_moment = f_covariance + np.outer(f_mean, f_mean)
-
-    interpolated = _interpolator(prior, conditional.y).solve(first.T)
-    features = Gram(kernel_y, conditional.y) @ interpolated
-    return TwoStagePosterior(
-        kernel_x,
-        kernel_y,
-        conditional.x,
-        ridge,
-        centre=values.mean(),
-        fitted=features @ f_mean,
-        features=features,
-        spread=f_covariance,
-        prior=(marginal * f_moment).sum(),
-        explained=(first @ interpolated * f_moment).sum(),
-        columns=conditional.schema_x,
-    )
+    # Each row's k(y_i, ·) is seen at the training outputs alone, and interpolated from there.
+    cross = f.prior.covariance_between(Functionals(conditional.y), basis)
+    interpolated = _interpolator(prior, conditional.y).solve(cross)
+    coordinates = Gram(kernel_y, conditional.y) @ interpolated
+    seen = (cross.T @ interpolated * f_moment).sum()
+    unseen = (f.prior.covariance_between(basis, basis) * f_moment).sum() - seen
+    kernel_x, penalty = _first_stage_settings(conditional, kernel_y, prior)
+    inputs = Domain(conditional.x, conditional.schema_x)
+    embeddings = observe(kernel_x, inputs, coordinates.T, penalty)
+    moments = values.mean(), f_mean, f_covariance, seen, unseen
+    settings = kernel_x, penalty / len(inputs.rows), kernel_y, amplitude, noise
+    return TwoStagePosterior(inputs, embeddings, *moments, *settings)
 
 
-def embedding_posterior(conditional: ConditionalEmbedding, z: Array) -> ConditionedProcess:
+def embedding_posterior(conditional: ConditionalEmbedding, z: Array) -> PublishedPosterior:
     """μ ~ GP(0, k ⊗ r), seen at the training outputs, at the single clean row z."""
-    kernel_y, y = _checked_kernel(conditional), conditional.y
+    kernel_y, x, y = _checked_kernel(conditional), conditional.x, conditional.y
     prior = convolved(kernel_y, y)
-    kernel_x, ridge = first_stage(conditional, kernel_y, prior)
-    section = Gram(kernel_x, conditional.x, z).dense()[:, 0]
-    weights, variance = ridge.solve(section), Gram(kernel_x, z).diagonal()[0] + 1e-30
-    scaled = prior * variance
-    interpolator = _interpolator(scaled, y)
-    mean = Embedding(
-        scaled, y, interpolator.solve(Gram(kernel_y, y) @ weights), conditional.schema_y
-    )
-    return ConditionedProcess(
-        "bayesimp", kernel_y, mean, interpolator, section @ weights / variance
-    )
+    kernel_x, penalty = _first_stage_settings(conditional, kernel_y, prior)
+    section = Gram(kernel_x, x, z).dense()[:, 0]
+    weights = Inverse.cholesky(Gram(kernel_x, x).dense(), penalty).solve(section)
+    variance, outputs = Gram(kernel_x, z).diagonal()[0] + 1e-30, Domain(y, conditional.schema_y)
+    means, share = Gram(kernel_y, y) @ weights, section @ weights / variance
+    process = observe_share(prior * variance, outputs, means, share)
+    return PublishedPosterior(**vars(process), model="bayesimp", kernel=kernel_y)
 
 
+@broadcasting()
 def convolved(kernel: Gaussian, y: Array) -> Convolved:
     """The kernel's convolution with itself, under a window that holds the rows of y."""
     xp = namespace(kernel, y)
@@ -166,76 +169,69 @@ def convolved(kernel: Gaussian, y: Array) -> Convolved:
     return Convolved(np.float64(1), width, y.mean(axis=0), unit)
 
 
-def first_stage(
+def _orthonormal_basis(kernel: Kernel, y: Array) -> Functionals:
+    """A function's coordinates in the span of the rows' kernel functions."""
+    if is_traced(kernel, y):  # the rank is unknown, so every row is kept; the span is the same
+        inverse = Inverse.cholesky(Gram(kernel, y).dense(), _RESOLVED)
+        return Functionals(y, inverse.whiten(np.eye(len(y))))
+    basis = Nystrom.among(kernel, y, _MAX_RANK, tolerance=_RESOLVED)
+    return Functionals(basis.points, basis.whitener.T)
+
+
+def _first_stage_settings(
     conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel
-) -> tuple[Kernel, Inverse]:
-    """The input kernel and the factorised K + nλI."""
-    kernel, _, regularization = conditional.given
-    penalty = None if regularization is None else len(conditional.x) * regularization
-    if kernel is None or penalty is None:
-        if is_traced(conditional):
-            raise TypeError("BayesIMP cannot be tuned under `jit`: give `kernel_x` and λ.")
-        kernel, penalty = _maximize_evidence(conditional, kernel_y, prior, penalty)
-    return kernel, Inverse.cholesky(Gram(kernel, conditional.x).dense(), penalty)
-
-
-def _maximize_evidence(
-    conditional: ConditionalEmbedding, kernel_y: Kernel, prior: Kernel, penalty: float | None
-) -> tuple[Kernel, float]:
-    """Minimise m log det K_λ + tr(K_λ⁻¹ L R⁻¹ L) over K's amplitude and λ, where left open.
+) -> tuple[Kernel, Array]:
+    """K and nλ. What is open minimises m log det K_λ + tr(K_λ⁻¹ L R⁻¹ L), over K's amplitude.
 
     m counts the directions of R that rise above its jitter. The others hold no data, and
     counting them would drive λ to 0.
     """
-    rows = _evidence_rows(conditional.x, conditional.y)
+    given, _, regularization = conditional.given
+    penalty = None if regularization is None else len(conditional.x) * regularization
+    if given is not None and penalty is not None:
+        return given, penalty
+    checks.require_concrete(conditional, prior, what="Tuning BayesIMP", remedy=_REMEDY)
+    rows, kernel = _evidence_rows(conditional.x, conditional.y), conditional.kernel_x
     x, y = conditional.x[rows], conditional.y[rows]
     interpolator, outputs = _interpolator(prior, y), Gram(kernel_y, y).dense()
     count = len(y) - interpolator.penalty * interpolator.inverse_diagonal().sum()
-    values, vectors = np.linalg.eigh(outputs @ interpolator.solve(outputs) / count)
-    kept, kernel = values > 1e-10 * values[-1], conditional.kernel_x
-    targets, size = vectors[:, kept] * values[kept] ** 0.5, values.mean()
-    spectrum = Inverse.spectral(Gram(kernel, x).dense(), 1.0)
-    squares = ((spectrum.vectors.T @ targets) ** 2).sum(axis=1)
-
-    def losses(amplitudes: Array, noises: Array) -> Array:
-        variances = np.outer(amplitudes, spectrum.values) + np.reshape(noises, (-1, 1))
-        return (np.log(variances) + squares / variances).sum(axis=1)
-
-    def amplitudes(ratios: Array) -> Array:
-        return (squares / (spectrum.values + ratios[..., None])).mean(axis=-1)
-
-    if conditional.given[0] is not None:
-        return kernel, minimize_on_log_grid(partial(losses, 1.0), 1e-5 * size, 20 * size)
-    if penalty is not None:
-        scaled = minimize_on_log_grid(lambda a: losses(a, penalty), 1e-4 * size, 20 * size)
-        return kernel * scaled, penalty
-    ratio = minimize_on_log_grid(lambda r: losses(amplitudes(r), r * amplitudes(r)), 1e-6, 1e3)
-    return kernel * amplitudes(ratio), ratio * amplitudes(ratio)
+    targets = interpolator.whiten(outputs).T / count**0.5
+    fit = _select_variances(Gram(kernel, x).dense(), targets, None if given is None else 1, penalty)
+    return kernel * fit.amplitude if given is None else kernel, fit.noise
 
 
-def regression_evidence(prior: Kernel, y: Array, centred: Array) -> tuple[float, float, float]:
-    """The least -2 log evidence of a GP regression, its amplitude, and its noise ratio."""
-    rows = _evidence_rows(y, centred)
-    spectrum = Inverse.spectral(Gram(prior, y[rows]).dense(), 1.0)
-    squares, scale = (centred[rows] @ spectrum.vectors) ** 2, spectrum.values.mean()
-
-    def amplitudes(ratios: Array) -> Array:
-        return (squares / (spectrum.values + ratios[..., None])).mean(axis=-1) + 1e-300
-
-    def losses(ratios: Array) -> Array:
-        log_determinant = np.log(spectrum.values + ratios[..., None]).sum(axis=-1)
-        return len(rows) * np.log(amplitudes(ratios)) + log_determinant
-
-    ratio = minimize_on_log_grid(losses, 1e-7 * scale, 1e3 * scale)
-    return losses(ratio), amplitudes(ratio), ratio
+class _Variances(NamedTuple):
+    log_evidence: float
+    amplitude: Array
+    noise: Array
 
 
-def _best_output_kernel(start: Gaussian, pooled: Array, y: Array, centred: Array) -> Gaussian:
-    """The second stage decides: in the first, another kernel would mean other data."""
-    kernels = [start.with_lengthscale(s * start.lengthscale) for s in np.geomspace(2, 0.07, 10)]
-    rows = _evidence_rows(y, centred)
-    sample = y[rows], centred[rows]
-    return min(kernels, key=lambda k: regression_evidence(convolved(k, pooled), *sample)[0])
+def _select_variances(gram: Array, targets: Array, amplitude: Array, noise: Array) -> _Variances:
+    """Fill in whichever is None, by the evidence under N(0, amplitude gram + noise I).
+
+    The targets' squares are summed into one observation's, which `RidgePath` cannot express.
+    """
+    spectrum = Inverse.spectral(gram, 1.0)
+    squares = ((spectrum.vectors.T @ targets) ** 2).sum(axis=1) + 1e-200
+    level, size = spectrum.values.mean(), squares.mean()
+
+    def at(ratios: Array) -> _Variances:
+        variances = spectrum.values + ratios[..., None]
+        fit = (squares / variances).sum(axis=-1)
+        best = fit / len(gram) if noise is None else noise / ratios
+        scale = best if amplitude is None else amplitude
+        evidence = gaussian_log_density(fit, np.log(variances).sum(axis=-1), len(gram), scale)
+        return _Variances(evidence, scale, scale * ratios)
+
+    if amplitude is not None and noise is not None:
+        return at(noise / amplitude)
+    low, high = 1e-7 * level, 1e3 * level  # noise over amplitude, from exact to pure noise
+    # One variance alone stays near the targets' own, or it would undo the one that was given.
+    if amplitude is not None:
+        low, high = 1e-5 * size / amplitude, 20 * size / amplitude
+    elif noise is not None:
+        low, high = noise * level / (20 * size), noise * level / (1e-4 * size)
+    return at(select(lambda ratios: -at(ratios).log_evidence, Range(low, high)))
 
 
 def _evidence_rows(*columns: Array) -> np.ndarray:
@@ -243,9 +239,8 @@ def _evidence_rows(*columns: Array) -> np.ndarray:
 
 
 def _interpolator(prior: Kernel, y: Array) -> CholeskyInverse:
-    """R⁻¹, with the jitter that so smooth a kernel needs."""
     matrix = Gram(prior, y).dense()
-    return Inverse.cholesky(matrix, 1e-11 * matrix.trace())
+    return Inverse.cholesky(matrix, JITTER * matrix.trace())
 
 
 def _checked_kernel(conditional: ConditionalEmbedding) -> Gaussian:

@@ -16,7 +16,7 @@ class Coefficients(NamedTuple):
 
     def loadings(self, design: Array) -> Array:
         """A root of the covariance of design @ β."""
-        return design * self.root if self.root.ndim == 1 else design @ self.root
+        return design * self.root[None] if self.root.ndim == 1 else design @ self.root
 
     def condition(self, design: Array, values: Array, whitener: Array) -> "Update":
         """Observe values = design @ β + noise, where whitener @ noise is standard normal.

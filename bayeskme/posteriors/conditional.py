@@ -7,14 +7,14 @@ import numpy as np
 
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors import bayesimp
 from bayeskme.posteriors.bands import Spread
-from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.process import EmbeddingPosterior, GaussianProcess
 from bayeskme.posteriors.regression import (
     RegressionPosterior,
     error_covariance,
@@ -26,23 +26,12 @@ from bayeskme.regression.features import principal_features
 from bayeskme.regression.smoother import Smoother
 
 
-class ConditionalEmbeddingPosterior(GaussianProcess):
+class ConditionalEmbeddingPosterior(EmbeddingPosterior):
     """The posterior over y ↦ E[k(y, Y) | x] at one x."""
 
     embedding: Embedding
     smoother: Smoother
     bias: Array  # the smoothing bias's variance, per unit of marginal variance
-
-    @property
-    def schema(self) -> Schema:
-        return self.embedding.schema
-
-    @property
-    def sites(self) -> Array:
-        return self.embedding.points
-
-    def mean_at(self, z: Array) -> Array:
-        return self.embedding.at(z)
 
     def variance_at(self, z: Array) -> Array:
         gram = Gram(self.embedding.kernel, z, self.sites)
@@ -55,22 +44,23 @@ class ConditionalEmbeddingPosterior(GaussianProcess):
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         """Skewed bounds, which leave room for outputs that no row near x has shown."""
         limits = self.embedding.kernel.bounds
-        if limits is None or is_traced(self):
+        if limits is None:
             return super().bounds_at(z, critical)
-        size = max(1 / ((self.embedding.weights**2).sum() + self.bias), 1.0)
+        size = namespace(self).maximum(1 / ((self.embedding.weights**2).sum() + self.bias), 1.0)
         spread = Spread(self.mean_at(z), size * self.variance_at(z), *limits, size)
         return spread.bounds(critical, limits)
 
     def _root(self, values: Array) -> Array:
         shares = self.smoother.shares
         noise = self.embedding.weights[:, None] * self.smoother.residuals(values)
-        bias = (self.bias * shares[:, None]) ** 0.5 * (values - shares @ values)
+        bias = (self.bias * shares[:, None]) ** 0.5 * (values - (shares @ values)[None])
         return namespace(noise).concatenate([noise, bias])
 
-    def __repr__(self) -> str:
-        return f"Posterior over the embedding of Y at one x\n  kernel  {self.embedding.kernel}"
+    def _summary(self) -> Summary:
+        return Summary("Posterior over the embedding of Y at one x", {"kernel": self.kernel})
 
 
+@broadcasting()
 def conditional_posterior(
     conditional: ConditionalEmbedding, f: Callable[[Array], Array] | None = None
 ) -> RegressionPosterior:
@@ -93,6 +83,7 @@ def conditional_posterior(
     return RegressionPosterior.fit(conditional, pilot, values)
 
 
+@broadcasting()
 def conditional_embedding_posterior(
     conditional: ConditionalEmbedding, x_new: Any, *, model: str = "residual"
 ) -> GaussianProcess:

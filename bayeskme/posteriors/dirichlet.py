@@ -6,17 +6,16 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.kernels.base import Kernel
+from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES
-from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.bands import Spread, simultaneous_critical
 from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
-from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
 from bayeskme.posteriors.units import Units
 
 DEFAULT_STRENGTH = 0.5
@@ -25,7 +24,7 @@ _CENTRE_POINTS = 32
 _BLOCK = 2**23  # values held at a time
 
 
-class DirichletPosterior(GaussianProcess):
+class DirichletPosterior(EmbeddingPosterior):
     """The posterior over an embedding when its distribution has a Dirichlet-process prior.
 
     With n units, prior strength a and centre P0, the mean is (a μ_P0 + n μ̂) / (a + n) and the
@@ -52,15 +51,6 @@ class DirichletPosterior(GaussianProcess):
     def embedding(self) -> Embedding:
         """The posterior mean."""
         return self.units.embedding
-
-    @property
-    def kernel(self) -> Kernel:
-        """The kernel that was given or chosen."""
-        return self.embedding.kernel
-
-    @property
-    def schema(self) -> Schema:
-        return self.embedding.schema
 
     @property
     def sites(self) -> Array:
@@ -91,9 +81,6 @@ class DirichletPosterior(GaussianProcess):
         shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
         return self.embedding.with_weights(self.units.spread_over_rows(shares))
 
-    def mean_at(self, z: Array) -> Array:
-        return self.embedding.at(z)
-
     def variance_at(self, z: Array) -> Array:
         return self.spread_at(z).variance / (self.concentration + 1)
 
@@ -120,10 +107,7 @@ class DirichletPosterior(GaussianProcess):
         """How k(z, X), averaged within units, varies over them."""
         sample = self.units if self.units.sizes else self.units.thinned(_SAMPLED_UNITS)
         xp, step = namespace(sample, z), max(1, _BLOCK // len(sample))
-        parts = [
-            _summarize(sample.values(z[at : at + step]), sample.shares)
-            for at in range(0, len(z), step)
-        ]
+        parts = [_summarize(sample.values(block), sample.shares) for block in row_blocks(z, step)]
         mean, variance, low, high = xp.concatenate(parts, axis=1)
         if sample is not self.units:
             shift, square = self.units.gram(z).moments(self.embedding.weights, mean)
@@ -160,11 +144,11 @@ class DirichletPosterior(GaussianProcess):
         shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
         return shares @ self.units.values(z).T
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         groups = f" in {self.observed:,} groups" if self.units.sizes else ""
-        return (
-            f"Dirichlet posterior over an embedding, from {len(self.sites):,} rows{groups} of "
-            f"{self.schema.width} column(s)\n  kernel  {self.kernel}"
+        data = f"{len(self.sites):,} rows{groups} of {self.schema.width} column(s)"
+        return Summary(
+            f"Dirichlet posterior over an embedding, from {data}", {"kernel": self.kernel}
         )
 
 

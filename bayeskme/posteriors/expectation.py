@@ -8,7 +8,7 @@ import numpy as np
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes
 from bayeskme.numerics import checks
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key, draw, normal
 from bayeskme.posteriors.bands import Spread, pointwise_critical
 from bayeskme.posteriors.estimate import Estimate
@@ -55,6 +55,7 @@ class Expectation(Estimate):
         lower, upper = spread.bounds(pointwise_critical(prob), limits)
         return self._shaped(lower), self._shaped(upper)
 
+    @broadcasting()
     def sample(self, num_draws: int, *, key: Key) -> Array:
         """Draws, with shape `(num_draws, ...)`."""
         units = self.values.shape[1]

@@ -1,11 +1,9 @@
 """Bayesian learning of a Gaussian-kernel embedding and its lengthscale (Flaxman et al., 2016)."""
 
 import math
-from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
@@ -15,20 +13,25 @@ from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_samples
-from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.inverse import Inverse, gaussian_log_density
+from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.robust import standardize
-from bayeskme.posteriors.conjugate import ConditionedProcess
-from bayeskme.regression.select import minimize_on_log_grid
+from bayeskme.posteriors.functionals import Domain
+from bayeskme.posteriors.process import row_blocks
+from bayeskme.posteriors.published import PublishedPosterior, observe
+from bayeskme.regression.path import RidgePath
+from bayeskme.regression.select import Range, select
 
-_LANDMARKS = 50
+_LANDMARKS = 50  # rows held out, at most a quarter; the cost is linear in them
 _MAX_LANDMARKS = 2_000
 _BLOCK_ENTRIES = 2**17
 _WIDTH = 2.0  # η, in units of the starting lengthscale
 # With τ² free, the pseudolikelihood grows without bound as θ → ∞ and τ² → 0. So θ is learned at a
 # fixed τ², the largest value of the kernel.
 _NOISE = 1.0
+_NOISES = Range(1e-10, 10.0)  # τ², for a kernel with values in [0, 1]
+_SCALES = Range(0.005, 5.0, size=11, rounds=1)  # θ, in units of the starting lengthscale
 
 
 class Convolved(Kernel):
@@ -48,8 +51,9 @@ class Convolved(Kernel):
         spread = self.lengthscale**2 + 2 * self.width**2
         narrowing = (2 * self.lengthscale**2 * spread / (2 * self.width**2)) ** 0.5
         core = Gaussian().with_lengthscale(narrowing * self.unit).pairwise(x, y)
-        return self.diagonal(x)[:, None] ** 0.5 * core * self.diagonal(y) ** 0.5
+        return self.diagonal(x)[:, None] ** 0.5 * core * self.diagonal(y)[None] ** 0.5
 
+    @broadcasting()
     def diagonal(self, x: Array) -> Array:
         xp = namespace(self, x)
         volume = 2 * math.pi / (2 / self.lengthscale**2 + 1 / self.width**2)
@@ -79,8 +83,8 @@ def flaxman_log_likelihood(
     checks.enough_rows(len(sites), "landmarks", schema.width, f"{schema.width} columns")
     checks.dense_size(len(sites), "`landmarks`", "A few dozen are enough.", _MAX_LANDMARKS)
     given = {"lengthscale": lengthscale, "width": width, "noise": noise}
-    lengthscale, width, noise = (checks.positive(value, name) for name, value in given.items())
-    return _log_likelihood(points, sites, lengthscale, width)(noise)
+    lengthscale, width, noise = (read_number(value, name) for name, value in given.items())
+    return _Pseudolikelihood.of(points, sites, lengthscale, width).at(noise)
 
 
 def flaxman_model(x: Any) -> None:
@@ -94,49 +98,53 @@ def flaxman_model(x: Any) -> None:
     import numpyro.distributions as dist
 
     points, schema = read(x, "x")
+    checks.require_concrete(points, what="`flaxman_model`", remedy="Pass `x` as a NumPy array.")
     start = _require_gaussian(choose_kernel(None, [points], schema))
     rows, landmarks = _hold_out(points, start.lengthscale)
     best = _best_scale(rows, landmarks)
     scale = numpyro.sample("scale", dist.LogUniform(best / 3, 3 * best))
     numpyro.deterministic("lengthscale", scale * start.lengthscale)
-    numpyro.factor("pseudolikelihood", _log_likelihood(rows, landmarks, scale, _WIDTH)(_NOISE))
+    numpyro.factor("pseudolikelihood", _Pseudolikelihood.of(rows, landmarks, scale).at(_NOISE))
 
 
-def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> ConditionedProcess:
-    """The posterior at the best noise, and also the best lengthscale if `learn`."""
+def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> PublishedPosterior:
+    """μ ~ GP(0, r), seen through white noise τ²/n. `learn` selects the lengthscale."""
     kernel, points, n = _require_gaussian(plain.kernel), plain.points, len(plain.points)
     unit = namespace(kernel).broadcast_to(kernel.lengthscale, points.shape[1:])
     scale = np.float64(1)
     noise = None if regularization is None else n**2 * regularization
     if learn or noise is None:
+        remedy = "Give `kernel` and `regularization`, or call it outside `jit`."
+        checks.require_concrete(plain, what="Tuning Flaxman's model", remedy=remedy)
         rows, landmarks = _hold_out(points, unit)
         if learn:
             scale = _best_scale(rows, landmarks)
             kernel = kernel.with_lengthscale(scale * kernel.lengthscale)
         if noise is None:
-            likelihood = _log_likelihood(rows, landmarks, scale, _WIDTH)
-            noise = minimize_on_log_grid(lambda t: -likelihood(t), 1e-10, 10.0)
+            noise = _Pseudolikelihood.of(rows, landmarks, scale).best_noise()
     prior = Convolved(scale, np.float64(_WIDTH), standardize(points).centre, unit)
-    ridge = Inverse.cholesky(Gram(prior, points).dense(), noise / n)
-    weights = ridge.solve(Gram(kernel, points) @ plain.weights)
-    return ConditionedProcess(
-        "flaxman", kernel, Embedding(prior, points, weights, plain.schema), ridge
-    )
+    values = Gram(kernel, points) @ plain.weights
+    process = observe(prior, Domain(points, plain.schema), values, noise / n)
+    return PublishedPosterior(**vars(process), model="flaxman", kernel=kernel)
+
+
+def read_number(value: Any, name: str) -> Array:
+    """None, or one positive number, which may be traced."""
+    if np.ndim(value):
+        raise ValueError(f"`{name}` must be one number, not shape {np.shape(value)}.")
+    return None if value is None else checks.positive(value, name)
 
 
 def _best_scale(rows: Array, landmarks: Array) -> Array:
-    def loss(scale: Array) -> Array:
-        return -_log_likelihood(rows, landmarks, scale, _WIDTH)(_NOISE)
+    @cache  # each finer grid shares three of its five scales with the last
+    def loss(scale: float) -> float:
+        return -_Pseudolikelihood.of(rows, landmarks, np.float64(scale)).at(_NOISE)
 
     def losses(scales: Array) -> Array:
-        if is_traced(rows):
-            return jax.lax.map(loss, scales)
-        return np.array([known(np.float64(f"{scale:.10g}")) for scale in scales])
+        return np.array([loss(float(f"{scale:.10g}")) for scale in scales])
 
-    known = cache(loss)  # each finer grid shares three of its five scales with the last
-    near = minimize_on_log_grid(losses, 0.005, 5.0, size=11, rounds=1)
-    step = 1000**0.1
-    return minimize_on_log_grid(losses, near / step, near * step, size=5, rounds=5)
+    near, step = select(losses, _SCALES), (_SCALES.high / _SCALES.low) ** (1 / (_SCALES.size - 1))
+    return select(losses, Range(near / step, near * step, size=5, rounds=5))
 
 
 def _require_gaussian(kernel: Kernel) -> Gaussian:
@@ -149,8 +157,7 @@ def _hold_out(points: Array, unit: Array) -> tuple[Array, Array]:
     """Centred rows in these units, split into data and landmarks; ignored columns are dropped."""
     table = standardize(points)
     rows = ((points - table.centre) / unit)[table.row_order()]
-    if not is_traced(rows):
-        rows = rows[:, np.isfinite(np.broadcast_to(unit, table.scale.shape))]
+    rows = rows[:, np.isfinite(np.broadcast_to(unit, table.scale.shape))]
     n, width = rows.shape
     if width == 0:
         raise ValueError("`x` is constant, so Flaxman's model has nothing to learn from.")
@@ -159,35 +166,50 @@ def _hold_out(points: Array, unit: Array) -> tuple[Array, Array]:
     return rows[~held], rows[held]
 
 
-def _log_likelihood(
-    x: Array, landmarks: Array, lengthscale: Array, width: Array
-) -> Callable[[Array], Array]:
-    """The pseudolikelihood as a vectorised function of the noise."""
-    xp, (n, d), m = namespace(x, landmarks, lengthscale, width), x.shape, len(landmarks)
-    step = max(_BLOCK_ENTRIES // (m * d), 1) if xp is np else n
-    blocks = [_features(x[at : at + step], landmarks, lengthscale) for at in range(0, n, step)]
-    features, log_volume = xp.concatenate([b[0] for b in blocks]), sum(b[1] for b in blocks)
-    mean = features.mean(axis=0)
-    scatter = ((features - mean) ** 2).sum()
-    prior = Gram(Convolved(lengthscale, width, np.zeros(d), np.ones(d)), landmarks).dense()
+class _Pseudolikelihood(NamedTuple):
+    """The sufficient statistics of the rows' kernel values at the landmarks.
 
-    def at(noise: Array) -> Array:
-        xp = namespace(prior, noise)
-        jitter = 4 * xp.finfo(prior.dtype).eps * prior.trace()
-        root = xp.linalg.cholesky(
-            prior + (xp.asarray(noise)[..., None, None] / n + jitter) * np.eye(m)
-        )
-        fit = (
-            xp.linalg.solve(root, xp.broadcast_to(mean[:, None], (*root.shape[:-1], 1))) ** 2
-        ).sum(axis=(-2, -1))
-        log_determinant = 2 * xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(axis=-1)
-        constant = n * m * math.log(2 * math.pi) + m * math.log(n)
-        within = m * (n - 1) * xp.log(noise) + scatter / noise
-        return log_volume - (constant + log_determinant + fit + within) / 2
+    Their mean is N(0, prior + τ²/n I), and their scatter about it is white noise of variance τ².
+    """
 
-    return at
+    rows: int
+    prior: Array
+    mean: Array
+    scatter: Array
+    log_volume: Array  # of the map from rows to those values
+
+    @staticmethod
+    def of(
+        x: Array, landmarks: Array, lengthscale: Array, width: Array = _WIDTH
+    ) -> "_Pseudolikelihood":
+        xp, (n, d) = namespace(x, landmarks, lengthscale), x.shape
+        step = max(_BLOCK_ENTRIES // landmarks.size, 1) if xp is np else n
+        blocks = [_features(block, landmarks, lengthscale) for block in row_blocks(x, step)]
+        features, log_volume = xp.concatenate([b[0] for b in blocks]), sum(b[1] for b in blocks)
+        mean = features.mean(axis=0)
+        prior = Gram(Convolved(lengthscale, width, np.zeros(d), np.ones(d)), landmarks).dense()
+        return _Pseudolikelihood(n, prior, mean, ((features - mean[None]) ** 2).sum(), log_volume)
+
+    def at(self, noise: Array) -> Array:
+        between = Inverse.cholesky(self.prior, noise / self.rows).log_density(self.mean)
+        return between + self._within(noise) + self.log_volume
+
+    def best_noise(self) -> Array:
+        path = RidgePath.from_gram(self.prior)
+
+        def losses(noises: Array) -> Array:
+            grid = noises / self.rows
+            between = path.log_evidence(self.mean[:, None], grid, grid[:, None])
+            return -between[:, 0] - self._within(noises)
+
+        return select(losses, _NOISES)
+
+    def _within(self, noise: Array) -> Array:
+        n, m = self.rows, len(self.mean)
+        return gaussian_log_density(self.scatter, m * math.log(n), m * (n - 1), noise)
 
 
+@broadcasting()
 def _features(x: Array, landmarks: Array, lengthscale: Array) -> tuple[Array, Array]:
     """The kernel between rows and landmarks, and the summed log volume of that map."""
     xp, d = namespace(x, landmarks, lengthscale), x.shape[1]

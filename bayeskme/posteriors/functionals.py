@@ -46,7 +46,7 @@ class Functionals(NamedTuple):
 
 def noise_matrix(noise: Array, size: int) -> Array:
     """The covariance that one variance, a variance for each observation, or a matrix stands for."""
-    return noise if np.ndim(noise) == 2 else noise * np.eye(size)
+    return noise if np.ndim(noise) == 2 else namespace(noise).diag(noise * np.ones(size))
 
 
 def read_functionals(x: Any, weights: Any, like: Schema) -> tuple[Functionals, Schema]:

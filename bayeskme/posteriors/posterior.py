@@ -6,19 +6,21 @@ import numpy as np
 
 from bayeskme.embeddings.distributions import embed_like
 from bayeskme.embeddings.embedding import Embedding, embed
+from bayeskme.embeddings.shrinkage import SPECTRAL_LIMIT
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read_groups
-from bayeskme.numerics.precision import is_traced
-from bayeskme.posteriors.conjugate import check_rows, rubenstein_scalar, rubenstein_spectral
+from bayeskme.numerics.precision import broadcasting, is_traced
 from bayeskme.posteriors.dirichlet import DEFAULT_STRENGTH, DirichletPosterior
-from bayeskme.posteriors.flaxman import flaxman
+from bayeskme.posteriors.flaxman import flaxman, read_number
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.published import rubenstein_scalar, rubenstein_spectral
 from bayeskme.posteriors.units import Units
 
 _MODELS = ("dirichlet", "rubenstein_scalar", "rubenstein_spectral", "flaxman")
 
 
+@broadcasting()
 def posterior(
     x: Any,
     *,
@@ -53,9 +55,9 @@ def posterior(
     checks.enough_rows(len(plain.points), "x", 2, "an error bar")
     if model == "dirichlet":
         return _dirichlet(plain, groups, prior, strength)
-    check_rows(plain, model)
-    if regularization is not None:
-        regularization = checks.positive(regularization, "regularization")
+    advice = "The default model has no limit."
+    checks.dense_size(len(plain.points), f"The {model!r} model", advice, SPECTRAL_LIMIT)
+    regularization = read_number(regularization, "regularization")
     if model == "flaxman":
         return flaxman(plain, regularization, learn=kernel is None)
     fit = rubenstein_scalar if model == "rubenstein_scalar" else rubenstein_spectral
@@ -77,6 +79,7 @@ def _dirichlet(
             raise ValueError(
                 "`prior` must be one distribution: weights of at least 0 that sum to 1."
             )
+    checks.require_concrete(strength, what="`strength`", remedy="Give it as a Python number.")
     if strength is None:
         # Heavy tails have no finite moments for an unbounded kernel to pick up.
         strength = 0.0 if centre is None and plain.kernel.bounds is None else DEFAULT_STRENGTH

@@ -15,7 +15,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_vector
 from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.precision import Array, namespace, safe_sqrt, scientific
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt, scientific
 from bayeskme.numerics.randomness import Key, normal
 from bayeskme.posteriors.bands import pointwise_critical, simultaneous_critical, student_critical
 from bayeskme.posteriors.functionals import (
@@ -39,30 +39,37 @@ class GaussianProcess(Summarized, eqx.Module):
 
     __hash__ = object.__hash__  # so that `jax.jit(post.mean)` works
 
+    @broadcasting()
     def mean(self, z: Any) -> Array:
         """The posterior mean at each row of `z`."""
         return self.mean_at(self._read(z))
 
+    @broadcasting()
     def variance(self, z: Any) -> Array:
         """The posterior variance at each row of `z`."""
         return self.variance_at(self._read(z))
 
+    @broadcasting()
     def covariance(self, z: Any) -> Array:
         """The posterior covariance between the rows of `z`."""
         return self.covariance_at(self._read_joint(z))
 
+    @broadcasting()
     def interval(self, z: Any, prob: float = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)`, holding the function with probability `prob` at each row separately."""
         return self.bounds_at(self._read(z), pointwise_critical(checks.probability(prob)))
 
+    @broadcasting()
     def band(self, z: Any, prob: float = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)`, holding the function with probability `prob` at all rows at once."""
         return self.band_at(self._read(z), checks.probability(prob))
 
+    @broadcasting()
     def sample(self, z: Any, num_draws: int, *, key: Key) -> Array:
         """Draws of the function, with shape `(num_draws, len(z))`."""
         return self.sample_at(self._read(z), checks.count(num_draws, "num_draws"), key)
 
+    @broadcasting()
     def distribution(self, z: Any) -> Any:
         """The values at `z` as a NumPyro `MultivariateNormal`."""
         points = self._read_joint(z)
@@ -255,6 +262,7 @@ class ConditionedProcess(LinearProcess):
     weights: Array  # A⁻¹ (values - L m), with a column for each data set
 
     @staticmethod
+    @broadcasting()
     def of(
         prior: GaussianProcess,
         observed: Functionals,
@@ -277,6 +285,7 @@ class ConditionedProcess(LinearProcess):
         return ConditionedProcess(domain, prior, observed, values, noise, inverse, weights)
 
     @property
+    @broadcasting()
     def log_evidence(self) -> Array:
         """The log density of the values under the prior."""
         expected = self.observed.of(self.prior.mean_at(self.observed.points))

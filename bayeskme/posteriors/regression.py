@@ -4,16 +4,17 @@ import jax
 import numpy as np
 
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.radial import Gaussian, Matern
+from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.posteriors.bands import student_critical
-from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.process import GaussianProcess, row_blocks
 from bayeskme.regression.smoother import Smoother, fit_smoother
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 
-_QUERY_BLOCK = 512
 _EVIDENCE_ROWS = 600
 _SMOOTHNESS = 1.5
 _LARGEST_PENALTY = 3.0  # so that failing to find a curve never rules one out
@@ -74,7 +75,7 @@ class RegressionPosterior(GaussianProcess):
         return self.smoother.predict(self.targets, z)
 
     def variance_at(self, z: Array) -> Array:
-        variances = [self.covariance_at(block).diagonal() for block in _blocks(z)]
+        variances = [self.covariance_at(block).diagonal() for block in row_blocks(z)]
         xp = namespace(variances)
         return xp.maximum(xp.concatenate(variances), 0)
 
@@ -92,9 +93,9 @@ class RegressionPosterior(GaussianProcess):
         and too small a variance. The stretch is the score interval's, to first order.
         """
         stretch = critical * self.skewness / 2 * self._concentration(z)
-        if not is_traced(self) and self.kurtosis > 0:
-            nearby = len(self.sites) / (1 + self.smoother.leverage.sum())
-            critical = student_critical(critical, max(4 * nearby / self.kurtosis, 8))
+        xp, nearby = namespace(self), len(self.sites) / (1 + self.smoother.leverage.sum())
+        degrees = xp.maximum(4 * nearby / xp.maximum(self.kurtosis, 1e-12), 8)
+        critical = student_critical(critical, degrees)
         mean, margin = self.mean_at(z), critical * safe_sqrt(self.variance_at(z))
         below, above = (1 + namespace(stretch).maximum(side * stretch, 0) for side in (-1, 1))
         return mean - below * margin, mean + above * margin
@@ -103,7 +104,7 @@ class RegressionPosterior(GaussianProcess):
         """One over the root of the effective number of rows behind each prediction."""
         squares = [
             sum((w**2).sum(axis=0) for _, w in self.smoother.weight_blocks(sections))
-            for sections in map(self.smoother.sections, _blocks(z))
+            for sections in map(self.smoother.sections, row_blocks(z))
         ]
         xp = namespace(squares)
         return (
@@ -114,18 +115,18 @@ class RegressionPosterior(GaussianProcess):
     def _read(self, z: Array) -> Array:
         return self.conditional.read_queries(z, "z")[0]
 
-    def __repr__(self) -> str:
-        rows, kernel = len(self.sites), self.smoother.kernel
-        return f"Posterior over E[f(Y) | x], from {rows:,} rows\n  kernel  {kernel}"
-
-
-def _blocks(z: Array) -> list[Array]:
-    return [z[at : at + _QUERY_BLOCK] for at in range(0, len(z), _QUERY_BLOCK)]
+    def _summary(self) -> Summary:
+        title = f"Posterior over E[f(Y) | x], from {len(self.sites):,} rows"
+        return Summary(title, {"kernel": self.smoother.kernel})
 
 
 def is_open(conditional: ConditionalEmbedding, targets: Array) -> bool:
-    """Whether the kernel on x is ours to choose."""
-    return conditional.given[0] is None and not is_traced(conditional, targets)
+    """Whether the kernel on x is ours to choose, which takes concrete data."""
+    if conditional.given[0] is not None:
+        return False
+    remedy = "Give `kernel_x` and `regularization` to `conditional`, or call it outside `jit`."
+    checks.require_concrete(conditional, targets, what="Tuning a posterior", remedy=remedy)
+    return True
 
 
 def rough_smoother(conditional: ConditionalEmbedding, targets: Array, shares: Array) -> Smoother:

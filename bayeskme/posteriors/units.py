@@ -85,7 +85,8 @@ class Units(eqx.Module):
     def joined(self, other: Embedding, share: Array) -> "Units":
         """These units with total weight 1 - share, then each point of `other` as a unit."""
         sizes = self.sizes and self.sizes + (1,) * len(other.points)
-        mine, xp = self.embedding, namespace(self, other, share)
-        points = xp.concatenate([mine.points, other.points])
-        weights = xp.concatenate([(1 - share) * mine.weights, share * other.weights])
+        mine = self.embedding
+        # Weights stay concrete beside traced points, so that a key gives the same draws.
+        parts = [mine.points, other.points], [(1 - share) * mine.weights, share * other.weights]
+        points, weights = (namespace(part).concatenate(part) for part in parts)
         return Units(Embedding(mine.kernel, points, weights, other.schema), sizes)

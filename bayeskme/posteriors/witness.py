@@ -4,6 +4,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
@@ -119,9 +120,8 @@ class Witness(GaussianProcess):
         a, b = self._matched_roots(z)
         return a @ b.T + b @ a.T
 
-    def __repr__(self) -> str:
-        sizes = len(self.first.sites), len(self.second.sites)
-        return (
-            f"Posterior over the witness μ_x - μ_y, from {sizes[0]:,} and {sizes[1]:,} rows\n"
-            f"  kernel  {self.kernel}"
+    def _summary(self) -> Summary:
+        rows = f"{len(self.first.sites):,} and {len(self.second.sites):,} rows"
+        return Summary(
+            f"Posterior over the witness μ_x - μ_y, from {rows}", {"kernel": self.kernel}
         )

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 import bayeskme as bk
 from bayeskme.kernels import Gaussian, Linear
-from bayeskme.posteriors.bayesimp import convolved, regression_evidence
+from bayeskme.posteriors.bayesimp import convolved
 from tests.oracles import close, gaussian
 
 X, Y = np.linspace(-2, 2, 6), np.array([0.0, 1.5, 4.5, 3.0, 7.5, 6.0])
@@ -32,7 +33,7 @@ def test_two_stage_posterior_has_the_three_terms():
     post = bk.bayes_imp(bk.conditional(X, Y, **GIVEN), y, outcome)
     pooled, centred = np.concatenate([Y, y]), outcome - outcome.mean()
     prior = convolved(Gaussian(1.0), pooled[:, None])
-    _, amplitude, ratio = regression_evidence(prior, y[:, None], centred)
+    amplitude, ratio = post.amplitude, post.noise / post.amplitude
     gain = prior.gram(pooled, y) @ np.linalg.inv(prior.gram(y) + ratio * np.eye(5))
     inverse = np.linalg.inv(gaussian(pooled))
     f = inverse @ gain @ centred
@@ -69,3 +70,24 @@ def test_refusals():
         bk.bayes_imp(bk.conditional(X, Y, kernel_y=Linear()), Y, X)
     with pytest.raises(ValueError, match="`outcome` has 2 rows"):
         bk.bayes_imp(bk.conditional(X, Y), Y, X[:2])
+
+
+def test_chosen_settings_maximise_the_evidence_and_can_be_given_back(rng):
+    x, y, z = rng.uniform(-2, 2, 60), rng.uniform(-3, 3, 40), np.linspace(-1.5, 1.5, 4)
+    first, outcome = x + 0.4 * rng.normal(size=60), np.sin(y) + 0.1 * rng.normal(size=40)
+    post = bk.bayes_imp(bk.conditional(x, first), y, outcome)
+    gram = convolved(post.kernel_y, np.append(first, y)[:, None]).gram(y)
+
+    def evidence(a, b):
+        covariance = a * post.amplitude * gram + b * post.noise * np.eye(40)
+        return stats.multivariate_normal(cov=covariance).logpdf(outcome - outcome.mean())
+
+    assert all(evidence(1, 1) > evidence(*f) for f in [(1.1, 1), (0.9, 1), (1, 1.1), (1, 0.9)])
+    names = "kernel_x", "kernel_y", "regularization"
+    c = bk.conditional(x, first, **{name: getattr(post, name) for name in names})
+    both = {"amplitude": post.amplitude, "noise": post.noise}
+    close(bk.bayes_imp(c, y, outcome, **both).interval(z), post.interval(z))
+    for name, value in both.items():
+        close(bk.bayes_imp(c, y, outcome, **{name: value}).interval(z), post.interval(z), 1e-2)
+    with pytest.raises(ValueError, match="`noise` must be one number"):
+        bk.bayes_imp(c, y, outcome, noise=[1, 2])
