@@ -12,7 +12,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.inverse import CholeskyInverse, Inverse, gaussian_log_density
-from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
+from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.flaxman import Convolved, read_number
 from bayeskme.posteriors.functionals import Domain, Functionals
@@ -24,14 +24,14 @@ from bayeskme.posteriors.published import (
     observe,
     observe_share,
 )
-from bayeskme.regression.features import Nystrom
+from bayeskme.regression.landmarks import traceable_nystrom
 from bayeskme.regression.select import Range, select
 
 _LIMIT = 5_000  # rows in each stage
 _EVIDENCE_ROWS = 200  # settings are chosen on so many, since each trial costs their cube
-_MAX_RANK = 2_048
 _OUTPUT_SCALES = np.geomspace(2, 0.07, 10)  # of the default lengthscale on y
-_RESOLVED = 1e-10  # the share of a Gram matrix that may be left out
+# The share of the kernel on y that its basis may leave out. Rounding grows as its inverse.
+_TOLERANCE = 1e-7
 _REMEDY = (
     "Give `kernel_x`, `kernel_y` and `regularization` to `conditional`, and `amplitude` and "
     "`noise` to `bayes_imp`; or call it outside `jit`."
@@ -86,6 +86,7 @@ class TwoStagePosterior(LinearProcess):
         return Summary(title, {name: getattr(self, name) for name in names}, notes=[NOT_CALIBRATED])
 
 
+@broadcasting()
 def bayes_imp(
     conditional: ConditionalEmbedding,
     y: Any,
@@ -125,7 +126,9 @@ def bayes_imp(
         best = np.argmax([fit.log_evidence for fit in fits])
         kernel_y, amplitude, noise = kernels[best], fits[best].amplitude, fits[best].noise
 
-    prior, basis = convolved(kernel_y, pooled), _orthonormal_basis(kernel_y, pooled)
+    # Functions are written in an orthonormal basis of the rows' span, where L⁻¹ is the identity.
+    span = traceable_nystrom(kernel_y, pooled, len(pooled), _TOLERANCE)
+    prior, basis = convolved(kernel_y, pooled), Functionals(span.points, span.whitener.T)
     f = observe(prior, Domain(sites, schema), centred, noise / amplitude)
     f_mean = basis.of(f.mean_at(basis.points))
     f_covariance = amplitude * f.covariance_between(basis, basis)
@@ -158,7 +161,6 @@ def embedding_posterior(conditional: ConditionalEmbedding, z: Array) -> Publishe
     return PublishedPosterior(**vars(process), model="bayesimp", kernel=kernel_y)
 
 
-@broadcasting()
 def convolved(kernel: Gaussian, y: Array) -> Convolved:
     """The kernel's convolution with itself, under a window that holds the rows of y."""
     xp = namespace(kernel, y)
@@ -167,15 +169,6 @@ def convolved(kernel: Gaussian, y: Array) -> Convolved:
     furthest = abs((y - y.mean(axis=0)) / unit).max()
     width = xp.maximum(2 * xp.maximum((y.std(axis=0) / unit).max(), 1), furthest)
     return Convolved(np.float64(1), width, y.mean(axis=0), unit)
-
-
-def _orthonormal_basis(kernel: Kernel, y: Array) -> Functionals:
-    """A function's coordinates in the span of the rows' kernel functions."""
-    if is_traced(kernel, y):  # the rank is unknown, so every row is kept; the span is the same
-        inverse = Inverse.cholesky(Gram(kernel, y).dense(), _RESOLVED)
-        return Functionals(y, inverse.whiten(np.eye(len(y))))
-    basis = Nystrom.among(kernel, y, _MAX_RANK, tolerance=_RESOLVED)
-    return Functionals(basis.points, basis.whitener.T)
 
 
 def _first_stage_settings(

@@ -1,5 +1,7 @@
 """The posterior over a regression curve, under noise that varies with the input."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -12,11 +14,13 @@ from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.posteriors.process import GaussianProcess, row_blocks
+from bayeskme.regression.location_scale import fit_log_variance, log_squares, smoother_fit
 from bayeskme.regression.smoother import Smoother, fit_smoother
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 
 _EVIDENCE_ROWS = 600
 _SMOOTHNESS = 1.5
+_LEAST_NOISE = 1 / 16  # of the average; a run of equal 0/1 outcomes would claim to have none
 _LARGEST_PENALTY = 3.0  # so that failing to find a curve never rules one out
 
 
@@ -146,7 +150,7 @@ def rough_smoother(conditional: ConditionalEmbedding, targets: Array, shares: Ar
 
 def error_covariance(smoother: Smoother, z: Array, amplitude: Array, noise: Array) -> Array:
     """The covariance of the smoother's errors at z, given the prior's amplitude and rows' noise."""
-    xp, sections, shares = namespace(smoother, z), smoother.sections(z), smoother.shares
+    xp, sections, shares = namespace(smoother, z, noise), smoother.sections(z), smoother.shares
     # The usual GP covariance is the bias plus noise of the size that the penalty assumes.
     assumed = amplitude * smoother.regularization / xp.where(shares > 0, shares, xp.inf)
     covariance = amplitude * (Gram(smoother.kernel, z).dense() - smoother.explained(sections))
@@ -172,9 +176,11 @@ def prior_amplitude(smoother: Smoother, targets: Array) -> Array:
 
 def _noise_level(conditional: ConditionalEmbedding, residuals: Array) -> Array:
     """Each row's noise variance relative to the average, from the other rows' residuals."""
-    xp, sizes = namespace(residuals), abs(residuals) / (abs(residuals).mean() + 1e-30)
-    smooth = (sizes - conditional.retuned(sizes).approximation.residuals(sizes))[:, 0]
-    level = xp.maximum(smooth, 0.25) ** 2
+    squares = residuals**2 / ((residuals**2).mean() + 1e-30) + 1e-30
+    smoother = conditional.retuned(log_squares(squares))
+    logs = fit_log_variance(partial(smoother_fit, smoother), squares).held_out[:, 0]
+    level = namespace(logs).exp(logs - logs.max())
+    level = namespace(level).maximum(level / level.mean(), _LEAST_NOISE)
     return level / level.mean()
 
 

@@ -60,7 +60,8 @@ def test_a_key_gives_the_same_draws_of_traced_data():
     def draws(x):
         return bk.posterior(x, kernel=K).sample(Z, 3, key=0)
 
-    np.testing.assert_allclose(jax.jit(draws)(X), draws(X), atol=1e-5)
+    with jax.enable_x64():
+        np.testing.assert_allclose(jax.jit(draws)(X), draws(X), atol=1e-8)
 
 
 @pytest.mark.parametrize(
