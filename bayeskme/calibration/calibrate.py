@@ -12,20 +12,20 @@ import numpy as np
 from bayeskme.calibration.checkpoint import Checkpoint
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger, rows_of
-from bayeskme.calibration.named import NAMED
+from bayeskme.calibration.methods import NAMED
 from bayeskme.calibration.observation import Observation
 from bayeskme.calibration.records import numeric
-from bayeskme.calibration.result import Calibration, Method
+from bayeskme.calibration.result import Calibration
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.calibration.simulators import resolve
-from bayeskme.calibration.study import Study
+from bayeskme.calibration.study import Method, Study
 from bayeskme.calibration.surrogate.rounds import solve
 from bayeskme.interop.priors import Prior, read_prior
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 _QUIET_SECONDS = 3  # work that is over sooner shows no progress bar
-_MIN_RUNS = 10
+_MIN_RUNS = 10  # the default method needs this many for one parameter
 
 
 def calibrate(
@@ -66,6 +66,7 @@ def calibrate(
 
     Any exception that stops the work, Ctrl-C included, carries the finished runs as `.runs`.
     """
+    checks.require_concrete(prior, observed, observation_noise, key, what="`calibrate`")
     name, chosen = _choose_method(method)
     budget = checks.count(num_simulations, "num_simulations", 0)
     observation = Observation(observed, summary, observation_noise)

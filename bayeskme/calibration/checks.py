@@ -6,7 +6,7 @@ import scipy
 from bayeskme.calibration.study import Study
 from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.numerics.randomness import generator, subset
-from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.robust import squash, standardize, whitening
 
 MAX_RUNS = 2000  # in a test of misfit, whose least p-value is then 0.0005
 _NEIGHBOURS = 3  # more than one, so that a single odd run beside the observation cannot hide it
@@ -16,7 +16,7 @@ _PRIOR_DRAWS = 4000
 
 def comparable(outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
     """The runs and, last, the observation: free of units, and with their far tails drawn in."""
-    return 3 * np.arcsinh(standardize(np.vstack([outputs, observed])).values / 3)
+    return squash(standardize(np.vstack([outputs, observed])).values)
 
 
 def summarized(theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -44,7 +44,8 @@ def misspecification_p_value(study: Study) -> float:
     kept = np.flatnonzero(~study.failed)
     kept = kept[subset(len(kept), MAX_RUNS)]
     theta = study.prior.rounded(study.theta[kept])
-    return novelty_p_value(whitened(summarized(theta, study.outputs[kept], study.observed)))
+    rows = summarized(theta, study.outputs[kept], study.observed)
+    return novelty_p_value(rows @ whitening(rows))
 
 
 def is_out_of_range(outputs: np.ndarray, observed: np.ndarray) -> bool:
@@ -65,13 +66,6 @@ def follows_prior(study: Study) -> bool:
     )
     p_values = scipy.stats.ks_2samp(runs, fresh, method="asymp").pvalue
     return bool(p_values.min() * len(p_values) > _PRIOR_LEVEL)
-
-
-def whitened(rows: np.ndarray) -> np.ndarray:
-    """Unit-free rows, rotated and scaled to an identity covariance."""
-    rows = rows - rows.mean(axis=0)
-    values, vectors = np.linalg.eigh(rows.T @ rows / len(rows))
-    return rows @ (vectors / np.sqrt(np.maximum(values, 1e-8)))
 
 
 def isolation(rows: np.ndarray, neighbours: int) -> np.ndarray:

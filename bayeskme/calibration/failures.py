@@ -5,26 +5,57 @@ beyond limits on single parameters, or they follow a smooth score that is learne
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
+from bayeskme.kernels.radial import Laplace
+from bayeskme.numerics.folds import deal_folds, splits
 from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.robust import z_scores
+from bayeskme.regression.features import Concatenation, Monomials, Nystrom, Trend, intercept
+from bayeskme.regression.logistic import fit_logistic, log_likelihood
+from bayeskme.regression.select import Range, select
 
 Score = Callable[[np.ndarray], np.ndarray]
-_EVIDENCE = 7.0  # nats by which an account must beat chance
-_MAX_ROWS = 2000
-_LANDMARKS = 80
-_NEIGHBOURS = 16
-_CEILINGS = np.linspace(0.1, 1 - 1e-9, 31)
+_EVIDENCE = 7.0  # nats by which an account must beat chance: odds of about 1,000 to 1
+_RICHER = 2.0  # nats by which richer features must beat simpler ones, lest noise choose them
+_WORST = 5.0  # nats that one held-out run may cost, since a sharp boundary always misplaces a few
+_PENALTIES = (1.0, 1e-2, 1e-4)  # from a gentle slope to a nearly sharp boundary
+_CEILINGS = Range(0.1, 1 - 1e-9, size=10, rounds=2)
+_WALL = 0.25  # the share of runs beyond a limit that must look viable for it to count
+_FOLDS = 3
+_MAX_ROWS, _LANDMARKS, _MAX_INTERACTING = 2000, 80, 12  # these bound the cost of a fit
+_NEIGHBOURS = 16  # successes that mark the edge near a point
 
 
-class _Odds(NamedTuple):
+class _Logistic(NamedTuple):
     """Runs succeed with probability `ceiling * expit(score(rows))`."""
 
-    score: Score
-    ceiling: float
+    features: Score
+    weights: np.ndarray
+    ceiling: float = 1.0
+
+    def score(self, rows: np.ndarray) -> np.ndarray:
+        return self.features(rows) @ self.weights
+
+    def refit(self, design: np.ndarray, success: np.ndarray, penalty: float) -> "_Logistic":
+        """Fit the weights and the ceiling in turn, starting from these.
+
+        The ceiling takes up random failures, which would otherwise blur a sharp boundary.
+        """
+        _, weights, ceiling = self
+        for _attempt in range(_CEILINGS.size):
+            weights = fit_logistic(
+                design, success, penalty, ceiling=ceiling, start=weights, tolerance=0.1
+            ).coefficients
+            last, fits = ceiling, partial(log_likelihood, design @ weights, success)
+            ceiling = select(lambda c, fits=fits: -fits(c[:, None]).sum(axis=1), _CEILINGS)
+            if np.isclose(ceiling, last):
+                break
+        return _Logistic(self.features, weights, ceiling)
 
 
 class _Limit(NamedTuple):
@@ -41,10 +72,12 @@ def success_log_prob(theta: np.ndarray, failed: np.ndarray) -> Score:
 
     A boundary is put halfway between the runs on its two sides, so that new runs can narrow it.
     """
-    limits, inside = _explain(theta, failed)
+    limits, model, rate = _explain(theta, failed)
 
     def log_prob(rows: np.ndarray) -> np.ndarray:
-        values = inside(rows)
+        values = np.full(len(rows), np.log(model.ceiling if model else max(rate, 1e-300)))
+        if model:
+            values += scipy.special.log_expit(model.score(rows))
         for score, first_failure, last_success, _ in limits:
             values[score(rows) < (first_failure + last_success) / 2] = -np.inf
         return values
@@ -55,67 +88,66 @@ def success_log_prob(theta: np.ndarray, failed: np.ndarray) -> Score:
 def known_to_run(theta: np.ndarray, failed: np.ndarray) -> Score:
     """A function that tells which rows lie no further out than runs that succeeded."""
     limits = _explain(theta, failed)[0]
-    tests = [_shielded(limit, theta, failed) for limit in limits if limit.learned]
-
-    def known(rows: np.ndarray) -> np.ndarray:
-        kept = np.ones(len(rows), bool)
-        for limit in limits:
-            kept &= limit.score(rows) >= limit.last_success
-        for test in tests:
-            kept &= test(rows)
-        return kept
-
-    return known
+    tests: list[Score] = [partial(_within, limits)]
+    tests += [_local_edge(limit, theta, failed) for limit in limits if limit.learned]
+    return lambda rows: np.all([test(rows) for test in tests], axis=0)
 
 
-def _shielded(limit: _Limit, theta: np.ndarray, failed: np.ndarray) -> Score:
+def _within(limits: list[_Limit], rows: np.ndarray) -> np.ndarray:
+    inside = [limit.score(rows) >= limit.last_success for limit in limits]
+    return np.all([np.ones(len(rows), bool), *inside], axis=0)
+
+
+def _local_edge(limit: _Limit, theta: np.ndarray, failed: np.ndarray) -> Score:
     """A test that, beside failures, two of the nearest successes lie further out than a row.
 
     A learned score has the boundary's shape only roughly, so its edge is set place by place.
     """
-    scale, scores = theta.std(axis=0) + 1e-300, limit.score(theta)
+    table, scores = z_scores(theta), limit.score(theta)
     successes, walls = (
-        scipy.spatial.KDTree(theta[rows] / scale) for rows in (~failed, failed & (scores < 0))
+        scipy.spatial.KDTree(table.values[rows]) for rows in (~failed, failed & (scores < 0))
     )
 
     def test(rows: np.ndarray) -> np.ndarray:
-        gaps, nearest = successes.query(rows / scale, min(_NEIGHBOURS, successes.n))
+        gaps, nearest = successes.query(
+            scaled := table.transform(rows), min(_NEIGHBOURS, successes.n)
+        )
         further_out = scores[~failed][nearest] <= limit.score(rows)[:, None]
-        return (further_out.sum(axis=1) >= 2) | (walls.query(rows / scale)[0] > gaps[:, -1])
+        return (further_out.sum(axis=1) >= 2) | (walls.query(scaled)[0] > gaps[:, -1])
 
     return test
 
 
-def _explain(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], Score]:
-    """The limits, and the log probability of success within them."""
-    limits, kept = _axis_limits(theta, failed)
-    odds = _learn_odds(theta[kept], failed[kept])
-    if odds is not None and limits:
+def _explain(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], _Logistic | None, float]:
+    """The limits; and within them the model of success, if it has a pattern, and its rate."""
+
+    def learn() -> tuple[_Logistic | None, np.ndarray]:
+        kept = _within(limits, theta)
+        return _learn(theta[kept], ~failed[kept]), kept
+
+    limits = _axis_limits(theta, failed)
+    model, kept = learn()
+    if model and limits:
         # What is left has a pattern, so those limits may be mere corners of a slanted boundary.
-        limits = [limit for limit in limits if _is_wall(limit, theta, odds.score)]
-        kept = np.ones(len(theta), bool)
-        for limit in limits:
-            kept &= limit.score(theta) >= limit.last_success
-        odds = _learn_odds(theta[kept], failed[kept])
-    if odds is not None:
-        values = odds.score(theta)
+        # A true wall is one beyond which the model expects a good share of runs to succeed.
+        hopeful, before = model.score(theta) > 0, len(limits)
+        limits = [limit for limit in limits if hopeful[~_within([limit], theta)].mean() > _WALL]
+        model, kept = learn() if len(limits) < before else (model, kept)
+    if model:
+        values = model.score(theta)
         edge = values[~failed].min()
-        if (beyond := kept & (values < edge)).sum() >= 5:
-            limits.append(_Limit(odds.score, values[beyond].max(), edge, learned=True))
-            kept &= ~beyond
-            odds = _learn_odds(theta[kept], failed[kept])
-    if odds is None:
-        rate = np.log(max(np.mean(~failed[kept]), 1e-300))
-        return limits, lambda rows: np.full(len(rows), rate)
-    return limits, lambda rows: np.log(odds.ceiling) + scipy.special.log_expit(odds.score(rows))
+        if (beyond := kept & (values < edge)).any():
+            limits.append(_Limit(model.score, values[beyond].max(), edge, learned=True))
+            model, kept = learn()
+    return limits, model, np.mean(~failed[kept])
 
 
-def _axis_limits(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], np.ndarray]:
+def _axis_limits(theta: np.ndarray, failed: np.ndarray) -> list[_Limit]:
     """Limits on single coordinates with more failures beyond them than chance would put there."""
     limits: list[_Limit] = []
     kept = np.ones(len(theta), bool)
     if failed.all() or not failed.any():
-        return limits, kept
+        return limits
     axes = np.vstack([np.eye(theta.shape[1]), -np.eye(theta.shape[1])])
     values = theta @ axes.T
     edges = values[~failed].min(axis=0)
@@ -123,105 +155,51 @@ def _axis_limits(theta: np.ndarray, failed: np.ndarray) -> tuple[list[_Limit], n
         beyond = (values < edges) & kept[:, None]
         best = beyond.sum(axis=0).argmax()
         count, failures, total = beyond[:, best].sum(), failed[kept].sum(), kept.sum()
+        # Minus the log chance that so many runs, picked at random, would all be failures.
         surprise = np.log((total - np.arange(count)) / (failures - np.arange(count))).sum()
         if surprise < _EVIDENCE + np.log(len(axes)):
-            return limits, kept
+            return limits
         nearest = values[beyond[:, best], best].max()
-        limits.append(_Limit(lambda rows, axis=axes[best]: rows @ axis, nearest, edges[best]))  # type: ignore[misc]
+        limits.append(_Limit(partial(np.dot, b=axes[best]), nearest, edges[best]))
         kept &= ~beyond[:, best]
 
 
-def _is_wall(limit: _Limit, theta: np.ndarray, score: Score) -> bool:
-    """Whether the score, learned within the limit, is surprised by the failures beyond it."""
-    beyond = theta[limit.score(theta) < limit.last_success]
-    return bool(np.mean(score(beyond) > 0) > 0.25)
-
-
-def _learn_odds(theta: np.ndarray, failed: np.ndarray) -> _Odds | None:
+def _learn(theta: np.ndarray, success: np.ndarray) -> _Logistic | None:
     """The logistic model that predicts held-out runs best; None if none beats a constant."""
-    if min(failed.sum(), (~failed).sum()) < 4:
+    if min(success.sum(), (~success).sum()) <= _FOLDS:
         return None
     rows = subset(len(theta), _MAX_ROWS)
-    theta, success = theta[rows], ~failed[rows]
-    folds = np.argsort(np.argsort(success, kind="stable")) % 3
-    rate = np.clip(success.mean(), 1e-9, 1 - 1e-9)
-    best_loss = -np.log(np.where(success, rate, 1 - rate)).sum() - _EVIDENCE
-    best = None
+    theta, success = theta[rows], success[rows]
+    folds = [*splits(deal_folds(len(theta), _FOLDS, strata=success))]
+    constant = len(theta) * scipy.special.entr([success.mean(), 1 - success.mean()]).sum()
+    best, best_loss = None, constant - _EVIDENCE
     for features in _feature_maps(theta, success):
-        design = features(theta)
-        starts = np.zeros((3, design.shape[1]))
-        previous = np.inf
-        for penalty in (1.0, 1e-2, 1e-4):
+        design, previous = features(theta), np.inf
+        fits = [_Logistic(features, np.zeros(design.shape[1]))] * _FOLDS
+        for penalty in _PENALTIES:
             loss = 0.0
-            for k in range(3):
-                seen = folds != k
-                starts[k], ceiling = _logistic(design[seen], success[seen], penalty, starts[k])
-                held_out = _log_likelihood(design[~seen] @ starts[k], success[~seen], ceiling)
-                loss -= np.maximum(held_out, -5).sum()
-            if loss > previous - 0.5:
+            for k, (seen, held) in enumerate(folds):
+                _, weights, ceiling = fits[k] = fits[k].refit(design[seen], success[seen], penalty)
+                held_out = log_likelihood(design[held] @ weights, success[held], ceiling)
+                loss += np.minimum(-held_out, _WORST).sum()
+            if loss > previous:
                 break
             previous = loss
             if loss < best_loss:
-                best, best_loss = (features, penalty, starts.mean(axis=0)), loss
-        best_loss -= 2 * (best is not None)  # a richer model must do clearly better
-    if best is None:
-        return None
-    chosen, penalty, start = best
-    weights, ceiling = _logistic(chosen(theta), success, penalty, start)
-    return _Odds(lambda rows: chosen(rows) @ weights, ceiling)
+                best, best_loss = partial(fits[0].refit, design, success, penalty), loss
+        best_loss -= _RICHER * (best is not None)
+    return best() if best else None
 
 
 def _feature_maps(theta: np.ndarray, success: np.ndarray) -> list[Score]:
     """Linear, quadratic and local features, in that order."""
-    centre, scale = theta.mean(axis=0), theta.std(axis=0) + 1e-300
-    width = theta.shape[1]
-    pairs = np.triu_indices(width) if width <= 12 else np.diag_indices(width)
+    trend, width = Trend.of(theta), theta.shape[1]
     sides = (theta[success], theta[~success])
-    anchors = (np.vstack([s[subset(len(s), _LANDMARKS // 2)] for s in sides]) - centre) / scale
-
-    def linear(rows: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(rows)), (rows - centre) / scale])
-
-    def quadratic(rows: np.ndarray) -> np.ndarray:
-        z = (rows - centre) / scale
-        return np.column_stack([linear(rows), z[:, pairs[0]] * z[:, pairs[1]]])
-
-    def local(rows: np.ndarray) -> np.ndarray:
-        distances = scipy.spatial.distance.cdist((rows - centre) / scale, anchors)
-        return np.column_stack([linear(rows), 3 * np.exp(-distances / width**0.5)])
-
-    return [linear, quadratic, local]
-
-
-def _log_likelihood(scores: np.ndarray, success: np.ndarray, ceiling: Any) -> np.ndarray:
-    p = ceiling * scipy.special.expit(scores)
-    return np.log(np.where(success, p, 1 - p) + 1e-300)
-
-
-def _logistic(
-    design: np.ndarray, y: np.ndarray, penalty: float, weights: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """Ridge logistic regression under a ceiling, by damped Fisher scoring.
-
-    The ceiling takes up random failures, which would otherwise blur a sharp boundary.
-    """
-
-    def loss(weights: np.ndarray, ceiling: float) -> float:
-        return penalty * weights @ weights / 2 - _log_likelihood(design @ weights, y, ceiling).sum()
-
-    ceiling, current = _CEILINGS[-1], np.inf
-    for iteration in range(25):
-        scores = design @ weights
-        if iteration > 1 or (not iteration and weights.any()):
-            ceiling = _CEILINGS[_log_likelihood(scores, y, _CEILINGS[:, None]).sum(axis=1).argmax()]
-        p = ceiling * scipy.special.expit(scores)
-        share = scipy.special.expit(-scores) / (1 - p)
-        curvature = design.T * (p * (1 - p) * share**2) @ design + penalty * np.eye(len(weights))
-        step = np.linalg.solve(curvature, design.T @ ((y - p) * share) - penalty * weights)
-        before = loss(weights, ceiling)
-        while (trial := loss(weights + step, ceiling)) > before + 1e-9:
-            step /= 2
-        weights, gain, current = weights + step, current - trial, trial
-        if gain < 1e-2:
-            break
-    return weights, ceiling
+    landmarks = trend(np.vstack([side[subset(len(side), _LANDMARKS // 2)] for side in sides]))
+    local = Nystrom.at(Laplace(width**0.5), landmarks)
+    extras = (
+        [],
+        [Monomials(trend, interactions=width <= _MAX_INTERACTING)],
+        [lambda t: local(trend(t))],
+    )
+    return [Concatenation([intercept, trend, *extra]) for extra in extras]

@@ -35,9 +35,10 @@ class Observation:
         self._column = str(title) if UNNAMED in self.record and isinstance(title, Hashable) else ""
         self._noise = _read_noise(noise, numeric(self.record))
         value = observed if summary is None else summary(in_container(self.record, observed))
-        self._compared = to_record(value, "observed" if summary is None else "summary(observed)")
+        name = "observed" if summary is None else "summary(observed)"
+        self._compared = to_record(value, name)
         self._tabular = as_frame(value) is not None
-        _require_finite(self._compared, "observed" if summary is None else "summary(observed)")
+        _require_finite(self._compared, name)
         self.flat = self._flatten(self._compared)
         self.shape: tuple[int, ...] = self.flat.shape
         if self._tabular:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from bayeskme.calibration.checks import comparable, follows_prior, isolation, whitened
+from bayeskme.calibration.checks import comparable, follows_prior, isolation
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger
 from bayeskme.calibration.result import Calibration, MisfitWarning
@@ -18,6 +18,7 @@ from bayeskme.interop import plots
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.robust import whitening
 
 JOINT = "(joint)"
 _STREAM = 101  # apart from the streams of a fit that has the same key
@@ -162,9 +163,9 @@ def simulation_based_calibration(
             )
         pooled = np.vstack([prior.coordinates(other.sample(draws, key=seed)), truths[i]])
         columns = np.column_stack([*scalars(prior.values(pooled)).values()])
-        points = prior.jittered(pooled, rng)
+        points = comparable(*np.split(prior.jittered(pooled, rng), [-1]))
         # The distance to a twentieth of the draws orders points as their density does.
-        depth = isolation(whitened(comparable(points[:-1], points[-1])), draws // 20 + 1)
+        depth = isolation(points @ whitening(points), draws // 20 + 1)
         ranks.append(_rank_of_last(np.column_stack([columns, depth]), rng))
         spreads.append(columns[:-1].std(axis=0))
         p_values.append(other.fit_p_value)

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import narwhals as nw
 import numpy as np
 
+from bayeskme.numerics import checks
+
 Record: TypeAlias = dict[str, np.ndarray]
 UNNAMED = "output"  # the name of an output that is a bare array
 
@@ -24,6 +26,7 @@ def to_record(value: Any, name: str) -> Record:
 
     Named parts may be dates or text as well.
     """
+    checks.require_concrete(value, what=f"`{name}`")
     if (frame := as_frame(value)) is not None:
         value = {column.name: column.to_numpy() for column in frame.iter_columns()}
     elif is_labelled(value):

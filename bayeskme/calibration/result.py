@@ -18,7 +18,7 @@ from bayeskme.calibration.observation import Observation
 from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive
 from bayeskme.calibration.records import Record, from_record
 from bayeskme.calibration.runs import Runs, read_outputs, stack
-from bayeskme.calibration.study import Solution, Study
+from bayeskme.calibration.study import Method, Study
 from bayeskme.calibration.tables import table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
@@ -27,7 +27,6 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import whitening
 
-Method = Callable[[Study], Solution]
 _LEVEL = 0.01  # of the test of fit
 _DRAWS = 2000  # behind the embedding and the printed summary
 _ATTEMPTS = 20  # at replacing failed predictive runs

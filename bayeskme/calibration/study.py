@@ -67,7 +67,7 @@ class Study:
 
     @property
     def least_runs(self) -> int:
-        """The fewest runs that make a useful round, for this many parameters."""
+        """The fewest runs that make a useful round, ten for each slope, the mean and the noise."""
         return 10 * (self.prior.width + 2)
 
     def rng(self) -> np.random.Generator:
@@ -82,9 +82,10 @@ class Study:
                 f"{self.budget}. Raise it, or choose a method that can work from finished runs."
             )
         outputs = self._simulate(theta)
-        self.theta, self.outputs = (
-            np.vstack([self.theta, theta]),
-            np.vstack([self.outputs, outputs]),
-        )
+        self.theta = np.vstack([self.theta, theta])
+        self.outputs = np.vstack([self.outputs, outputs])
         self.budget -= len(theta)
         return outputs
+
+
+Method = Callable[[Study], Solution]

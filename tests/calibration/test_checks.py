@@ -1,10 +1,11 @@
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.calibration.checks import misspecification_p_value
+from bayeskme.calibration.checks import misspecification_p_value, novelty_p_value
 from bayeskme.interop.priors import Prior
 
 PRIOR = {"theta": dist.Normal(np.zeros(2), 1)}
@@ -103,3 +104,44 @@ def test_bad_arguments_are_refused():
         bk.simulation_based_calibration(fit_with(np.eye(2), point_estimate=True))
     with pytest.raises(ValueError, match="`num_datasets`"):
         bk.simulation_based_calibration(fit_with(np.eye(2)), num_datasets=1)
+
+
+def test_the_novelty_p_value_ranks_summed_distances_to_three_neighbours(rng):
+    rows = rng.normal(size=(40, 3))
+    gaps = np.sort(np.linalg.norm(rows[:, None] - rows, axis=2), axis=1)[:, 1:4].sum(axis=1)
+    assert novelty_p_value(rows) == np.mean(gaps >= gaps[-1])
+
+
+def test_values_that_never_occur_together_are_a_misfit(rng):
+    theta = rng.normal(size=(200, 2))
+    study = bk.Study(Prior(PRIOR), np.array([0.05, -0.05]), None, 0, 0)
+    study.start_from(theta, theta[:, :1] + 0.005 * rng.normal(size=(200, 2)))
+    assert misspecification_p_value(study) == 1 / 201
+
+
+def line(rng, params, x):
+    return params["theta"][0] * x
+
+
+X = np.arange(8.0)
+UNTRACEABLE = {
+    "observed": lambda v: bk.calibrate(PRIOR, simulator, v[:2]),
+    "prior": lambda v: bk.calibrate({"theta": dist.Normal(v[:2], 1)}, simulator, X[:2]),
+    "noise": lambda v: bk.calibrate(PRIOR, simulator, X[:2], observation_noise=v[1]),
+    "runs": lambda v: bk.Runs({"theta": v}, X),
+    "given": lambda v: fit_with(np.eye(2)).given(v[:2]),
+    "discrepancy": lambda v: bk.calibrate_with_discrepancy(PRIOR, line, v, X),
+    "shift": lambda v: bk.calibrate_under_shift(PRIOR, line, X, X, ratios=v),
+    "rows": lambda v: bk.mmd_bootstrap(simulator, v, 0.0),
+    "initial": lambda v: bk.minimum_mmd(simulator, X, v),
+    "kernel": lambda v: bk.minimum_mmd(simulator, X, 0.0, kernel=bk.kernels.Gaussian(v[1])),
+    "centre": lambda v: bk.mmd_bootstrap(simulator, X, 0.0, concentration=1, centre=v),
+    "network": lambda v: bk.moment_matching_network(v),
+    "temperature": lambda v: bk.mmd_factor(simulator, X, kernel=bk.kernels.Gaussian(v[1])),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_traced_input_is_refused_with_a_remedy(name):
+    with pytest.raises(TypeError, match=r"needs concrete.*(outside `jit`|`temperature`)"):
+        jax.jit(UNTRACEABLE[name])(X)

@@ -89,6 +89,20 @@ def test_factor_under_nuts_and_svi_from_far_away():
     assert fitted["mean_auto_loc"] == pytest.approx(draws.mean(), abs=0.05)
 
 
+@pytest.mark.parametrize("traced", range(3))
+def test_the_factor_traces_in_each_setting(traced, quick_compile):
+    def density(value):
+        mean, width, temperature = [value if j == traced else 0.7 for j in range(3)]
+        options = {"kernel": bk.kernels.Gaussian(width), "temperature": temperature}
+        return bk.mmd_factor(normal, NOISE[:20], **options).log_density(START | {"mean": mean})
+
+    with jax.enable_x64():
+        value, slope = jax.jit(jax.value_and_grad(density))(0.7)
+        down, here, up = (float(density(0.7 + step)) for step in (-1e-5, 0, 1e-5))
+    assert float(value) == pytest.approx(here, abs=1e-8)
+    assert float(slope) == pytest.approx((up - down) / 2e-5, rel=1e-5)
+
+
 @pytest.mark.parametrize("learn_kernel", [False, True])
 def test_network_learns_two_modes_in_the_datas_units(learn_kernel):
     observed = 1e6 + 100 * (NOISE + np.resize([-4, 4], 200))

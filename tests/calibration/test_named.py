@@ -3,7 +3,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayeskme as bk
-from bayeskme.calibration.named import NAMED
+from bayeskme.calibration.methods import NAMED
 from bayeskme.calibration.named.draws import smoothed
 from bayeskme.calibration.named.k2_abc import _distances
 from bayeskme.calibration.study import Study

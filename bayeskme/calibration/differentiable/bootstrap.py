@@ -109,6 +109,7 @@ def mmd_bootstrap(
         concentration: if positive, a Dirichlet-process prior worth that many rows is added.
         centre: rows on which that prior is centred; by default the prior predictive of `initial`.
     """
+    checks.require_concrete(initial, concentration, centre, what="`mmd_bootstrap`")
     size = checks.count(num_draws, "num_draws", 2)
     strength = float(checks.positive(concentration, "concentration", or_zero=True))
     data = read_observed(observed)

@@ -14,27 +14,27 @@ from bayeskme.calibration.differentiable.objective import (
     MultiScale,
     Observed,
     batch_loss,
-    fitting_kernel,
     read_observed,
 )
 from bayeskme.interop.summary import Summarized, Summary
-from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.randomness import Key, subset
 
 _SIMULATED_PER_ROW = 10  # the fixed simulations then add a tenth to the sampling variance
+_TAIL = 0.05  # its weight: small, since distant rows pull on the fit through it
 
 
-class FarSighted(MultiScale):
+class LogTailed(MultiScale):
     """`MultiScale` with a logarithmic tail, so that a chain far from the data still has a slope.
 
     It is conditionally positive definite, which is all that an MMD needs.
     """
 
     def profile(self, distances: Array) -> Array:
-        return super().profile(distances) - 0.05 * namespace(distances).log(1 + distances / 4)
+        return super().profile(distances) - _TAIL * namespace(distances).log(1 + distances / 4)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -85,17 +85,21 @@ def mmd_factor(
     No temperature does so for all parameters at once, so intervals have no promised coverage.
     """
     data = read_observed(observed)
-    kernel = FarSighted(data.lengthscale) if kernel is None else fitting_kernel(kernel, data)
+    kernel = (
+        LogTailed(data.lengthscale) if kernel is None else require_kernel(kernel).bind(data.schema)
+    )
     if temperature is None:
+        checks.require_concrete(kernel, what="`kernel`", remedy="Give `temperature` as well.")
         temperature = _shift_temperature(kernel, data)
-    temperature = float(checks.positive(temperature, "temperature"))
+    temperature = checks.positive(temperature, "temperature")[()]
     return MMDFactor(generator, data, kernel, temperature, jax_key(key))
 
 
 def _shift_temperature(kernel: Kernel, data: Observed) -> float:
     """n·H/V, for the curvature H and gradient variance V of the MMD² under a small shift.
 
-    The posterior variance 1/(temperature·H) is then the sampling variance V/(n·H²).
+    The posterior variance 1/(temperature·H) is then the sampling variance V/(n·H²). Both come from
+    finite differences, since a user's kernel may have no second derivative.
     """
     rows = data.rows[subset(len(data.rows), 256)]
     curvature = variance = 0.0

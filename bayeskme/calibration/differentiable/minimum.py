@@ -12,17 +12,17 @@ import numpy as np
 
 from bayeskme.calibration.differentiable.display import plot_rows
 from bayeskme.calibration.differentiable.model import jax_key, named_leaves, read_model
-from bayeskme.calibration.differentiable.objective import fitting_kernel, read_observed
+from bayeskme.calibration.differentiable.objective import MultiScale, read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS, Directions, Problem
 from bayeskme.calibration.tables import table
 from bayeskme.interop.summary import Summarized, Summary
-from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
 
-_PASSES = 12
-_SETTLED = 0.25  # standard errors
-_LEAST_EXPLAINED = 0.5
+_PASSES = 12  # of refinement, before a fit is given up as unsettled
+_SETTLED = 0.25  # standard errors, which add a sixteenth to the squared error
+_LEAST_EXPLAINED = 0.5  # of the rows; below it the outliers are the majority
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -100,9 +100,11 @@ def minimum_mmd(
     the objective is ‖c·μ_model - μ_data‖². Otherwise c is 1, and distant rows widen the model.
     `kernel` replaces the default, a mean of Gaussians of four widths.
     """
+    checks.require_concrete(kernel, what="`kernel`")
     data = read_observed(observed)
+    kernel = MultiScale(data.lengthscale) if kernel is None else require_kernel(kernel)
     model, start = read_model(generator, initial, data.schema)
-    problem = Problem(model, data, fitting_kernel(kernel, data), bool(outliers))
+    problem = Problem(model, data, kernel.bind(data.schema), bool(outliers))
     # Distant rows may be a part of the model, or may lure its tails into a local minimum.
     choices = [np.ones(len(data.rows), bool)] + [data.bulk] * (not data.bulk.all())
     # The rivals are judged after as many steps, on the same random numbers, and one goes on.

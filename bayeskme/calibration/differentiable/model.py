@@ -1,6 +1,5 @@
 """A user's generator as a function of one flat, unconstrained vector."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.interop.priors import Prior, read_prior
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, in_float64
 from bayeskme.numerics.randomness import Key
@@ -78,11 +79,9 @@ class Model(eqx.Module):
         return {name: leaf.size for name, leaf in named_leaves(self.template).items()}
 
     def params(self, vector: Array) -> Any:
+        """The vector in the parameters' structure, and in the prior's supports."""
         numbers, rest = eqx.partition(self.template, eqx.is_array)
-        leaves, structure = jax.tree.flatten(numbers)
-        parts = jnp.split(vector, np.cumsum([math.prod(leaf.shape) for leaf in leaves])[:-1])
-        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-        params = eqx.combine(jax.tree.unflatten(structure, shaped), rest)
+        params = eqx.combine(ravel_pytree(numbers)[1](vector), rest)
         if self.prior is None:
             return params
         from numpyro.infer.util import constrain_fn
@@ -90,6 +89,7 @@ class Model(eqx.Module):
         return constrain_fn(self.prior, (), {}, params)
 
     def simulate(self, vector: Array, key: Array, size: int) -> Array:
+        """`size` rows, from consecutive keys."""
         keys = key + np.outer(np.arange(size), [0, 1]).astype(np.uint32)
         return simulate_rows(self.generator, self.params(vector), keys, self.schema)
 
@@ -125,6 +125,7 @@ def is_prior(initial: Any) -> bool:
 
 def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model, np.ndarray]:
     """The model, and the vector to start from."""
+    checks.require_concrete(initial, what="`initial`")
     prior = None
     if is_prior(initial):
         prior, initial = _median_of(read_prior(initial, "initial"))

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayeskme.kernels.base import Kernel, require_kernel
+from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import median_lengthscale
 from bayeskme.numerics import checks
 from bayeskme.numerics.distances import summed_differences
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, constant, is_traced, matmul, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, constant, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
 
 BATCH = 32  # rows per step; the cost of a row grows with this, and its information barely does
-_FEW_COLUMNS = 4
+_FEW_COLUMNS = 4  # up to here, distances come from differences and not from a product
+_BULK = 5  # lengthscales, where the widest default kernel has fallen below 5%
 Pairwise = Callable[[Array, Array], Array]
 
 
@@ -33,13 +34,13 @@ class Observed(NamedTuple):
     def bulk(self) -> np.ndarray:
         """Which rows lie within a few lengthscales of the centre."""
         distances = np.linalg.norm((self.rows - self.centre) / self.lengthscale, axis=1)
-        return distances <= max(5, np.median(distances))
+        return distances <= max(_BULK, np.median(distances))
 
 
 def read_observed(observed: Any) -> Observed:
+    """Concrete, numeric rows with some spread."""
+    checks.require_concrete(observed, what="`observed`")
     rows, schema = read(observed, "observed")
-    if is_traced(rows):
-        raise TypeError("`observed` cannot be traced here: make this call outside `jit`.")
     if schema.categorical.any():
         names = [schema.names[j] for j in schema.categorical.nonzero()[0]]
         raise TypeError(
@@ -77,12 +78,6 @@ class MultiScale(Kernel):
     @property
     def numpy_safe(self) -> bool:
         return True
-
-
-def fitting_kernel(kernel: Kernel | None, data: Observed) -> Kernel:
-    if kernel is None:
-        return MultiScale(data.lengthscale)
-    return require_kernel(kernel).bind(data.schema)
 
 
 def energy(lengthscale: Array) -> Pairwise:

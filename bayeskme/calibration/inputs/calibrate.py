@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayeskme.calibration.calibrate import calibrate
-from bayeskme.calibration.inputs.discrepancy import Discrepancy, candidate_kernels
+from bayeskme.calibration.inputs.discrepancy import Discrepancy
 from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at_inputs
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.runs import Runs
@@ -21,7 +21,7 @@ from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 5
-_MAX_ROWS = 2000
+_MAX_ROWS = 2000  # each kernel costs an eigendecomposition
 
 
 def calibrate_with_discrepancy(
@@ -49,16 +49,16 @@ def calibrate_with_discrepancy(
         kernel: The shape of δ's covariance. None averages over kernels of five widths.
             The sizes of δ and of the noise are always inferred.
     """
+    checks.require_concrete(x, y, kernel, what="`calibrate_with_discrepancy`")
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
     checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
     checks.dense_size(len(points), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
-    errors = Discrepancy(points, candidate_kernels(kernel, points, schema))
     fit = calibrate(
         prior,
         at_inputs(simulator, x),
         observed,
-        method=InputMethod(simulator, schema, errors),
+        method=InputMethod(simulator, schema, Discrepancy(points, schema, kernel)),
         num_simulations=num_simulations,
         executor=executor,
         key=key,
@@ -95,6 +95,7 @@ def calibrate_under_shift(
             Density ratios are then estimated by kernel mean matching.
         ratios: In place of `target`: its density over that of `x`, at each row, up to a factor.
     """
+    checks.require_concrete(x, y, target, ratios, what="`calibrate_under_shift`")
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
     fit = calibrate(

@@ -1,8 +1,9 @@
 """Kennedy and O'Hagan's model: y = r(x, θ) + δ(x) + noise, where δ is a Gaussian process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator
 
 from bayeskme.calibration.inputs.emulation import Emulator
 from bayeskme.calibration.smc import LogDensity
@@ -10,8 +11,11 @@ from bayeskme.interop.distributions import covariance_root
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel, median_lengthscale
 from bayeskme.kernels.radial import Matern
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.inverse import Inverse, gaussian_log_density
+from bayeskme.posteriors.functionals import Domain, Functionals
+from bayeskme.posteriors.priors import KernelProcess
+from bayeskme.posteriors.process import ConditionedProcess
 
 _SCALES = (0.15, 0.3, 0.6, 1.2, 2.4)  # lengthscales, in median distances
 RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the noise
@@ -20,27 +24,24 @@ RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the nois
 LOG_ODDS = np.log(np.minimum(RATIOS, 1e4)) / 2
 
 
-def candidate_kernels(kernel: Kernel | None, x: np.ndarray, schema: Schema) -> list[Kernel]:
-    """The user's kernel, or unit-free ones of several widths: Matérn, unless x has categories."""
-    if kernel is not None:
-        return [choose_kernel(kernel, [x], schema)]
-    if schema.categorical.any():
-        return [choose_kernel(None, [x], schema, scale=scale) for scale in _SCALES]
-    return [Matern().with_lengthscale(scale * median_lengthscale(x), None) for scale in _SCALES]
-
-
 class Discrepancy:
-    """δ and the noise, integrated out: kernels at equal odds, `RATIOS` at `LOG_ODDS`, σ at 1/σ."""
+    """Residuals N(0, s² (K + I / ratio)), with kernels at equal odds, `LOG_ODDS`, and s at 1/s.
 
-    def __init__(self, x: np.ndarray, kernels: Sequence[Kernel]) -> None:
-        self.x, self.kernels = x, kernels
-        spectra = [np.linalg.eigh(Gram(kernel, x).dense()) for kernel in kernels]
-        self.vectors = np.array([vectors for _, vectors in spectra])
-        values = np.array([np.maximum(values, 0) for values, _ in spectra])
-        self.precisions = 1 / (1 + values[:, :, None] * RATIOS)  # kernel, direction, ratio
+    The default kernels are free of units: Matérn, unless x has categories.
+    """
+
+    def __init__(self, x: np.ndarray, schema: Schema, kernel: Kernel | None) -> None:
+        if kernel is not None:
+            kernels = [choose_kernel(kernel, [x], schema)]
+        elif schema.categorical.any():
+            kernels = [choose_kernel(None, [x], schema, scale=scale) for scale in _SCALES]
+        else:
+            kernels = [Matern().with_lengthscale(s * median_lengthscale(x), None) for s in _SCALES]
+        self.x, self.priors = x, [KernelProcess(Domain(x, schema), kernel) for kernel in kernels]
+        self.spectra = [Inverse.spectral(prior.covariance_at(x), 1.0) for prior in self.priors]
 
     def scoring(self, emulator: Emulator, plausible: np.ndarray) -> LogDensity:
-        """The marginal likelihood, which needs no tuning."""
+        """The log marginal likelihood, summed over the kernels and ratios."""
         evidence = self._evidence(emulator)
 
         def score(values: np.ndarray) -> np.ndarray:
@@ -51,46 +52,43 @@ class Discrepancy:
         return score
 
     def departures(
-        self,
-        emulator: Emulator,
-        theta: np.ndarray,
-        z: np.ndarray,
-        repeats: int,
-        rng: np.random.Generator,
+        self, emulator: Emulator, values: np.ndarray, z: np.ndarray, shape: tuple, rng: Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draws of δ and of the noise at z, each of shape `(len(theta), repeats, len(z))`."""
-        values, shape = emulator(theta), (len(theta), repeats, len(z))
+        """Draws of δ and of the noise, of `shape` (rows of the emulator's `values`, repeats, z)."""
         evidence, squares = self._evidence(emulator)(values)
         # Gumbel noise makes the argmax a draw of the kernel and ratio.
         cells = (evidence + rng.gumbel(size=evidence.shape)).argmax(axis=1)
-        totals = squares[np.arange(len(theta)), cells, None, None]
-        sigma = np.sqrt(totals / rng.chisquare(len(self.x), (*shape[:2], 1)))
-        (which, levels), delta = np.divmod(cells, len(RATIOS)), np.empty(shape)
-        for k in np.unique(which):
-            cross = Gram(self.kernels[k], z, self.x).dense() @ self.vectors[k]
-            own, rotated = Gram(self.kernels[k], z).dense(), emulator.basis @ self.vectors[k]
-            for r in np.unique(levels[which == k]):
-                rows = (which == k) & (levels == r)
-                gain = RATIOS[r] * cross * self.precisions[k, :, r]
-                root = covariance_root(RATIOS[r] * (own - gain @ cross.T))
-                spread = sigma[rows] * (rng.standard_normal((rows.sum(), *shape[1:])) @ root.T)
-                delta[rows] = (values[rows] @ (rotated @ gain.T))[:, None] + spread
+        totals = squares[np.arange(len(values)), cells, None, None]
+        scales = np.sqrt(totals / rng.chisquare(len(self.x), (*shape[:2], 1)))
+        residuals, delta = values @ emulator.basis, np.empty(shape)
+        for cell in np.unique(cells):
+            (k, r), rows = divmod(cell, len(RATIOS)), cells == cell
+            inverse = self.spectra[k].with_penalty(noise := 1 / RATIOS[r])
+            observed = Functionals(self.x), residuals[rows], noise
+            process = ConditionedProcess.of(self.priors[k], *observed, inverse=inverse)
+            root = covariance_root(process.covariance_at(z))
+            spread = rng.standard_normal(delta[rows].shape) @ root.T
+            delta[rows] = process.mean_at(z)[:, None] + scales[rows] * spread
+        sigma = scales / np.sqrt(RATIOS[cells % len(RATIOS), None, None])
         return delta, sigma * rng.standard_normal(shape)
 
     def _evidence(self, emulator: Emulator) -> Callable[[np.ndarray], tuple]:
         """From the emulator's values to the log evidence and the whitened sum of squares.
 
-        Both have a column for each kernel and ratio. The sums are quadratic forms in the values.
+        Both have a column for each kernel and ratio. The sums are quadratic forms in the few
+        values, so unlike `log_evidence` they cost the sampler nothing for each measurement.
         """
         first, second = np.triu_indices(len(emulator.basis))
-        rotated = emulator.basis @ self.vectors
+        precisions = np.array([1 / (s.values[:, None] + 1 / RATIOS) for s in self.spectra])
+        rotated = np.array([emulator.basis @ spectrum.vectors for spectrum in self.spectra])
         products = rotated[:, first] * rotated[:, second] * np.where(first < second, 2, 1)[:, None]
-        forms = np.hstack(list(products @ self.precisions))
-        floor = emulator.error * self.precisions.sum(axis=1).ravel() + 1e-300
-        constants = (np.log(self.precisions).sum(axis=1) / 2 + LOG_ODDS).ravel()
+        forms = np.hstack(list(products @ precisions))
+        floor = emulator.error * precisions.sum(axis=1).ravel() + 1e-300
+        volumes = (-np.log(precisions).sum(axis=1) - 2 * LOG_ODDS).ravel()
 
         def evidence(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             squares = np.maximum((values[:, first] * values[:, second]) @ forms, 0) + floor
-            return constants - len(self.x) / 2 * np.log(squares), squares
+            # Integrating s out differs from taking its best value by a constant.
+            return gaussian_log_density(squares, volumes, len(self.x), None), squares
 
         return evidence

@@ -10,8 +10,9 @@ from bayeskme.calibration.named import runs
 from bayeskme.calibration.rounds import Approximation, Particles, run_rounds, split_budget
 from bayeskme.calibration.smc import LogDensity
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.calibration.surrogate.regression import Regressor, whitening
+from bayeskme.calibration.surrogate.regression import Regressor
 from bayeskme.numerics.randomness import generator
+from bayeskme.numerics.robust import whitening
 from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS = 4

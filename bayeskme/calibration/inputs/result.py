@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -26,27 +27,20 @@ _DRAWS = 4000
 _MAX_QUERIES = 5000
 
 
-@dataclass(frozen=True, eq=False)
-class _At:
-    """A function of `(rng, params, x)` at fixed inputs. Unlike a closure, it can be pickled."""
-
-    function: Callable
-    x: Any
-
-    def __call__(self, rng: Any, params: dict) -> Any:
-        return self.function(rng, params, self.x)
+def _call_at(simulator: Callable, x: Any, rng: Any, params: dict) -> Any:
+    return simulator(rng, params, x)
 
 
 def at_inputs(simulator: Any, x: Any) -> Any:
-    """The simulator as `calibrate` takes it."""
+    """The simulator as `calibrate` takes it. Unlike a closure, it can be pickled."""
     x = np.asarray(x) if isinstance(x, list | tuple | range | int | float) else x
     if isinstance(simulator, JaxSimulator):
-        return JaxSimulator(_At(simulator.fn, x), batch_size=simulator.batch_size)
+        return JaxSimulator(partial(_call_at, simulator.fn, x), batch_size=simulator.batch_size)
     if not callable(simulator):
         raise TypeError(
             f"`simulator` must be a function `simulator(rng, params, x)`, not {simulator!r:.80}."
         )
-    return _At(simulator, x)
+    return partial(_call_at, simulator, x)
 
 
 @dataclass(frozen=True)
@@ -82,6 +76,7 @@ class InputCalibration(Calibration):
 
         With `noise`, the prediction is of a new measurement, and not of its mean.
         """
+        checks.require_concrete(x_new, what="`predict`")
         z, schema = read(x_new, "x_new", self.method.schema)
         checks.dense_size(len(z), "Prediction at `x_new`", "Predict in parts.", _MAX_QUERIES)
         if (frame := as_frame(x_new)) is not None and self.method.schema.named:
@@ -92,8 +87,9 @@ class InputCalibration(Calibration):
         outputs = _outputs(predictive_runs(runner, prior.values(theta), key), len(z))
         kept = np.isfinite(outputs).all(axis=1)
         emulator = cast(Any, self.solution.draw).source.likelihood.emulator
-        seen, repeats = prior.rounded(theta[kept]), -(-_DRAWS // kept.sum())
-        delta, errors = self.method.errors.departures(emulator, seen, z, repeats, rng)
+        values = emulator(prior.rounded(theta[kept]))
+        shape = len(values), -(-_DRAWS // len(values)), len(z)
+        delta, errors = self.method.errors.departures(emulator, values, z, shape, rng)
         draws = outputs[kept, None] + delta + noise * errors
         return Prediction(z, schema, draws.reshape(-1, len(z)), int(kept.sum()))
 

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
-from bayeskme.calibration.checks import novelty_p_value, summarized
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.named import runs
-from bayeskme.calibration.named.draws import rebalanced, smoothed, uninformed
+from bayeskme.calibration.named.draws import POINTS, rebalanced, smoothed, uninformed
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.embeddings.conditioning.bayes_rule import bayes_rule
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, conditional
 from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
 from bayeskme.embeddings.embedding import embed
 from bayeskme.interop.priors import Prior, read_prior
-
-_POINTS = 4096
 
 
 @dataclass(frozen=True)
@@ -27,13 +25,11 @@ class KernelABC:
     def __call__(self, study: Study) -> Solution:
         rng = study.rng()
         runs.require_prior_runs(study, "kernel_abc")
-        runs.run_prior(study, study.budget, rng)
-        theta, outputs = runs.successes(study)
-        rows = summarized(theta, outputs, study.observed)
-        p_value = novelty_p_value(rows)
-        if runs.out_of_reach(p_value, len(theta)):
-            return uninformed(study, p_value, rng)
-        return _condition(study, conditional(rows[:-1], theta), rows, len(theta), p_value, rng)
+        table = runs.tabulate(study, rng)
+        if table.out_of_reach:
+            return uninformed(study, table, rng)
+        fit = conditional(table.rows[:-1], table.theta)
+        return _condition(study, table, fit, len(table.theta), rng)
 
 
 @dataclass(frozen=True)
@@ -48,49 +44,41 @@ class KernelBayes:
 
     def __call__(self, study: Study) -> Solution:
         rng, prior = study.rng(), study.prior
-        if self.proposal is None:
-            runs.run_prior(study, study.budget, rng)
-        elif study.budget:
+        if self.proposal is not None and study.budget:
             study.run(_propose(prior, self.proposal, study.budget, rng))
-        theta, outputs = runs.successes(study)
-        rows = summarized(theta, outputs, study.observed)
+        table = runs.tabulate(study, rng)
         # The successful runs stand for the prior times the chance of success.
-        points = prior.rounded(prior.sample(_POINTS, rng))
+        points = prior.rounded(prior.sample(POINTS, rng))
         chances = np.exp(success_log_prob(prior.rounded(study.theta), study.failed)(points))
+        possible = embed(points, weights=chances / chances.sum())
         with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-            rule = bayes_rule(embed(points, weights=chances / chances.sum()), theta, rows[:-1])
+            rule = bayes_rule(possible, table.theta, table.rows[:-1])
         if not rule.reliable:
             raise ValueError(
                 f"The runs do not cover `prior`: {rule.ratio.overlap}. Make more runs where it "
                 "has its mass."
             )
-        p_value = novelty_p_value(rows)
-        if runs.out_of_reach(p_value, len(theta)):
-            return uninformed(study, p_value, rng)
-        return _condition(study, rule, rows, rule.effective_sample_size, p_value, rng)
+        if table.out_of_reach:
+            return uninformed(study, table, rng)
+        return _condition(study, table, rule, rule.effective_sample_size, rng)
 
 
 def _condition(
-    study: Study,
-    fit: ConditionalEmbedding,
-    rows: np.ndarray,
-    most: float,
-    p_value: float,
-    rng: np.random.Generator,
+    study: Study, table: runs.Table, fit: ConditionalEmbedding, most: float, rng: Generator
 ) -> Solution:
-    """The posterior at the last of the `rows`. Its signed weights are worth 1 / Σw² runs."""
-    weights = fit.weights_at(rows[-1:])[0]
+    """The posterior at the observation. Its signed weights are worth 1 / Σw² runs."""
+    weights = fit.weights_at(observed := table.rows[-1:])[0]
     size = float(min(1 / (weights @ weights), most))
     if size < 1:
-        return uninformed(study, p_value, rng)
+        return uninformed(study, table, rng)
     # The effective size and the p-value already say how far the runs are.
     with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
-        points = fit.sample(rows[-1:], _POINTS, key=int(rng.integers(2**31)))[:, 0]
-    shares = rebalanced(study, rows, points, np.ones(_POINTS))
-    return Solution(smoothed(study, points, shares, rng), size, p_value)
+        points = fit.sample(observed, POINTS, key=int(rng.integers(2**31)))[:, 0]
+    shares = rebalanced(study, table, points, np.ones(POINTS))
+    return Solution(smoothed(study, points, shares, rng), size, table.p_value)
 
 
-def _propose(prior: Prior, proposal: Any, size: int, rng: np.random.Generator) -> np.ndarray:
+def _propose(prior: Prior, proposal: Any, size: int, rng: Generator) -> np.ndarray:
     """The prior's coordinates of draws from `proposal`. No run is spent outside its support."""
     source = read_prior(proposal, "proposal")
     ours, theirs = ({s.name: (s.shape, s.discrete) for s in p.sites} for p in (prior, source))

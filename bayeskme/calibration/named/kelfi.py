@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayeskme.calibration.checks import novelty_p_value, summarized
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import least_tolerance, rebalanced, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
@@ -14,9 +13,9 @@ from bayeskme.numerics.inputs import Schema
 from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
-_CANDIDATES = 16_384
-_WIDENINGS = np.geomspace(1, 1e3, 19)
-_BAYES_FACTOR = 20
+_CANDIDATES = 16_384  # draws from the prior that the surrogate weighs
+_WIDENINGS = np.geomspace(1, 1e3, 19)  # of the least tolerance
+_BAYES_FACTOR = 20  # the customary mark of strong evidence
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,13 @@ class KELFI:
 
     def __call__(self, study: Study) -> Solution:
         rng, prior = study.rng(), study.prior
-        runs.run_prior(study, study.budget, rng)
-        rows = summarized(*runs.successes(study), study.observed)
-        x, observed, p_value = rows[:-1], rows[-1], novelty_p_value(rows)
-        if runs.out_of_reach(p_value, len(x)):
-            return uninformed(study, p_value, rng)
+        table = runs.tabulate(study, rng)
+        if table.out_of_reach:
+            return uninformed(study, table, rng)
+        x, observed = table.rows[:-1], table.rows[-1]
         distances = ((x - observed) ** 2).sum(axis=1) / 2
-        # As in density estimation, few outputs let more runs count for the same bias.
+        # As in density estimation, few outputs let more runs count for the same bias: the
+        # best bandwidth for m points in d dimensions holds about m^(4 / (4 + d)) of them.
         width = x.any(axis=0).sum()
         least = max(len(x) ** 0.5, 0.3 * len(x) ** (4 / (4 + max(width, 1))))
         variances = least_tolerance(distances, least) * _WIDENINGS
@@ -53,10 +52,10 @@ class KELFI:
         # The deepest dip below zero shows how high the fit's ripples are.
         weights = np.where(likelihood > abs(likelihood.min(initial=0)), likelihood, 0)
         if not weights.any():
-            return uninformed(study, p_value, rng)
-        weights = rebalanced(study, rows, points, weights)
+            return uninformed(study, table, rng)
+        weights = rebalanced(study, table, points, weights)
         size = effective_size(nearness[:, chosen])
-        return Solution(smoothed(study, points, weights, rng), size, p_value)
+        return Solution(smoothed(study, points, weights, rng), size, table.p_value)
 
 
 def _predict(smoother: Smoother, nearness: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayeskme.calibration.checks import novelty_p_value, summarized
+from bayeskme.calibration.checks import summarized
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import feasibility, smoothed, uninformed
 from bayeskme.calibration.rounds import split_budget
@@ -39,20 +39,22 @@ class RecursiveABC:
     def __call__(self, study: Study) -> Solution:
         rng = study.rng()
         first, *later = split_budget(study.budget, _LEAST_ROUND, self.num_rounds)
-        runs.run_prior(study, first, rng)
+        if first:
+            study.run(study.prior.sample(first, rng))
         recent = len(runs.successes(study)[0])
         for size in later:
             outputs = study.run(_herd(study, recent, size, rng)[0])
             recent = max(np.isfinite(outputs).all(axis=1).sum(), runs.LEAST_RUNS)
-        theta, outputs = runs.successes(study)
-        p_value = novelty_p_value(summarized(theta, outputs, study.observed))
-        if runs.out_of_reach(p_value, len(theta)):
-            return uninformed(study, p_value, rng)._replace(point_estimate=True)
+        table = runs.tabulate(study, rng)
+        if table.out_of_reach:
+            return uninformed(study, table, rng)._replace(point_estimate=True)
         estimate, worth = _herd(study, recent, 1, rng)
-        offsets = (theta[-recent:] - theta[-recent:].mean(axis=0)) * ~study.prior.discrete
+        offsets = (
+            table.theta[-recent:] - table.theta[-recent:].mean(axis=0)
+        ) * ~study.prior.discrete
         cloud = study.prior.rounded(estimate) + _RESOLUTION * offsets
         draw = smoothed(study, cloud, np.ones(recent), rng)
-        return Solution(draw, worth, p_value, point_estimate=True)
+        return Solution(draw, worth, table.p_value, point_estimate=True)
 
 
 def _herd(

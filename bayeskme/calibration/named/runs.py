@@ -1,17 +1,36 @@
 """The runs that a named method works from."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
-from bayeskme.calibration.checks import MAX_RUNS, follows_prior
+from bayeskme.calibration.checks import MAX_RUNS, follows_prior, novelty_p_value, summarized
 from bayeskme.calibration.study import Study
 
 LEAST_RUNS = 20  # the fewest among which the test of misfit can reach 5%
 
 
-def run_prior(study: Study, size: int, rng: np.random.Generator) -> None:
-    """Simulate at `size` draws from the prior, which may be none."""
-    if size:
-        study.run(study.prior.sample(size, rng))
+class Table(NamedTuple):
+    """The successful runs' parameters, and their `comparable` outputs above the observation's."""
+
+    theta: np.ndarray
+    rows: np.ndarray
+    p_value: float
+
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether the observation is stranger than every run, so that no weights can be trusted."""
+        return round(self.p_value * (min(len(self.theta), MAX_RUNS) + 1)) == 1
+
+
+def tabulate(study: Study, rng: np.random.Generator, compare: Callable = summarized) -> Table:
+    """Spend what is left of the budget on the prior, and test the observation among the runs."""
+    if study.budget:
+        study.run(study.prior.sample(study.budget, rng))
+    theta, outputs = successes(study)
+    rows = compare(theta, outputs, study.observed)
+    return Table(theta, rows, novelty_p_value(rows))
 
 
 def require_prior_runs(study: Study, method: str) -> None:
@@ -32,8 +51,3 @@ def successes(study: Study) -> tuple[np.ndarray, np.ndarray]:
             "Raise `num_simulations`."
         )
     return study.prior.rounded(study.theta[kept]), study.outputs[kept]
-
-
-def out_of_reach(p_value: float, runs: int) -> bool:
-    """Whether the observation is stranger than every run, so that no weights can be trusted."""
-    return round(p_value * (min(runs, MAX_RUNS) + 1)) == 1
