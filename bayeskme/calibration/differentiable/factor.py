@@ -20,7 +20,7 @@ from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.randomness import Key, subset
 
 _SIMULATED_PER_ROW = 10  # the fixed simulations then add a tenth to the sampling variance
@@ -53,6 +53,7 @@ class MMDFactor(Summarized):
 
         numpyro.factor(name, self.log_density(params))
 
+    @broadcasting()
     def log_density(self, params: Any) -> Array:
         """-temperature·MMD², up to a constant. It reuses its random numbers, as NUTS requires."""
         rows = self.data.rows

@@ -11,10 +11,9 @@ from bayeskme.calibration.named import runs
 from bayeskme.calibration.named.draws import least_tolerance, smoothed, uninformed
 from bayeskme.calibration.smc import effective_size
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.discrepancy.mmd import mean_within
+from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.kernels.default import default_kernel
-from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, in_float64
 
@@ -76,22 +75,16 @@ def _as_set(study: Study) -> np.ndarray:
 
 
 def _distances(kernel: Kernel, sets: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Each set's unbiased MMD² from the observation, less the observation's own term."""
+    """Each set's unbiased MMD² from the observation."""
     kernel = kernel.bind(Schema.numeric(observed.shape[1]))
     if len(observed) > _SMALL:
-        return np.array([_distance(kernel, rows, observed) for rows in sets])
+        return np.array([mmd_squared(rows, observed, kernel=kernel) for rows in sets])
     # Batches of one shape compile once.
     batches = np.resize(sets, (-(-len(sets) // _BATCH), _BATCH, *observed.shape))
     parts = [in_float64(_batch_distances, kernel, batch, observed) for batch in batches]
     return np.concatenate(parts)[: len(sets)]
 
 
-def _distance(kernel: Kernel, rows: Array, observed: Array) -> Array:
-    shares = np.full(len(rows), 1 / len(rows))
-    between = shares @ (Gram(kernel, rows, observed) @ shares)
-    return mean_within(Gram(kernel, rows), shares, unbiased=True) - 2 * between
-
-
 @eqx.filter_jit
 def _batch_distances(kernel: Kernel, sets: Array, observed: Array) -> Array:
-    return jax.lax.map(lambda rows: _distance(kernel, rows, observed), sets)
+    return jax.lax.map(lambda rows: mmd_squared(rows, observed, kernel=kernel), sets)
