@@ -97,7 +97,7 @@ def batch_loss(pairwise: Pairwise, simulated: Array, observed: Array, mass: Arra
     # XLA fuses nothing across a product. Without one, it would run the generator for every pair.
     simulated = matmul(np.eye(size, dtype=simulated.dtype), simulated)
     # Each pair appears twice among the simulated rows, so one side can carry both gradients.
-    within = pairwise(simulated, jax.lax.stop_gradient(simulated))
+    fixed = jax.lax.stop_gradient(simulated)
+    within = pairwise(2 * simulated - fixed, fixed)
     within = jnp.where(np.eye(size, dtype=bool), 0, within).sum() / (size * (size - 1))
-    within = 2 * within - jax.lax.stop_gradient(within)
     return mass**2 * within - 2 * mass * pairwise(simulated, observed).mean()
