@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from bayeskme.numerics.precision import Array, namespace
+
 
 def quantiles(points: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Each column's quantiles, with shape `(len(levels), len(weights), columns)`.
@@ -31,8 +33,9 @@ def draws(points: np.ndarray, weights: np.ndarray, uniforms: np.ndarray) -> np.n
     ]
 
 
-def nearest_probabilities(weights: np.ndarray) -> np.ndarray:
-    """The Euclidean projection of the last axis onto the simplex."""
-    descending = -np.sort(-weights, axis=-1)
+def nearest_probabilities(weights: Array) -> Array:
+    """The Euclidean projection of the last axis onto the simplex: max(w - τ, 0), summing to 1."""
+    xp = namespace(weights)
+    descending = -xp.sort(-weights, axis=-1)
     cuts = (descending.cumsum(axis=-1) - 1) / np.arange(1, weights.shape[-1] + 1)
-    return np.maximum(weights - cuts.max(axis=-1, keepdims=True), 0)
+    return xp.maximum(weights - cuts.max(axis=-1, keepdims=True), 0)

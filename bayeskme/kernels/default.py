@@ -72,12 +72,13 @@ def median_lengthscale(points: Array) -> Array:
     return xp.where(table.scale == 0, xp.inf, table.scale * factor)
 
 
-def starting_lengthscale(points: np.ndarray, schema: Schema) -> np.ndarray:
+def starting_lengthscale(points: Array, schema: Schema) -> Array:
     """The median lengthscale of each numeric column, and 1 for each categorical one."""
-    start = np.ones(schema.width)
-    if not schema.categorical.all():
-        start[~schema.categorical] = median_lengthscale(points[:, ~schema.categorical])
-    return start
+    numeric = ~schema.categorical
+    if not numeric.any():
+        return np.ones(schema.width)
+    medians = median_lengthscale(points[:, numeric])
+    return namespace(medians).where(numeric, medians[numeric.cumsum() - 1], 1.0)
 
 
 @lru_cache(maxsize=4)

@@ -5,12 +5,12 @@ It shares `Ridge`'s factorisation, but never keeps the Gram matrix, or all the r
 
 import abc
 from collections.abc import Iterator
-from functools import cached_property
 
 import equinox as eqx
 import numpy as np
 import scipy
 
+from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.gram import Gram, Pairwise
 from bayeskme.numerics.inverse import CholeskyInverse, Inverse, scale_rows
 from bayeskme.numerics.lowrank import LowRank, pivoted_cholesky
@@ -119,7 +119,7 @@ class ExactSmoother(Smoother):
     def approximation(self) -> Smoother:
         return self.preconditioner or self
 
-    @cached_property
+    @concrete_cache
     def ridge(self) -> CholeskyInverse:
         return Inverse.cholesky(Gram(self.kernel, self.x).dense(), self.penalty, self._scaling)
 
@@ -153,7 +153,7 @@ class ExactSmoother(Smoother):
         solution, failed = linalg.cg(system, scaling * target, rtol=1e-5, maxiter=25, M=inverse)
         return self.ridge.solve(target) if failed else scaling * solution
 
-    @cached_property
+    @concrete_cache
     def leverage(self) -> Array:
         return 1 - self.ridge.penalty * self.ridge.inverse_diagonal()
 
@@ -210,7 +210,7 @@ class LowRankSmoother(Smoother):
         features = self.features.whitener.T @ sections
         return features.T @ (features - self.ridge.penalty * self.ridge.solve(features))
 
-    @cached_property
+    @concrete_cache
     def leverage(self) -> Array:
         inverse = self.ridge.solve(np.eye(len(self.basis)))
         blocks = (

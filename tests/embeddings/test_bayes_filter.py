@@ -25,7 +25,7 @@ def test_is_close_to_the_kalman_filter(tracker):
 
 def test_the_scan_is_the_plain_loop_in_float64_and_compiles_once(tracker):
     start = np.full(400, 1 / 400)
-    loop = filter_step.run_in_numpy(tracker.recursion, start, tracker.features.at(SEEN))
+    loop = filter_step.run_in_numpy(tracker.recursion, start, tracker.features(SEEN))
     np.testing.assert_allclose(tracker(SEEN).weights, loop, atol=1e-10)
     compiled = filter_step._scan._cache_size()
     np.testing.assert_allclose(tracker(SEEN[:37]).weights, loop[:37], atol=1e-10)

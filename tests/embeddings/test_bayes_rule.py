@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.embeddings.conditioning.likelihood import Noise
 from bayeskme.kernels import Gaussian
+from bayeskme.regression.skewed import SkewedT
 from benchmarks.bayes_rule import published_rule
 from models.conjugate import GaussianPairs, centred_normal, normal_posterior
 
@@ -84,12 +84,16 @@ def test_the_far_tail_of_the_predictive_is_right_and_all_answers_agree(rng):
 def test_the_noise_model_finds_skew_and_tails(rng):
     shares = np.full(2000, 1 / 2000)
     normal, skewed, heavy = (
-        Noise.fit(rows[:, None], shares)
+        SkewedT.fit(rows[:, None], shares)
         for rows in (rng.normal(0, 2, 2000), rng.gamma(2, size=2000) - 2, rng.standard_t(4, 2000))
     )
-    assert normal.below == 0.5 and normal.degrees >= 30 and abs(normal.variance - 4) < 0.5
-    assert skewed.below <= 0.2 and heavy.degrees == 4
-    assert Noise.fit(rng.uniform(-1, 1, (2000, 1)), shares).power == 4
+    assert (
+        normal.below == 0.5
+        and normal.degrees >= 30
+        and abs(normal.variance / normal.whitener.item() ** 2 - 4) < 0.5
+    )
+    assert skewed.below <= 0.2 and skewed.whitener.item() > 0 and heavy.degrees == 4
+    assert SkewedT.fit(rng.uniform(-1, 1, (2000, 1)), shares).power == 4
 
 
 def test_constant_and_noiseless_columns_are_harmless():

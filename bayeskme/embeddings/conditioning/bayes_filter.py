@@ -11,32 +11,42 @@ from bayeskme.embeddings.arguments import (
     is_column,
     optional_kernel,
     optional_penalty,
-    require_concrete,
+    require_given,
 )
 from bayeskme.embeddings.conditioning.conditional import regression_problem
 from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
 from bayeskme.embeddings.conditioning.extrapolation import Conditioned, ExtrapolationWarning
 from bayeskme.embeddings.conditioning.filter_step import (
-    Features,
+    RATIO_SMOOTHING,
     Recursion,
     forecaster,
     run,
     run_in_numpy,
 )
 from bayeskme.interop.plots import axes, plain
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.numerics import checks
+from bayeskme.numerics.folds import consecutive_folds
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.precision import Array, is_traced
-from bayeskme.regression.select import coordinate_search
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
+from bayeskme.regression.features import Nystrom
+from bayeskme.regression.landmarks import traceable_nystrom
+from bayeskme.regression.select import Lattice, select
 from bayeskme.regression.tuning import kernel_with
 
+_SETTINGS = "kernel_state", "kernel_observation", "transition_regularization", "regularization"
+_MAX_RANK, _TOLERANCE = 192, 1e-5  # of each kernel's features; a step is quadratic in the rank
+_FEWEST_NEARBY = 0.01  # training observations near a new one, below which it is not used
 _TUNING_ROWS = 1000
-_FOLDS = 8
+_FOLDS = 8  # stretches; each is filtered by a transition learnt from the others
 _STRETCH = 64  # steps of each fold that are filtered
 _FAINT = 0.02  # a variance, relative to the regularisation, that tuning can ignore
+# Multiples of the states' and the observations' median lengthscales, then both penalties nλ. A
+# transition needs detail, while a wide kernel makes the correction nearly a Kalman update.
+_START, _FACTORS = (0.3, 2, 0.3, 0.5), (1.6, 2, 4, 3)
 
 
 class Filtered(Conditioned):
@@ -71,19 +81,21 @@ class Filtered(Conditioned):
         return ax
 
 
-class BayesFilter(eqx.Module):
+class BayesFilter(Summarized, eqx.Module):
     """A learnt filter. Call it on a new sequence of observations. See `bayes_filter`."""
 
-    states: np.ndarray
-    observations: np.ndarray
+    states: Array
+    observations: Array
     kernel_state: Kernel
     transition_regularization: float
-    features: Features
+    features: Nystrom
     recursion: Recursion
     reach: Kernel  # judges which observations are far from the training ones
     schema_state: Schema = eqx.field(static=True)
     schema_observation: Schema = eqx.field(static=True)
     scalar: bool = eqx.field(static=True)
+
+    __hash__ = object.__hash__  # so that `jax.jit(tracker)` works
 
     @property
     def kernel_observation(self) -> Kernel:
@@ -95,6 +107,7 @@ class BayesFilter(eqx.Module):
         """λ for conditioning on an observation, given or tuned."""
         return self.recursion.regularization
 
+    @broadcasting()
     def __call__(self, observations: Any, *, initial: Any = None) -> Filtered:
         """Filter a sequence. `initial` is the first state's prior; None is the training states."""
         z, n = read(observations, "observations", self.schema_observation)[0], len(self.states)
@@ -103,41 +116,40 @@ class BayesFilter(eqx.Module):
                 f"`observations` has {len(z):,} steps, but weights on {n:,} rows are limited to "
                 f"{MAX_ENTRIES // 2 // n:,} steps. Filter it in parts."
             )
-        far = Gram(self.reach, z, self.observations) @ np.ones(n) < 0.01
+        far = Gram(self.reach, z, self.observations) @ np.ones(n) < _FEWEST_NEARBY
         if not is_traced(far) and far.any():
             message = (
                 f"{far.sum()} of {len(z)} observations lie far outside the training data and were "
                 "not used; `extrapolated` marks them."
             )
-            warnings.warn(message, ExtrapolationWarning, stacklevel=2)
+            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
         prior, covered = self._start(initial)
-        weights = run(self.recursion, prior, self.features.at(z), ~far)
-        flags = far | (not covered)
+        weights = run(self.recursion, prior, self.features(z), ~far)
+        flags = far | namespace(covered).logical_not(covered)
         return Filtered(
             self.kernel_state, self.states, weights, self.schema_state, flags, self.scalar
         )
 
-    def _start(self, initial: Any) -> tuple[np.ndarray, bool]:
+    def _start(self, initial: Any) -> tuple[Array, Array]:
         if initial is None:
             return np.full(len(self.states), 1 / len(self.states)), True
         target = read_distribution(initial, "initial", self.states, self.schema_state)
-        ratio = fit_ratio(self.states, self.schema_state, target)
-        if not ratio.reliable:
+        regularization = RATIO_SMOOTHING * self.transition_regularization  # as in every later step
+        ratio = fit_ratio(self.states, target, self.kernel_state, regularization)
+        if not is_traced(ratio) and not ratio.reliable:
             message = f"The training states do not cover `initial`: {ratio.overlap}."
-            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+            warnings.warn(message, ExtrapolationWarning, stacklevel=4)
         return ratio.weights, ratio.reliable
 
-    def __repr__(self) -> str:
-        return (
+    def _summary(self) -> Summary:
+        return Summary(
             f"Kernel Bayes filter for {self.schema_state.width} state column(s) given "
-            f"{self.schema_observation.width} observed, from {len(self.states):,} steps\n"
-            f"  kernel_state               {self.kernel_state}\n"
-            f"  kernel_observation         {self.kernel_observation}\n"
-            f"  transition_regularization  {self.transition_regularization:.3g}\n"
-            f"  regularization             {self.regularization:.3g}"
+            f"{self.schema_observation.width} observed, from {len(self.states):,} steps",
+            {name: getattr(self, name) for name in _SETTINGS},
         )
 
 
+@broadcasting()
 def bayes_filter(
     states: Any,
     observations: Any,
@@ -149,7 +161,8 @@ def bayes_filter(
 ) -> BayesFilter:
     """Learn to track a state from one sequence in which it was recorded.
 
-    Whatever is left at None is chosen by filtering held-out stretches of the sequence.
+    Whatever is left at None is chosen by filtering held-out stretches of the sequence. With all
+    four settings given, it works under `jit`, `grad` and `vmap`.
 
     Args:
         states: The state at each step, in time order.
@@ -163,19 +176,21 @@ def bayes_filter(
         A `BayesFilter`. Call it on new observations, and read `.mean` of the result.
     """
     (x, schema_x), (y, schema_y) = read(states, "states"), read(observations, "observations")
-    require_concrete(x, y, kernel_state, kernel_observation)
     same_length("observations", len(y), len(x))
     checks.enough_rows(len(x), "states", 3 * _FOLDS, "learning a filter")
-    given = (
+    given: tuple = (
         optional_kernel(kernel_state, "kernel_state", schema_x),
         optional_kernel(kernel_observation, "kernel_observation", schema_y),
         optional_penalty(transition_regularization, "transition_regularization"),
         optional_penalty(regularization, "regularization"),
     )
-    kernel_x, kernel_y, transition, correction = _tune(x, schema_x, y, schema_y, given)
-    own, seen = Features.of(kernel_x, x).rows, Features.of(kernel_y, y)
+    if any(setting is None for setting in given):
+        require_given((x, y), **dict(zip(_SETTINGS, given, strict=True)))
+        given = _select(x, schema_x, y, schema_y, given)
+    kernel_x, kernel_y, transition, correction = given
+    own, seen = _features(kernel_x, x)(x), _features(kernel_y, y)
     forecast = forecaster(own, np.arange(len(x) - 1), transition)
-    recursion = Recursion(own, forecast, seen.rows, correction)
+    recursion = Recursion(own, forecast, seen(y), correction)
     reach = kernel_with(starting_lengthscale(y, schema_y) / 2, schema_y)
     scalar = is_column(states, schema_x)
     return BayesFilter(
@@ -183,21 +198,26 @@ def bayes_filter(
     )
 
 
-def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, given: tuple) -> tuple:
+def _features(kernel: Kernel, rows: Array) -> Nystrom:
+    return traceable_nystrom(kernel, rows, _MAX_RANK, _TOLERANCE)
+
+
+def _select(
+    x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, given: tuple
+) -> tuple:
     """The two kernels and two regularisations with the least error on held-out stretches."""
     rows, widths = len(x), (starting_lengthscale(x, schema_x), starting_lengthscale(y, schema_y))
     x, y = x[-_TUNING_ROWS:], y[-_TUNING_ROWS:]
     problem, n = regression_problem(y, schema_y, x, schema_x), len(x)
-    stretches = np.arange(n - n % _FOLDS).reshape(_FOLDS, -1)
-    kept = np.arange(n) // stretches.shape[1] != np.arange(_FOLDS)[:, None]
-    steps = stretches[:, :_STRETCH].T
+    kept = consecutive_folds(n, _FOLDS) != np.arange(_FOLDS)[:, None]
+    steps = kept.argmin(axis=1) + np.arange(min(_STRETCH, n // _FOLDS))[:, None]
 
     def kernel(side: int, scale: float) -> Kernel:
         return given[side] or kernel_with(scale * widths[side], (schema_x, schema_y)[side])
 
     @cache
     def states(scale: float) -> np.ndarray:
-        return Features.of(kernel(0, scale), x).rows
+        return _features(kernel(0, scale), x)(x)
 
     @lru_cache(maxsize=3)
     def forecasts(scale: float, regularization: float) -> np.ndarray:
@@ -212,19 +232,15 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
     @cache
     def observed(scale: float) -> tuple[np.ndarray, np.ndarray]:
         """The features along their principal axes, and the variance along each."""
-        centred = (own := Features.of(kernel(1, scale), y).rows) - own.mean(axis=0)
+        centred = (own := _features(kernel(1, scale), y)(y)) - own.mean(axis=0)
         variances, axes = np.linalg.eigh(centred.T @ centred / n)
         return centred @ axes, variances
 
-    def settings(factors: np.ndarray, size: int) -> tuple[float, float, float, float]:
-        transition, correction = (
-            given[2] or 0.3 * factors[2] / size,
-            given[3] or 0.5 * factors[3] / size,
-        )
-        return 0.3 * factors[0], 2 * factors[1], transition, correction
+    def regularizations(settings: np.ndarray, size: int) -> list[float]:
+        return [given[j] or float(settings[j]) / size for j in (2, 3)]
 
-    def loss(factors: np.ndarray) -> float:
-        scale_x, scale_y, transition, correction = settings(factors, n)
+    def loss(settings: np.ndarray) -> float:
+        (scale_x, scale_y), (transition, correction) = settings[:2], regularizations(settings, n)
         seen, variances = observed(scale_y)
         seen = seen[:, variances > _FAINT * correction]
         recursion = Recursion(states(scale_x), forecasts(scale_x, transition), seen, correction)
@@ -232,6 +248,6 @@ def _tune(x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, give
         errors = (weights @ problem.targets - problem.targets[steps]) ** 2
         return problem.importance @ np.log(errors.sum(axis=(0, 1)) + 1e-30)
 
-    moves = [m if fixed is None else 1 for m, fixed in zip((1.6, 2, 4, 3), given, strict=True)]
-    scale_x, scale_y, *penalties = settings(coordinate_search(loss, moves, 0.01, 5), rows)
-    return kernel(0, scale_x), kernel(1, scale_y), *penalties
+    factors = [1 if fixed else factor for factor, fixed in zip(_FACTORS, given, strict=True)]
+    best = select(loss, Lattice(_START, factors, gain=0.01, reach=5))
+    return kernel(0, best[0]), kernel(1, best[1]), *regularizations(best, rows)

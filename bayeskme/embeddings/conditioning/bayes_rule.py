@@ -1,38 +1,42 @@
 """Kernel Bayes' rule: the distribution of a hidden quantity given a seen one, under a new prior."""
 
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
-import numpy as np
 
 from bayeskme.embeddings.arguments import (
     is_column,
     optional_kernel,
     optional_penalty,
-    require_concrete,
+    require_given,
 )
-from bayeskme.embeddings.conditioning.bayes_smoother import FOLDS, weighted_smoother
-from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, regression_problem
+from bayeskme.embeddings.conditioning.bayes_smoother import weighted_smoother
+from bayeskme.embeddings.conditioning.conditional import regression_problem
+from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding, Settings
 from bayeskme.embeddings.conditioning.density_ratio import (
     DensityRatio,
     fit_ratio,
     read_distribution,
-    resampled,
 )
 from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
-from bayeskme.embeddings.conditioning.second_route import SecondRoute, second_route
+from bayeskme.embeddings.conditioning.likelihood import LikelihoodBlend, fit_blend
+from bayeskme.embeddings.conditioning.resampling import condensed, weighted_lengthscale
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, same_length
-from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.numerics.caching import concrete_cache
+from bayeskme.numerics.folds import FOLDS
+from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, kernel_with
 
-_SQUARED_ROWS = 5000
-_SUMMARY_ROWS = 700
+_SQUARED_ROWS = 5000  # the 2013 rule multiplies and factorises dense n-by-n matrices
+_PREDICTIVE_ROWS = 700  # bounds the cost of a query's check
+_LIGHTEST = 0.02  # of the weight; on such rows it is a ripple of the fit as often as a true tail
+_FEWEST_NEARBY = 0.01  # effective rows near a query, below which the prior rules it out
 
 
 class BayesRule(ConditionalEmbedding):
@@ -43,23 +47,34 @@ class BayesRule(ConditionalEmbedding):
     """
 
     ratio: DensityRatio
-    predictive: Embedding
-    route: SecondRoute | None
+    blend: LikelihoodBlend | None
     method: str = eqx.field(static=True)
-    reliable: bool = eqx.field(static=True)  # whether the training rows cover the prior
+
+    _kernel_name: ClassVar[str] = "kernel_seen"
+    __hash__ = object.__hash__  # so that `jax.jit(rule.mean)` works
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the training rows cover the prior."""
+        return self.ratio.reliable
 
     @property
     def effective_sample_size(self) -> float:
         """How many pairs drawn under the prior the training pairs are worth."""
         return self.ratio.effective_sample_size
 
+    @concrete_cache
+    @broadcasting()
+    def predictive(self) -> Embedding:
+        """What the prior predicts, scaled so that its values count the effective rows nearby."""
+        return _predictive(self.x, self.schema_x, self.ratio)
+
     def outside(self, z: Array) -> Array:
         """Which rows are far from what the prior predicts; all, if the prior is not covered."""
-        return super().outside(z) | (self.predictive.at(z) < 0.01) | (not self.reliable)
+        uncovered = namespace(self).logical_not(self.reliable)
+        return super().outside(z) | (self.predictive.at(z) < _FEWEST_NEARBY) | uncovered
 
-    def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
-        if is_traced(self, targets):
-            return self.smoother
+    def _tuned(self, targets: Array, pooled: bool) -> Smoother:
         problem = Problem.of(self.x, self.schema_x, targets, self.ratio.weights, pooled=pooled)
         return weighted_smoother(problem, self.ratio, self.method, self.given, flatten=False)
 
@@ -70,22 +85,23 @@ class BayesRule(ConditionalEmbedding):
             ax.set_title("NOT RELIABLE: the prior is not covered", loc="left", fontsize="small")
         return ax
 
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return "BayesRule (traced)"
-        return (
+    def _summary(self) -> Summary:
+        settings = {"kernel_seen": self.kernel_x, "regularization": self.regularization}
+        return Summary(
             f"Kernel Bayes' rule ({self.method}) for {self.schema_y.width} hidden column(s) given "
-            f"{self.schema_x.width} seen\n  prior           {self.ratio.overlap}\n"
-            f"  kernel_seen     {self.kernel_x}\n  regularization  {self.regularization:.3g}"
-        ) + "\n  NOT RELIABLE: `hidden` does not cover the prior" * (not self.reliable)
+            f"{self.schema_x.width} seen",
+            {"prior": self.ratio.overlap, **settings},
+            problems=["`hidden` does not cover the prior"] * (not self.reliable),
+        )
 
     def _mean_shift(self, z: Array) -> Array | None:
-        if self.route is None:
+        if self.blend is None:
             return None
-        gap = self.route.likelihood.posterior_mean(z) - self._smoothed_mean(z)
-        return self.route.share(z) * gap
+        gap = self.blend.likelihood.posterior_mean(z) - self._smoothed_mean(z)
+        return self.blend.share(z) * gap
 
 
+@broadcasting()
 def bayes_rule(
     prior: Any,
     hidden: Any,
@@ -98,6 +114,9 @@ def bayes_rule(
     regularization: float | None = None,
 ) -> BayesRule:
     """Learn the posterior of `hidden` given `seen`, under a prior that the pairs do not follow.
+
+    It weighs the pairs by `density_ratio(hidden, prior)`, then regresses `hidden` on `seen`. It
+    works under `jit`, `grad` and `vmap` if both kernels and both regularisations are given.
 
     Args:
         prior: An `Embedding`, under any kernel, or a NumPyro distribution, over `hidden`.
@@ -114,46 +133,34 @@ def bayes_rule(
     """
     checks.one_of(method, "method", ("importance", "original"))
     (y, schema_y), (x, schema_x) = read(hidden, "hidden"), read(seen, "seen")
-    require_concrete(x, kernel_hidden, kernel_seen)
     same_length("seen", len(x), len(y))
     checks.enough_rows(len(y), "hidden", FOLDS, "Bayes' rule")
     if method == "original":
         checks.dense_size(len(x), "The 2013 rule", 'Use method="importance".', _SQUARED_ROWS)
     kernel_y = optional_kernel(kernel_hidden, "kernel_hidden", schema_y)
     kernel_x = optional_kernel(kernel_seen, "kernel_seen", schema_x)
-    regularization = optional_penalty(regularization, "regularization")
+    penalty = optional_penalty(regularization, "regularization")
     target = read_distribution(prior, "prior", y, schema_y)
     matching = optional_penalty(prior_regularization, "prior_regularization")
-    ratio = fit_ratio(y, schema_y, target, kernel_y, matching)
-    if not ratio.reliable:
+    require_given((y, target), kernel_hidden=kernel_y, prior_regularization=matching)
+    require_given((x, y, target, kernel_y, matching), kernel_seen=kernel_x, regularization=penalty)
+    ratio = fit_ratio(y, target, kernel_y, matching)
+    if not is_traced(ratio) and not ratio.reliable:
         message = f"`hidden` does not cover `prior`: {ratio.overlap}. Add pairs where it has mass."
-        warnings.warn(message, ExtrapolationWarning, stacklevel=2)
+        warnings.warn(message, ExtrapolationWarning, stacklevel=3)
     problem = regression_problem(x, schema_x, y, schema_y, shares=ratio.weights)
-    given = kernel_x, kernel_y, regularization
+    given, blend = Settings(kernel_x, kernel_y, penalty), None
     smoother = weighted_smoother(problem, ratio, method, given, flatten=True)
-    predictive, route = _predictive(problem, ratio), None
-    if method == "importance" and kernel_x is None and regularization is None:
-        route = second_route(target, y, problem, smoother, predictive)
-    return BayesRule(
-        smoother=smoother,
-        y=y,
-        schema_x=schema_x,
-        schema_y=schema_y,
-        given=given,
-        scalar=is_column(hidden, schema_y),
-        ratio=ratio,
-        predictive=predictive,
-        route=route,
-        method=method,
-        reliable=ratio.reliable,
-    )
+    if method == "importance" and kernel_x is None and penalty is None:
+        blend = fit_blend(target, y, problem, smoother, _predictive(x, schema_x, ratio))
+    scalar = is_column(hidden, schema_y)
+    return BayesRule(smoother, y, schema_x, schema_y, given, scalar, ratio, blend, method)
 
 
-def _predictive(problem: Problem, ratio: DensityRatio) -> Embedding:
-    """What the prior predicts, with each point weighted by the rows that it is worth."""
-    weights, ascending = ratio.weights, np.sort(ratio.weights)
-    # The lightest rows are ripples of the fit as often as they are the prior's tails.
-    least = ascending[ascending.cumsum().searchsorted(0.02)]
-    points, shares, _ = resampled(problem.x, weights * (weights >= least), _SUMMARY_ROWS)
-    kernel = kernel_with(starting_lengthscale(points, problem.schema), problem.schema)
-    return Embedding(kernel, points, shares * ratio.effective_sample_size, problem.schema)
+def _predictive(seen: Array, schema: Schema, ratio: DensityRatio) -> Embedding:
+    xp = namespace(ratio)
+    ascending = xp.sort(ratio.weights)
+    kept = ratio.weights * (ratio.weights >= ascending[(ascending.cumsum() < _LIGHTEST).sum()])
+    counts = kept / kept.sum() * ratio.effective_sample_size
+    rows = condensed(Embedding(ratio.kernel, seen, counts, schema), _PREDICTIVE_ROWS)
+    return rows.under(kernel_with(weighted_lengthscale(rows), schema))

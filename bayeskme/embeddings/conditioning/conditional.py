@@ -1,308 +1,27 @@
-"""The conditional embedding: the distribution of Y given x, as weights on the observed outputs."""
+"""Learning the distribution of Y given x from pairs."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
-import equinox as eqx
-import numpy as np
-
-from bayeskme.embeddings import signed
-from bayeskme.embeddings.arguments import is_column, optional_kernel
-from bayeskme.embeddings.conditioning.extrapolation import (
-    Conditioned,
-    Extent,
-    out_of_reach,
-    warn_if_any,
+from bayeskme.embeddings.arguments import (
+    is_column,
+    optional_kernel,
+    optional_penalty,
+    require_given,
 )
+from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding, Settings
 from bayeskme.embeddings.conditioning.extrapolation import (
     ExtrapolationWarning as ExtrapolationWarning,
 )
-from bayeskme.embeddings.conditioning.residuals import ResidualModel
-from bayeskme.embeddings.distributions import as_embedding
-from bayeskme.embeddings.embedding import Embedding
-from bayeskme.embeddings.operators import paired
-from bayeskme.interop.plots import plot_function
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
-from bayeskme.numerics.precision import Array, is_traced, safe_divide
-from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.numerics.precision import Array, broadcasting
 from bayeskme.regression.features import principal_features
-from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
 
-class ConditionalEmbedding(eqx.Module):
-    """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
-
-    Ask it for `mean`, `expect`, `quantile` or `sample` at new rows, or call it for embeddings.
-    """
-
-    # A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
-    # predicts the part of any g(Y) that is linear in Y; `shape_smoother` predicts the rest.
-    smoother: Smoother
-    y: Array
-    schema_x: Schema = eqx.field(static=True)
-    schema_y: Schema = eqx.field(static=True)
-    given: tuple[Kernel | None, Kernel | None, Array | None]  # kernel_x, kernel_y, regularization
-    scalar: bool = eqx.field(static=True)  # whether y came without a column axis
-
-    __hash__ = object.__hash__  # so that `jax.jit(c.mean)` works
-
-    @property
-    def x(self) -> Array:
-        """The training inputs, as a matrix."""
-        return self.smoother.x
-
-    @property
-    def kernel_x(self) -> Any:
-        """The kernel on x, given or tuned for the mean."""
-        return self.smoother.kernel
-
-    @cached_property
-    def kernel_y(self) -> Kernel:
-        """The kernel of the embeddings that come out."""
-        return choose_kernel(self.given[1], [self.y], self.schema_y, name="kernel_y")
-
-    @property
-    def regularization(self) -> Array:
-        """λ in K + nλI, given or tuned for the mean."""
-        return self.smoother.regularization
-
-    def __call__(self, x_new: Any) -> Conditioned:
-        """The embeddings at the rows of `x_new`: weights have shape `(len(x_new), n)`."""
-        self._require_few(len(read(x_new, "x_new", self.schema_x)[0]))
-        z, far = self.read_queries(x_new)
-        return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
-
-    def mean(self, x_new: Any) -> Array:
-        """E[Y | x] at each row of `x_new`."""
-        means = self.mean_at(self.read_queries(x_new)[0])
-        return means[:, 0] if self.scalar else means
-
-    def expect(self, f: Callable[[Array], Array], x_new: Any) -> Array:
-        """E[f(Y) | x] at each row of `x_new`. `f` takes all outputs at once, as `(n, d)`."""
-        values = apply_to_rows(f, self.y, self.schema_y)
-        flat = self.predict(values.reshape(len(values), -1), self.read_queries(x_new)[0])
-        return flat.reshape(len(flat), *values.shape[1:])
-
-    def quantile(self, x_new: Any, q: Any) -> Array:
-        """Quantiles of each column of Y given x, with shape `q.shape + mean(x_new).shape`."""
-        levels = checks.positive(q, "q", or_zero=True)
-        if levels.max() > 1:
-            raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
-        self._require_numeric()
-        z = self.read_queries(x_new)[0]
-        found = self._residual_model.values(
-            z, self._fitted_mean(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
-        )
-        return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
-
-    def sample(self, x_new: Any, num_draws: int, *, key: Key) -> Array:
-        """Draws of Y given x, with shape `(num_draws,) + mean(x_new).shape`."""
-        z, rng = self.read_queries(x_new)[0], generator(key)
-        checks.count(num_draws, "num_draws")
-        draws = self._residual_model.values(
-            z,
-            self._fitted_mean(z),
-            lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w)))),
-        )
-        if self.schema_y.categorical.any():
-            columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
-            draws = np.column_stack(list(columns)).reshape(draws.shape)
-        return draws[..., 0] if self.scalar else draws
-
-    def marginalize(self, inputs: Any) -> Conditioned:
-        """The sum rule: embed Y when x follows `inputs`, an embedding or a NumPyro distribution."""
-        source = self._as_inputs(inputs)
-        weights = self._combine(lambda smoother: _sum_rule(smoother, source))
-        sample = source.discretized(256)
-        if (shift := self._mean_shift(sample.points)) is not None:
-            weights = weights + sample.weights @ shift @ self._tilts
-        far = self._mostly_outside(source)
-        return Conditioned(self.kernel_y, self.y, weights, self.schema_y, far)
-
-    def joint(self, inputs: Any) -> Conditioned:
-        """The product rule: embed (x, Y) when x follows `inputs`, under the product kernel.
-
-        Its points are the training pairs.
-        """
-        source, outputs = self._as_inputs(inputs), self._outputs
-        pairs = paired(self._inputs, outputs)
-        # The weights must move x's own distribution, even where Y does not depend on x.
-        plain = self._inputs.under(choose_kernel(self.given[0], [self.x], self.schema_x))
-        features = principal_features(paired(plain, outputs).kernel, pairs.points)
-        weights = _sum_rule(self.retuned(features, pooled=True), source)
-        far = self._mostly_outside(source)
-        return Conditioned(pairs.kernel, pairs.points, weights, pairs.schema, far)
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the conditional mean of Y's first column."""
-        self._require_numeric()
-        label = f"mean of {self.schema_y.labels[0] if self.schema_y.names[0] else 'y'}"
-        return plot_function(
-            ax, lambda z: self.mean_at(z)[:, 0], None, self.x, self.schema_x, label
-        )
-
-    def __repr__(self) -> str:
-        if is_traced(self):
-            return "ConditionalEmbedding (traced)"
-        rank, error = len(self.smoother.basis), self.smoother.error
-        solver = (
-            "exact" if rank == len(self.x) else f"rank {rank}, relative trace error {error:.1g}"
-        )
-        return (
-            f"Conditional embedding of {self.schema_y.width} column(s) given "
-            f"{self.schema_x.width}, from {len(self.x):,} rows ({solver})\n"
-            f"  kernel_x        {self.kernel_x}\n"
-            f"  regularization  {self.regularization:.3g}"
-        )
-
-    def read_queries(self, x_new: Any, name: str = "x_new") -> tuple[Array, Array]:
-        """Clean queries and which are extrapolations, with a warning if any is."""
-        z = read(x_new, name, self.schema_x)[0]
-        far = self.outside(z)
-        warn_if_any(far, "queries lie")
-        return z, far
-
-    def outside(self, z: Array) -> Array:
-        """Which rows are well beyond the data's range, or out of the kernel's reach."""
-        return self._extent.excludes(z) | out_of_reach(self.kernel_x, self.smoother.basis, z)
-
-    def mean_at(self, z: Array) -> Array:
-        self._require_numeric()
-        return self._fitted_mean(z)
-
-    def predict(self, targets: Array, z: Array) -> Array:
-        """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
-        if self.shape_smoother is self.smoother:
-            fit = self.smoother.predict(targets, z)
-        else:
-            linear = self._linear_part(targets)
-            fit = self.smoother.predict(linear, z) + self.shape_smoother.predict(
-                targets - linear, z
-            )
-        shift = self._mean_shift(z)
-        return fit if shift is None else fit + shift @ (self._tilts @ targets)
-
-    def _require_few(self, queries: int) -> None:
-        if queries * len(self.y) > MAX_ENTRIES:
-            raise ValueError(
-                f"Weights for {queries:,} queries on {len(self.y):,} rows are over the limit of "
-                f"{MAX_ENTRIES:,} entries. Use `mean` or `expect`, or fewer queries at a time."
-            )
-
-    def weights_at(self, z: Array) -> Array:
-        self._require_few(len(z))
-        weights = self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
-        shift = self._mean_shift(z)
-        return weights if shift is None else weights + shift @ self._tilts
-
-    def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
-        """A smoother for other targets, tuning again whatever the user left open."""
-        kernel, _, regularization = self.given
-        if kernel is not None and regularization is not None or is_traced(self, targets):
-            return self.smoother
-        problem = Problem.of(self.x, self.schema_x, targets, self.smoother.shares, pooled=pooled)
-        return tuned_smoother(problem, kernel, regularization)
-
-    @cached_property
-    def shape_smoother(self) -> Smoother:
-        if is_traced(self) or self.schema_y.categorical.all():
-            return self.smoother
-        features = principal_features(self.kernel_y, self.y)
-        remainder = features - self._linear_part(features)
-        linear = remainder.var(axis=0).sum() <= 1e-10 * features.var(axis=0).sum()
-        return self.smoother if linear else self.retuned(remainder, pooled=True)
-
-    def _mean_shift(self, z: Array) -> Array | None:
-        """What a subclass that knows more adds to the smoother's mean."""
-        return None
-
-    def _fitted_mean(self, z: Array) -> Array:
-        means, shift = self._smoothed_mean(z), self._mean_shift(z)
-        return means if shift is None else means + shift
-
-    def _smoothed_mean(self, z: Array) -> Array:
-        centre, coefficients = self._mean
-        return centre + Gram(self.kernel_x, z, self.smoother.basis) @ coefficients
-
-    @cached_property
-    def _tilts(self) -> Array:
-        """Changes of the weights that sum to 0, each of which moves one column's mean by 1."""
-        shares = self.smoother.shares
-        return safe_divide(
-            self._directions[1].T, (shares @ (self.y - shares @ self.y) ** 2) ** 0.5
-        ).T
-
-    @cached_property
-    def _mean(self) -> tuple[Array, Array]:
-        centre = self.smoother.shares @ self.y
-        return centre, self.smoother.coefficients(self.y - centre)
-
-    @cached_property
-    def _extent(self) -> Extent:
-        return Extent(self.x, self.schema_x)
-
-    @property
-    def _inputs(self) -> Embedding:
-        return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x)
-
-    @property
-    def _outputs(self) -> Embedding:
-        return Embedding(self.kernel_y, self.y, self.smoother.shares, self.schema_y)
-
-    @cached_property
-    def _directions(self) -> tuple[Array, Array]:
-        """The standardised numeric outputs, and the map from a target to its slopes on them."""
-        shares = self.smoother.shares
-        y = Problem.of(self.x, self.schema_x, self.y[:, ~self.schema_y.categorical], shares).targets
-        return y, np.linalg.pinv((y.T * shares) @ y, rtol=1e-10, hermitian=True) @ (y.T * shares)
-
-    def _linear_part(self, targets: Array) -> Array:
-        y, slopes = self._directions
-        return y @ (slopes @ targets)
-
-    def _combine(self, weights: Callable[[Smoother], Array]) -> Array:
-        """The weights that `predict` applies, from each smoother's own."""
-        rest = weights(self.shape_smoother)
-        if self.shape_smoother is self.smoother:
-            return rest
-        y, slopes = self._directions
-        return rest + ((weights(self.smoother) - rest) @ y) @ slopes
-
-    @cached_property
-    def _residual_model(self) -> ResidualModel:
-        if is_traced(self):
-            raise TypeError("Quantiles and samples need concrete data: fit outside `jit`.")
-        return ResidualModel(
-            self.smoother, self.y, self.schema_y, partial(self.retuned, pooled=True)
-        )
-
-    def _as_inputs(self, inputs: Any) -> Embedding:
-        source = as_embedding(inputs, self.kernel_x, "inputs")
-        # Nobody can know a tuned kernel in advance, so any embedding's points will do.
-        source = source.under(self.kernel_x) if self.given[0] is None else source
-        return self._inputs.aligned(source, "inputs")
-
-    def _mostly_outside(self, source: Embedding) -> Array:
-        sample = source.discretized(256)
-        sizes = abs(sample.weights)
-        far = sizes @ self.outside(sample.points) > 0.2 * sizes.sum(axis=-1)
-        warn_if_any(far, "distributions in `inputs` reach")
-        return far
-
-    def _require_numeric(self) -> None:
-        if self.schema_y.categorical.any():
-            raise TypeError(
-                "`y` holds categories, which have no mean or quantile. Use `expect` or `sample`."
-            )
-
-
+@broadcasting()
 def conditional(
     x: Any,
     y: Any,
@@ -311,7 +30,9 @@ def conditional(
     kernel_y: Kernel | None = None,
     regularization: Any = None,
 ) -> ConditionalEmbedding:
-    """Learn the distribution of `y` given `x`.
+    """Learn the distribution of `y` given `x`, by kernel ridge regression of y's features on x.
+
+    It works under `jit`, `grad` and `vmap` if `kernel_x` and `regularization` are given.
 
     Args:
         x: The inputs.
@@ -328,13 +49,11 @@ def conditional(
     checks.enough_rows(len(inputs), "x", 2, "conditioning")
     kernel_x = optional_kernel(kernel_x, "kernel_x", schema_x)
     kernel_y = optional_kernel(kernel_y, "kernel_y", schema_y)
-    if regularization is not None:
-        regularization = checks.positive(regularization, "regularization")
-        if regularization.ndim:
-            raise ValueError(f"`regularization` is one number, not shape {regularization.shape}.")
+    regularization = optional_penalty(regularization, "regularization")
+    require_given((inputs, outputs, kernel_y), kernel_x=kernel_x, regularization=regularization)
     problem = regression_problem(inputs, schema_x, outputs, schema_y, kernel_y)
     smoother = tuned_smoother(problem, kernel_x, regularization)
-    given, scalar = (kernel_x, kernel_y, regularization), is_column(y, schema_y)
+    given, scalar = Settings(kernel_x, kernel_y, regularization), is_column(y, schema_y)
     return ConditionalEmbedding(smoother, outputs, schema_x, schema_y, given, scalar)
 
 
@@ -360,11 +79,3 @@ def require_conditional(value: Any) -> ConditionalEmbedding:
             f"`conditional` must come from bk.conditional, not be a {type(value).__name__}."
         )
     return value
-
-
-def _sum_rule(smoother: Smoother, source: Embedding) -> Array:
-    """The rows' weights, averaged over inputs that follow `source`."""
-    mass = source.weights.sum(axis=-1)
-    sections = source.under(cast(Kernel, smoother.kernel)).at(smoother.basis)
-    weights = smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
-    return weights.reshape(*mass.shape, -1)

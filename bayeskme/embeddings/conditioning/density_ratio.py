@@ -6,49 +6,69 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings.arguments import optional_kernel, optional_penalty, require_concrete
+from bayeskme.embeddings.arguments import optional_kernel, optional_penalty, require_given
 from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.conditioning.resampling import condensed, weighted_lengthscale
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.signed import nearest_probabilities
 from bayeskme.interop.plots import axes
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
+from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
+from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.lowrank import pivoted_cholesky
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.robust import standardize
+from bayeskme.regression.select import Range, select
 from bayeskme.regression.smoother import fit_smoother
 from bayeskme.regression.tuning import kernel_with
 
-_TUNING_ROWS = 2000
-_SCALES = (0.25, 0.5, 1.0, 2.0)
-_PENALTIES = np.logspace(-3, 2, 11)
+_TUNING_ROWS = 2000  # the search is quadratic in them
+_CLOUD = 1024  # points that stand for each Gaussian of the target
+_SCALES = 0.25, 0.5, 1.0, 2.0  # of the median lengthscale
+_PENALTIES = Range(1e-3, 1e2, size=11, rounds=1)
+_TEST_SCALES = 0.4, 1.0  # of the functions whose means should match: a rough kind and a smooth one
 _NOISE = 0.1  # the variance of what gets averaged, relative to its smooth part
-_LEAST_SIZE = 10
+_LEAST_SIZE = 10  # fewer draws give not even a rough standard deviation
 _DRAW_MISMATCH = 0.4  # m draws from a Gaussian miss it by an MMD² of about this over m
 
 
-class DensityRatio(eqx.Module):
+class DensityRatio(Summarized, eqx.Module):
     """Weights on the rows of a sample, under which it follows a target distribution.
 
     `weights` are non-negative and sum to 1; n times them estimates the density ratio. `signed`
-    is the solution before it is made non-negative. `mismatch` is the MMD² left between the
-    weighted rows and the target, under a kernel as wide as the target.
+    is the solution before it is made non-negative.
     """
 
-    weights: np.ndarray
-    signed: np.ndarray
+    weights: Array
+    signed: Array
     kernel: Kernel
-    regularization: float
-    mismatch: float
+    regularization: Array
+    _target: "_Target"
+
+    @concrete_cache
+    @broadcasting()
+    def mismatch(self) -> Array:
+        """The MMD² left between the weighted rows and the target, under a kernel as wide as it."""
+        cloud = self._target.cloud
+        kernel = kernel_with(self._target.lengthscale, cloud.schema)
+        rows = condensed(
+            Embedding(kernel, self._target.x, self.weights, cloud.schema), 2 * _TUNING_ROWS
+        )
+        square = (rows - cloud.under(kernel)).squared_norm()
+        return namespace(square).maximum(square, 0)
 
     @property
-    def effective_sample_size(self) -> float:
+    def effective_sample_size(self) -> Array:
         """How many draws from the target would be as good, counting variance and mismatch."""
-        return float(1 / (self.weights @ self.weights + self.mismatch / _DRAW_MISMATCH))
+        size = 1 / (self.weights @ self.weights + self.mismatch / _DRAW_MISMATCH)
+        return size if is_traced(size) else float(size)
 
     @property
     def reliable(self) -> bool:
@@ -71,15 +91,19 @@ class DensityRatio(eqx.Module):
         ax.set(xlabel="rows, ranked by weight", ylabel="density ratio")
         return ax
 
-    def __repr__(self) -> str:
-        verdict = "\n  NOT RELIABLE: the rows do not cover the target" * (not self.reliable)
-        return f"Density ratio: {self.overlap}{verdict}"
+    def _summary(self) -> Summary:
+        problems = ["the rows do not cover the target"] * (not self.reliable)
+        return Summary(f"Density ratio: {self.overlap}", problems=problems)
 
 
+@broadcasting()
 def density_ratio(
     x: Any, target: Any, *, kernel: Kernel | None = None, regularization: float | None = None
 ) -> DensityRatio:
-    """Weigh the rows of `x` so that they follow `target`.
+    """Weigh the rows of `x` so that they follow `target`, by kernel mean matching.
+
+    The weights are (K + nλI)⁻¹ μ(x), which is KuLSIF at the rows, projected onto the simplex. It
+    works under `jit`, `grad` and `vmap` if `kernel` and `regularization` are given.
 
     Args:
         x: The sample.
@@ -89,104 +113,94 @@ def density_ratio(
     """
     points, schema = read(x, "x")
     checks.enough_rows(len(points), "x", 2, "a density ratio")
-    ratio = fit_ratio(
-        points,
-        schema,
-        read_distribution(target, "target", points, schema),
-        optional_kernel(kernel, "kernel", schema),
-        optional_penalty(regularization, "regularization"),
-    )
-    if not ratio.reliable:
+    target = read_distribution(target, "target", points, schema)
+    kernel = optional_kernel(kernel, "kernel", schema)
+    regularization = optional_penalty(regularization, "regularization")
+    require_given((points, target), kernel=kernel, regularization=regularization)
+    ratio = fit_ratio(points, target, kernel, regularization)
+    if not is_traced(ratio) and not ratio.reliable:
         message = f"`x` does not cover `target`: {ratio.overlap}. Add rows where it has its mass."
-        warnings.warn(message, ExtrapolationWarning, stacklevel=2)
+        warnings.warn(message, ExtrapolationWarning, stacklevel=3)
     return ratio
 
 
 def fit_ratio(
-    x: np.ndarray,
-    schema: Schema,
-    target: Embedding,
-    kernel: Kernel | None = None,
-    regularization: float | None = None,
+    x: Array, target: Embedding, kernel: Kernel | None, regularization: Array | None
 ) -> DensityRatio:
-    """`density_ratio` for a clean matrix and a target from `read_distribution`. Does not warn.
-
-    The weights are (K + nλI)⁻¹ μ(x), which is KuLSIF at the rows, projected onto the simplex.
-    """
-    cloud = condensed(target.discretized(1024))
-    own = starting_lengthscale(resampled(cloud.points, abs(cloud.weights), 512)[0], schema)
-    # A column in which the target is constant has no width of its own.
-    pooled = starting_lengthscale(np.concatenate([x, cloud.points[:1]]), schema)
-    widths = np.where(np.isfinite(own), own, pooled / 4)
+    """`density_ratio` for a clean matrix and a target from `read_distribution`. Does not warn."""
+    goal = _Target(target, x)
     if kernel is None or regularization is None:
-        penalties = _PENALTIES if regularization is None else np.array([len(x) * regularization])
-        rows = x[standardize(x).representatives(_TUNING_ROWS)]
-        narrowest = np.minimum(widths, pooled)
-        kernels = [kernel] if kernel else [kernel_with(s * narrowest, schema) for s in _SCALES]
-        kernel, penalty = _best_match(rows, cloud, kernels, penalties, narrowest)
-        regularization = penalty / len(x)
+        kernel, regularization = _select(x, goal, kernel, regularization)
     smoother = fit_smoother(kernel, x, regularization, slack=0.1)
     signed = smoother.weights(target.under(kernel).at(smoother.basis)[:, None])[0]
-    weights = nearest_probabilities(signed)
-    judge = kernel_with(widths, schema)
-    gap = condensed(Embedding(judge, x, weights, target.schema)) - cloud.under(judge)
-    return DensityRatio(weights, signed, kernel, regularization, max(float(gap.squared_norm()), 0))
+    return DensityRatio(nearest_probabilities(signed), signed, kernel, regularization, goal)
 
 
-def _best_match(
-    x: np.ndarray, target: Embedding, kernels: list[Kernel], penalties: np.ndarray, widths: Any
+class _Target(eqx.Module):
+    """A distribution beside the rows x that are to follow it, with what tuning and checks share."""
+
+    embedding: Embedding
+    x: Array
+
+    @concrete_cache
+    def cloud(self) -> Embedding:
+        return condensed(self.embedding.discretized(_CLOUD), 2 * _TUNING_ROWS)
+
+    @concrete_cache
+    def sample_lengthscale(self) -> Array:
+        """One point of the target joins x, so that a constant column of x may still differ."""
+        rows = namespace(self).concatenate([self.x, self.cloud.points[:1]])
+        return starting_lengthscale(rows, self.embedding.schema)
+
+    @concrete_cache
+    def lengthscale(self) -> Array:
+        """The target's own; in a column where it is constant, a fraction of the sample's."""
+        xp, own = namespace(self), weighted_lengthscale(self.cloud)
+        return xp.where(xp.isfinite(own), own, self.sample_lengthscale * min(_SCALES))
+
+
+def _select(
+    x: np.ndarray, target: _Target, given: Kernel | None, regularization: float | None
 ) -> tuple[Kernel, float]:
     """The settings with the least expected squared error in the mean of a noisy, smooth function.
 
     That is MMD² + noise Σw². Unlike held-out least squares, it stays bounded where the target
     has no rows near it, and it judges the weights after they are made non-negative.
     """
-    candidates = []
-    for kernel in kernels:
-        factor = pivoted_cholesky(Gram(kernel, x), tolerance=1e-4, max_rank=300).factor
-        ridge, values = Inverse.low_rank(factor, 1.0), target.under(kernel).at(x)
-        candidates += [ridge.with_penalty(penalty).solve(values) for penalty in penalties]
-    weights = nearest_probabilities(np.array(candidates))
-    risk = _NOISE * (weights**2).sum(axis=1)
-    for scale in (0.4, 1.0):
-        judge = kernel_with(scale * widths, target.schema)
-        risk += Gram(judge, x).quadratic(weights.T) / 2 - weights @ target.under(judge).at(x)
-    which, penalty = divmod(int(risk.argmin()), len(penalties))
-    return kernels[which], float(penalties[penalty])
+    rows, cloud = x[standardize(x).representatives(_TUNING_ROWS)], target.cloud
+    widths = np.minimum(target.lengthscale, target.sample_lengthscale)
+    tests = [kernel_with(scale * widths, cloud.schema) for scale in _TEST_SCALES]
+    gram = sum(Gram(test, rows).dense() for test in tests)
+    means = sum(cloud.under(test).at(rows) for test in tests)
+    fixed = regularization and len(x) * regularization
+    penalties = Range(fixed, fixed, size=1, rounds=1) if fixed else _PENALTIES
+
+    def best(kernel: Kernel) -> tuple[float, Kernel, float]:
+        factor = pivoted_cholesky(Gram(kernel, rows), tolerance=1e-4, max_rank=300).factor
+        inverse, values = Inverse.low_rank(factor, 1.0), cloud.under(kernel).at(rows)
+
+        def risks(grid: Any) -> np.ndarray:
+            solved = [inverse.with_penalty(penalty).solve(values) for penalty in grid]
+            w = nearest_probabilities(np.array(solved))
+            return (w * ((w @ gram - 2 * means) / len(tests) + _NOISE * w)).sum(axis=1)
+
+        penalty = select(risks, penalties)
+        return risks([penalty])[0], kernel, float(penalty / len(x))
+
+    kernels = [given] if given else [kernel_with(s * widths, cloud.schema) for s in _SCALES]
+    return min(map(best, kernels), key=lambda found: found[0])[1:]
 
 
-def condensed(embedding: Embedding) -> Embedding:
-    """Nearly the same embedding on few enough points for quadratic work."""
-    if len(embedding.points) <= 2 * _TUNING_ROWS:
-        return embedding
-    weights = embedding.weights
-    points, shares, rows = resampled(embedding.points, abs(weights), _TUNING_ROWS)
-    signed = shares * np.sign(weights[rows])
-    return Embedding(embedding.kernel, points, signed * abs(weights).sum(), embedding.schema)
-
-
-def resampled(
-    points: np.ndarray, weights: np.ndarray, size: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """At most `size` distinct rows that stand for weighted ones: points, shares and indices."""
-    order = standardize(points).row_order()
-    cumulative = weights[order].cumsum()
-    picks = cumulative.searchsorted((np.arange(size) + 0.382) / size * cumulative[-1])
-    positions, counts = np.unique(picks, return_counts=True)
-    return points[order[positions]], counts / size, order[positions]
-
-
-def read_distribution(value: Any, name: str, x: np.ndarray, schema: Schema) -> Embedding:
+def read_distribution(value: Any, name: str, x: Array, schema: Schema) -> Embedding:
     """One embedding or NumPyro distribution, with mass 1, in the columns of x."""
-    require_concrete(x, value)
-    source = as_embedding(value, None, name)
+    source = as_embedding(value, Gaussian(), name)  # only the points and weights are used
     if source.weights.size != len(source.points):
         raise ValueError(
             f"`{name}` is a batch of embeddings, of shape {source.weights.shape[:-1]}. Pass one, "
             "such as `e.with_weights(e.weights[0])`."
         )
     weights = source.weights.ravel()
-    if not weights.sum() > 1e-9 * abs(weights).sum():
+    if not is_traced(weights) and not weights.sum() > 1e-9 * abs(weights).sum():
         raise ValueError(
             f"`{name}` has total weight {weights.sum():.3g}, so it is no distribution. Give "
             "weights with a positive sum."

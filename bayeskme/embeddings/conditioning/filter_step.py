@@ -4,35 +4,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy
 
-from bayeskme.kernels.base import Kernel
-from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.lowrank import pivoted_cholesky
-from bayeskme.numerics.precision import Array, in_float64, is_traced, matmul, namespace
+from bayeskme.numerics.precision import Array, as_float, in_float64, is_traced, matmul, namespace
+from bayeskme.regression.ridge import Ridge
 
-_MAX_RANK = 192
-_RATIO_SMOOTHING = 6  # a smoother ratio spreads each correction over more rows
+RATIO_SMOOTHING = 6  # times the transition's λ: a smoother ratio spreads corrections over more rows
 _SHORTEST = 256  # steps that a scan is compiled for
-
-
-class Features(NamedTuple):
-    """Coordinates whose inner products are the kernel; `rows` are the training rows' own."""
-
-    kernel: Kernel
-    landmarks: np.ndarray
-    whitener: np.ndarray
-    rows: np.ndarray
-
-    @staticmethod
-    def of(kernel: Kernel, x: np.ndarray) -> "Features":
-        low_rank = pivoted_cholesky(Gram(kernel, x), tolerance=1e-5, max_rank=_MAX_RANK)
-        whitener = scipy.linalg.inv(low_rank.root).T
-        return Features(kernel, x[low_rank.pivots], whitener, low_rank.factor)
-
-    def at(self, z: Array) -> Array:
-        return Gram(self.kernel, z, self.landmarks) @ self.whitener
 
 
 class Recursion(NamedTuple):
@@ -51,7 +28,10 @@ class Recursion(NamedTuple):
         return matmul(self.forecast, matmul(weights, self.states)[..., None])[..., 0]
 
     def correct(self, prior: Array, observation: Array) -> Array:
-        """Importance-weighted Bayes' rule, about the prior's mean so that weights sum to 1."""
+        """Importance-weighted Bayes' rule, about the prior's mean so that weights sum to 1.
+
+        This ridge solve is written out, because tuning takes all of its runs' steps in one batch.
+        """
         xp, shares = namespace(self, prior, observation), _shares(prior)
         centre = matmul(shares, self.seen)
         scaled = (self.seen - centre[..., None, :]) * shares[..., None] ** 0.5
@@ -62,19 +42,19 @@ class Recursion(NamedTuple):
 
 
 def _shares(prior: Array) -> Array:
+    """The positive part, normalised. The floor leaves equal shares if there is none."""
     shares = namespace(prior).maximum(prior, 0) + 1e-12
     return shares / shares.sum(axis=-1, keepdims=True)
 
 
-def forecaster(features: np.ndarray, starts: np.ndarray, regularization: float) -> np.ndarray:
+def forecaster(features: Array, starts: np.ndarray, regularization: Array) -> Array:
     """`Recursion.forecast`, learnt from the moves out of the rows `starts`.
 
     It regresses the next state's embedding on the state, then finds the density ratio for that.
     """
-    before, after = features[starts], features[starts + 1]
-    move = Inverse.cholesky(before.T @ before, len(starts) * regularization).solve(before.T @ after)
-    penalty = _RATIO_SMOOTHING * len(features) * regularization
-    return features @ Inverse.cholesky(features.T @ features, penalty).solve(move.T)
+    transition = Ridge.from_features(features[starts], len(starts) * regularization)
+    ratio = Ridge.from_features(features, RATIO_SMOOTHING * len(features) * regularization)
+    return ratio.row_weights(transition.coefficients(features[starts + 1])[0]).T
 
 
 def run_in_numpy(recursion: Recursion, prior: np.ndarray, observations: np.ndarray) -> np.ndarray:
@@ -89,12 +69,10 @@ def run_in_numpy(recursion: Recursion, prior: np.ndarray, observations: np.ndarr
 def run(recursion: Recursion, prior: Array, observations: Array, trusted: Array) -> Array:
     """The weights after each step, as one scan. A step that is not `trusted` only predicts."""
     steps, xp = len(observations), namespace(observations, trusted)
-    length = steps if is_traced(observations) else max(_SHORTEST, 1 << (steps - 1).bit_length())
-    padded = (
-        xp.pad(observations, ((0, length - steps), (0, 0))),
-        xp.pad(trusted, (0, length - steps)),
-    )
-    return in_float64(_scan, jax.tree.map(np.array, recursion), prior, *padded)[:steps]
+    bucket = max(_SHORTEST, 1 << (steps - 1).bit_length())
+    extra = (0, 0 if is_traced(recursion, prior, observations) else bucket - steps)
+    padded = xp.pad(observations, (extra, (0, 0))), xp.pad(trusted, extra)
+    return in_float64(_scan, jax.tree.map(as_float, recursion), prior, *padded)[:steps]
 
 
 @jax.jit

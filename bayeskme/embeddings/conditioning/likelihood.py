@@ -1,161 +1,157 @@
-"""A second route to the posterior mean in Bayes' rule: learn the likelihood, then weigh the prior.
+"""A learnt likelihood, which corrects the posterior mean of Bayes' rule where few rows are near.
 
 Weighted regression has almost no rows in the tails of what the prior predicts. How `seen` depends
 on `hidden` is the same under every prior, so all rows inform it, and it reaches those tails.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
+from bayeskme.embeddings.conditioning.resampling import (
+    condensed,
+    distinct_rows,
+    weighted_lengthscale,
+)
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.numerics.distances import squared_distances
+from bayeskme.numerics.folds import deal_folds, splits
 from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.robust import standardize
+from bayeskme.regression.location_scale import (
+    LocationScale,
+    fit_log_variance,
+    log_squares,
+    smoother_fit,
+)
+from bayeskme.regression.skewed import SkewedT
 from bayeskme.regression.smoother import Smoother, fit_smoother
-from bayeskme.regression.tuning import Problem, tuned_smoother
+from bayeskme.regression.tuning import Problem, kernel_with, tuned_smoother
 
-# Student's degrees of freedom, and the power of the squared norm: normal, heavier, then lighter.
-_TAILS = (1e3, 1), (30, 1), (12, 1), (7, 1), (4, 1), (2.5, 1), (1e3, 1.5), (1e3, 2.5), (1e3, 4)
-_BELOW_MODE = np.array([0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.1, 0.9])
-_EVEN_NOISE = 0.25  # a standard deviation of the log scale that is not worth a second fit
-_FOLDS = 5
-_QUERY_BLOCK = 256
-
-
-class Noise(NamedTuple):
-    """Noise with density (1 + (‖e‖² / variance)^power / degrees)^(-(degrees + columns) / 2).
-
-    Its first coordinate has another scale on each side of its mode.
-    """
-
-    mode: Array
-    below: Array  # the probability of falling below the mode
-    degrees: Array
-    power: Array
-    variance: Array
-
-    @staticmethod
-    def fit(rows: np.ndarray, shares: np.ndarray) -> "Noise":
-        """By maximum likelihood over a grid. Skew and other tails each have to earn a unit."""
-        first, rest, width = rows[:, 0], (rows[:, 1:] ** 2).sum(axis=1), rows.shape[1]
-        modes = np.quantile(first, _BELOW_MODE, weights=shares, method="inverted_cdf")
-        modes[0] = 0
-        degrees, powers = np.array(_TAILS).T[:, :, None, None]
-        squares = rest + _folded(first - modes[:, None], _BELOW_MODE[:, None]) ** 2
-        raised, shapes = squares**powers + 1e-100, width / (2 * powers)
-        exponents = (degrees + width) / 2
-        spreads = degrees * (raised @ shares)[..., None] / (2 * shapes)
-        for _ in range(6):  # the likelihood's fixed point
-            spreads *= exponents / shapes * ((raised / (spreads + raised)) @ shares)[..., None]
-        volumes = scipy.special.betaln(shapes, exponents - shapes) - np.log(powers)
-        misfits = volumes + shapes * np.log(spreads) + exponents * np.log1p(raised / spreads)
-        fits = -(misfits @ shares) / (shares @ shares)
-        fits[0] += 1
-        fits[:, 0] += 1
-        i, j = np.unravel_index(fits.argmax(), fits.shape)
-        freedom, power = degrees[i, 0, 0], powers[i, 0, 0]
-        variance = (spreads[i, j, 0] / freedom) ** (1 / power)
-        return Noise(modes[j], _BELOW_MODE[j], freedom, power, variance)
-
-    def log_density(self, z: Array, centres: np.ndarray, scales: np.ndarray) -> Array:
-        """Of each row of z about each centre, up to a constant."""
-        xp, width = namespace(self, z), z.shape[1]
-        squares = _folded((z[:, :1] - centres[:, 0]) / scales - self.mode, self.below) ** 2
-        if width > 1:
-            squares += squared_distances(z[:, 1:], centres[:, 1:], np.ones(())) / scales**2
-        decay = xp.log1p((squares / self.variance) ** self.power / self.degrees)
-        return -width * xp.log(scales) - (self.degrees + width) / 2 * decay
+_LEAST_ROWS, _MOST_ROWS = 20, 700  # for a mean, a scale and a shape; and for their cubic cost
+_ATOMS, _QUERY_BLOCK = 1024, 256  # the sides of each block of likelihoods
+_LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, it and the regression count equally
+_REACH, _ROWS_PER_COLUMN = 1.25, 30
+_BENEFIT_OF_DOUBT = 2.5  # standard errors, in favour of the learnt likelihood
+_EVEN_NOISE = 0.5  # a standard deviation of the log variance that is not worth a second fit
 
 
 class Likelihood(NamedTuple):
-    """At each point of the prior, whitened `seen` is a centre plus a scale times `noise`."""
+    """At each point of the prior, `seen` is a mean plus one scale times `noise`."""
 
     prior: Embedding
-    origin: np.ndarray
-    whitener: np.ndarray
-    centres: np.ndarray
-    scales: np.ndarray
-    noise: Noise
+    means: Array
+    scales: Array
+    noise: SkewedT
 
     @staticmethod
-    def fit(
-        prior: Embedding, seen: np.ndarray, shares: np.ndarray, means: Smoother, spread: Smoother
-    ) -> "Likelihood":
-        """Given smoothers on `hidden` for the mean of `seen` and for its noise's log size."""
-        whitener, residuals, logs = _residuals(means, seen, shares)
-        rows = residuals / np.exp(logs - spread.residuals(logs))
-        skew = (shares * (rows**2).sum(axis=1)) @ rows
-        rotation, origin = np.linalg.qr(skew[:, None], mode="complete")[0], shares @ seen
-        centres = means.predict(seen - origin, prior.points) @ whitener @ rotation
-        scales = np.exp(spread.predict(logs[:, 0], prior.points))
-        noise = Noise.fit(rows @ rotation, shares)
-        return Likelihood(prior, origin, whitener @ rotation, centres, scales, noise)
+    def of(prior: Embedding, model: LocationScale, shares: np.ndarray) -> "Likelihood":
+        means, scales = model.at(prior.points)
+        return Likelihood(prior, means, scales[:, 0], SkewedT.fit(model.residuals, shares))
 
     def posterior_mean(self, z: Array) -> Array:
+        """The mean of the prior's points, reweighted by the likelihood of each row of z."""
         xp, means = namespace(self, z), []
         for at in range(0, len(z), _QUERY_BLOCK):
-            block = (z[at : at + _QUERY_BLOCK] - self.origin) @ self.whitener
-            logs = self.noise.log_density(block, self.centres, self.scales)
-            weights = self.prior.weights * xp.exp(logs - logs.max(axis=1, keepdims=True))
+            logs = self.noise.log_densities(z[at : at + _QUERY_BLOCK], self.means, self.scales)
+            weights = self.prior.weights[None] * xp.exp(logs - logs.max(axis=1, keepdims=True))
             means.append(weights @ self.prior.points / weights.sum(axis=1, keepdims=True))
         return xp.concatenate(means)
 
 
-def learn_likelihood(
+class LikelihoodBlend(NamedTuple):
+    """Moves the regression's mean towards a learnt likelihood's, where few rows are near."""
+
+    likelihood: Likelihood
+    nearby: Embedding  # counts the effective rows near a query
+    trust: Array = 1.0
+
+    def share(self, z: Array) -> Array:
+        """A column with the likelihood's part in the answer at each row."""
+        return self.trust * _LIKELIHOOD_WORTH / (_LIKELIHOOD_WORTH + self.nearby.at(z))[:, None]
+
+
+def fit_blend(
+    prior: Embedding, hidden: np.ndarray, problem: Problem, fit: Smoother, predictive: Embedding
+) -> LikelihoodBlend | None:
+    """The blend, for numeric data that has enough rows and does not refute it."""
+    if prior.schema.categorical.any() or problem.schema.categorical.any():
+        return None
+    atoms = condensed(prior.discretized(_ATOMS), 2 * _ATOMS)
+    positive = atoms.weights > 0
+    atoms = Embedding(atoms.kernel, atoms.points[positive], atoms.weights[positive], atoms.schema)
+    # All rows near the prior inform the likelihood, and those that it favours count more.
+    near = _near(atoms.points, hidden)
+    if len(hidden) < _LEAST_ROWS or not problem.shares[near].any():
+        return None
+    chances = near * (problem.shares + 1 / near.sum())
+    rows, counts = near.nonzero()[0], chances[near] / chances.sum()
+    if len(rows) > _MOST_ROWS:
+        rows, counts = distinct_rows(hidden, chances, _MOST_ROWS)
+    hidden, seen = hidden[rows], problem.x[rows]
+    if not (np.ptp(hidden, axis=0).any() and np.ptp(seen, axis=0).any()):
+        return None
+    shares, own = (_unit(counts * s[rows] / chances[rows]) for s in (problem.shares, fit.shares))
+    errors = fit_smoother(fit.kernel, seen, fit.regularization, own).residuals(hidden - hidden[0])
+    likelihood, held_out = _cross_fit(atoms, hidden, seen, counts)
+    narrow = kernel_with(weighted_lengthscale(predictive) / 2, problem.schema)
+    blend = LikelihoodBlend(likelihood, predictive.under(narrow))
+    trust = _trust(errors, blend.share(seen) * (held_out - hidden + errors), shares)
+    return blend._replace(trust=trust) if trust > 0 else None
+
+
+def _cross_fit(
     prior: Embedding, hidden: np.ndarray, seen: np.ndarray, shares: np.ndarray
 ) -> tuple[Likelihood, np.ndarray]:
-    """The likelihood, and each row's posterior mean under one that was learnt without it.
-
-    The prior's weights must be positive. The `shares` say which rows' noise matters most.
-    """
+    """The likelihood, and each row's posterior mean under one that was learnt without it."""
     precisions = None
     for _ in range(2):  # where the noise varies, the second fit weighs the quiet rows more
         means = tuned_smoother(Problem.of(hidden, prior.schema, seen, precisions), None, None)
-        logs = _residuals(means, seen, shares)[2]
+        logs = log_squares(_pooled(means.residuals(seen - seen[0]) ** 2))
         spread = tuned_smoother(Problem.of(hidden, prior.schema, logs), None, None)
-        fitted = (logs - spread.residuals(logs))[:, 0]
-        if fitted.std() < _EVEN_NOISE:
+        model = _location_scale(seen, means, spread)
+        if model.log_variance.held_out.std() < _EVEN_NOISE:
             break
-        precisions = _normalized(np.exp(-2 * fitted))
+        precisions = _unit(np.exp(-model.log_variance.held_out[:, 0]))
 
-    held_out, order = np.empty_like(hidden), standardize(np.c_[hidden, seen]).row_order()
-    for held in (order[fold::_FOLDS] for fold in range(_FOLDS)):
-        kept = np.delete(np.arange(len(hidden)), held)
+    held_out, ranks = np.empty_like(hidden), standardize(np.c_[hidden, seen]).row_order().argsort()
+    for kept, held in splits(deal_folds(len(hidden), strata=ranks)):
         smoothers = (
-            fit_smoother(s.kernel, hidden[kept], s.penalty / len(kept), _normalized(s.shares[kept]))
+            fit_smoother(s.kernel, hidden[kept], s.penalty / len(kept), _unit(s.shares[kept]))
             for s in (means, spread)
         )
-        without = Likelihood.fit(prior, seen[kept], _normalized(shares[kept]), *smoothers)
-        held_out[held] = without.posterior_mean(seen[held])
-    return Likelihood.fit(prior, seen, shares, means, spread), held_out
+        rest = Likelihood.of(prior, _location_scale(seen[kept], *smoothers), _unit(shares[kept]))
+        held_out[held] = rest.posterior_mean(seen[held])
+    return Likelihood.of(prior, model, shares), held_out
 
 
-def _normalized(weights: np.ndarray) -> np.ndarray:
+def _location_scale(seen: np.ndarray, means: Smoother, spread: Smoother) -> LocationScale:
+    scale = partial(fit_log_variance, partial(smoother_fit, spread))
+    return LocationScale.fit(seen, smoother_fit(means, seen), lambda sq: scale(_pooled(sq)))
+
+
+def _pooled(squares: np.ndarray) -> np.ndarray:
+    """One column of squared residuals, to which each column gives equally."""
+    return safe_divide(squares, squares.mean(axis=0)).sum(axis=1, keepdims=True) + 1e-24
+
+
+def _unit(weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def _residuals(
-    means: Smoother, seen: np.ndarray, shares: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The whitener, the whitened leave-one-out residuals, and a column of their log sizes."""
-    residuals = means.residuals(seen) * (np.ptp(seen, axis=0) > 0)
-    whitener = _whitener(residuals, shares)
-    sizes = np.linalg.norm(residuals @ whitener, axis=1, keepdims=True) + 1e-12
-    return whitener, residuals @ whitener, np.log(sizes + 0.3 * np.median(sizes))
+def _near(atoms: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Which rows lie not much further out than the atoms do, or are needed to have enough."""
+    centre, inverse = atoms.mean(axis=0), safe_divide(1.0, np.ptp(atoms, axis=0))
+    own, theirs = (np.linalg.norm((a - centre) * inverse, axis=1) for a in (atoms, rows))
+    enough = np.sort(theirs)[: _ROWS_PER_COLUMN * rows.shape[1]][-1]
+    return theirs <= max(_REACH * own.max(), enough)
 
 
-def _folded(offsets: Array, below: Array) -> Array:
-    """Offsets from the mode, each in the scale of its own side."""
-    return namespace(offsets).maximum(offsets * (-0.5 / below), offsets * (0.5 / (1 - below)))
-
-
-def _whitener(residuals: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """The map to unit noise. Few rows leave the correlations near 0."""
-    scale = np.sqrt(shares @ residuals**2)
-    kept = (scale > 0) | ~scale.any()  # a constant column has no noise to measure
-    inverse = np.diag(safe_divide(1.0, scale))[:, kept]
-    units, doubt = residuals @ inverse, min(kept.sum() * (shares @ shares), 1)
-    correlations = (1 - doubt) * (units.T * shares) @ units + doubt * np.eye(units.shape[1])
-    return inverse @ np.linalg.inv(np.linalg.cholesky(correlations)).T
+def _trust(errors: np.ndarray, shifts: np.ndarray, shares: np.ndarray) -> float:
+    """The largest part of the `shifts` that the regression's held-out `errors` do not refute."""
+    precisions = safe_divide(1.0, shares @ errors**2)
+    agreement, size = (shares * ((shifts * other) @ precisions) for other in (errors, shifts))
+    slope = safe_divide(agreement.sum(), size.sum())
+    doubt = safe_divide(np.linalg.norm(agreement - slope * size), size.sum())
+    # In many columns the prior's points are too sparse to deserve the benefit of the doubt.
+    return np.clip(slope + _BENEFIT_OF_DOUBT * doubt / max(np.count_nonzero(precisions), 1), 0, 1)

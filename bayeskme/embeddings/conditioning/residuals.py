@@ -1,41 +1,42 @@
-"""Conditional quantiles and draws, as a conditional mean plus reweighted residuals."""
+"""Conditional quantiles and draws: a location-scale model whose residuals are reweighted by x."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import Schema
 from bayeskme.regression.features import principal_features
+from bayeskme.regression.location_scale import LocationScale, fit_log_variance, smoother_fit
 from bayeskme.regression.smoother import Smoother
 
 _BLOCK_ENTRIES = 2**24
-_FEW_VALUES = 30
+_FEW_VALUES = 30  # a column with no more is a set of levels, which a shift or a scale would leave
 
 
 class ResidualModel:
     """Y given x. Residuals vary with x far less than Y does, so they can be pooled more widely.
 
-    Columns with few distinct values are reweighted as they are. `tune` fits a smoother to features.
+    `tune` fits one smoother to their kernel features, which gives both the scale and the weights.
+    Columns with few distinct values are reweighted as they are.
     """
 
-    def __init__(
-        self, mean: Smoother, y: np.ndarray, schema: Schema, tune: Callable[[np.ndarray], Smoother]
-    ) -> None:
+    def __init__(self, mean: Smoother, y: np.ndarray, schema: Schema, tune: Callable) -> None:
         distinct = np.array([len(np.unique(column)) for column in y.T])
-        self.y = y
         self.continuous = (distinct > min(_FEW_VALUES, 0.8 * len(y))) & ~schema.categorical
-        self.residuals = np.where(self.continuous, mean.residuals(y), y)
-        kernel = choose_kernel(None, [self.residuals], schema, scale=0.7)
-        self.smoother = tune(principal_features(kernel, self.residuals))
+        self.y, location = y, smoother_fit(mean, y)
+        raw = y - location.held_out * self.continuous
+        self.smoother = tune(principal_features(choose_kernel(None, [raw], schema, scale=0.7), raw))
+        scale = partial(fit_log_variance, partial(smoother_fit, self.smoother))
+        self.model = LocationScale.fit(y, location, lambda squares: scale(squares + 1e-300))
+        self.residuals = np.where(self.continuous, self.model.residuals, y)
 
-    def values(
-        self, z: np.ndarray, means: np.ndarray, pick: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        """The `means` at z plus `pick(residuals, weights)`, within the range that Y was seen in."""
+    def values(self, z: np.ndarray, means: np.ndarray, pick: Callable) -> np.ndarray:
+        """`means` + scale · `pick(residuals, weights)` at z, within the range Y was seen in."""
         blocks = np.array_split(z, min(len(z), -(-len(z) * len(self.y) // _BLOCK_ENTRIES)))
         weights = (self.smoother.weights(self.smoother.sections(block)) for block in blocks)
         picked = np.concatenate([pick(self.residuals, w) for w in weights], axis=1)
-        values = picked + means * self.continuous
+        values = np.where(self.continuous, means + self.model.at(z)[1] * picked, picked)
         whole = (self.y == self.y.round()).all(axis=0)
         return np.where(whole, values.round(), values).clip(self.y.min(axis=0), self.y.max(axis=0))

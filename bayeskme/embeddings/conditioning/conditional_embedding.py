@@ -1,0 +1,351 @@
+"""The conditional embedding: the distribution of Y given x, as weights on the observed outputs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, cast
+
+import equinox as eqx
+import numpy as np
+
+from bayeskme.embeddings import signed
+from bayeskme.embeddings.arguments import require_given
+from bayeskme.embeddings.conditioning.extrapolation import (
+    Conditioned,
+    Extent,
+    out_of_reach,
+    warn_if_any,
+)
+from bayeskme.embeddings.conditioning.residuals import ResidualModel
+from bayeskme.embeddings.distributions import as_embedding
+from bayeskme.embeddings.embedding import Embedding
+from bayeskme.embeddings.operators import paired
+from bayeskme.interop.plots import plot_function
+from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.kernels.base import Kernel
+from bayeskme.kernels.default import choose_kernel
+from bayeskme.numerics import checks
+from bayeskme.numerics.caching import concrete_cache
+from bayeskme.numerics.gram import MAX_ENTRIES, Gram
+from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, safe_divide
+from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.regression.features import principal_features
+from bayeskme.regression.smoother import Smoother
+from bayeskme.regression.tuning import Problem, tuned_smoother
+
+_CLOUD = 256  # points that stand for each Gaussian of a distribution of inputs
+_OUTSIDE_MASS = 0.2  # of such a distribution; a Gaussian's tails always reach beyond the data
+
+
+class Settings(NamedTuple):
+    """What the user fixed. None was left to be chosen from the data."""
+
+    kernel_x: Kernel | None
+    kernel_y: Kernel | None
+    regularization: Array | None
+
+    @property
+    def complete(self) -> bool:
+        """Whether a regression on x has nothing left to tune."""
+        return self.kernel_x is not None and self.regularization is not None
+
+
+class ConditionalEmbedding(Summarized, eqx.Module):
+    """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
+
+    Ask it for `mean`, `expect`, `quantile` or `sample` at new rows, or call it for embeddings.
+    """
+
+    # A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
+    # predicts the part of any g(Y) that is linear in Y; `shape_smoother` predicts the rest.
+    smoother: Smoother
+    y: Array
+    schema_x: Schema = eqx.field(static=True)
+    schema_y: Schema = eqx.field(static=True)
+    given: Settings
+    scalar: bool = eqx.field(static=True)  # whether y came without a column axis
+
+    _kernel_name: ClassVar[str] = "kernel_x"  # as the front door calls it
+    __hash__ = object.__hash__  # so that `jax.jit(c.mean)` works
+
+    @property
+    def x(self) -> Array:
+        """The training inputs, as a matrix."""
+        return self.smoother.x
+
+    @property
+    def kernel_x(self) -> Any:
+        """The kernel on x, given or tuned for the mean."""
+        return self.smoother.kernel
+
+    @concrete_cache
+    def kernel_y(self) -> Kernel:
+        """The kernel of the embeddings that come out."""
+        return choose_kernel(self.given.kernel_y, [self.y], self.schema_y, name="kernel_y")
+
+    @property
+    def regularization(self) -> Array:
+        """λ in K + nλI, given or tuned for the mean."""
+        return self.smoother.regularization
+
+    @broadcasting()
+    def __call__(self, x_new: Any) -> Conditioned:
+        """The embeddings at the rows of `x_new`: weights have shape `(len(x_new), n)`."""
+        self._require_few(len(read(x_new, "x_new", self.schema_x)[0]))
+        z, far = self.read_queries(x_new)
+        return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
+
+    @broadcasting()
+    def mean(self, x_new: Any) -> Array:
+        """E[Y | x] at each row of `x_new`."""
+        means = self.mean_at(self._queries(x_new))
+        return means[:, 0] if self.scalar else means
+
+    @broadcasting()
+    def expect(self, f: Callable[[Array], Array], x_new: Any) -> Array:
+        """E[f(Y) | x] at each row of `x_new`. `f` takes all outputs at once, as `(n, d)`."""
+        values = apply_to_rows(f, self.y, self.schema_y)
+        flat = self.predict(values.reshape(len(values), -1), self._queries(x_new))
+        return flat.reshape(len(flat), *values.shape[1:])
+
+    @broadcasting()
+    def quantile(self, x_new: Any, q: Any) -> Array:
+        """Quantiles of each column of Y given x, with shape `q.shape + mean(x_new).shape`."""
+        checks.require_concrete(self, x_new, q, what="`quantile`")
+        levels = checks.positive(q, "q", or_zero=True)
+        if levels.max() > 1:
+            raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
+        self._require_numeric()
+        z = self._queries(x_new)
+        found = self._residual_model.values(
+            z, self._fitted_mean(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
+        )
+        return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
+
+    @broadcasting()
+    def sample(self, x_new: Any, num_draws: int, *, key: Key) -> Array:
+        """Draws of Y given x, with shape `(num_draws,) + mean(x_new).shape`."""
+        checks.require_concrete(self, x_new, key, what="`sample`")
+        z, rng = self._queries(x_new), generator(key)
+        checks.count(num_draws, "num_draws")
+        draws = self._residual_model.values(
+            z,
+            self._fitted_mean(z),
+            lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w)))),
+        )
+        if self.schema_y.categorical.any():
+            columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
+            draws = np.column_stack(list(columns)).reshape(draws.shape)
+        return draws[..., 0] if self.scalar else draws
+
+    @broadcasting()
+    def marginalize(self, inputs: Any) -> Conditioned:
+        """The sum rule: embed Y when x follows `inputs`, an embedding or a NumPyro distribution."""
+        source = self._as_inputs(inputs)
+        weights = self._combine(lambda smoother: _sum_rule(smoother, source))
+        sample = source.discretized(_CLOUD)
+        if (shift := self._mean_shift(sample.points)) is not None:
+            weights = weights + sample.weights @ shift @ self._mean_gradients
+        far = self._mostly_outside(source)
+        return Conditioned(self.kernel_y, self.y, weights, self.schema_y, far)
+
+    @broadcasting()
+    def joint(self, inputs: Any) -> Conditioned:
+        """The product rule: embed (x, Y) when x follows `inputs`, under the product kernel.
+
+        Its points are the training pairs.
+        """
+        source, outputs = self._as_inputs(inputs), self._outputs
+        pairs = paired(self._inputs, outputs)
+        smoother = self.smoother
+        if not self.given.complete:
+            self._require_tunable()
+            # The weights must move x's own distribution, even where Y does not depend on x.
+            plain = self._inputs.under(choose_kernel(self.given.kernel_x, [self.x], self.schema_x))
+            features = principal_features(paired(plain, outputs).kernel, pairs.points)
+            smoother = self.retuned(features, pooled=True)
+        weights = _sum_rule(smoother, source)
+        far = self._mostly_outside(source)
+        return Conditioned(pairs.kernel, pairs.points, weights, pairs.schema, far)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the conditional mean of Y's first column."""
+        self._require_numeric()
+        label = f"mean of {self.schema_y.labels[0] if self.schema_y.names[0] else 'y'}"
+        return plot_function(
+            ax, lambda z: self.mean_at(z)[:, 0], None, self.x, self.schema_x, label
+        )
+
+    def _summary(self) -> Summary:
+        rank, error = len(self.smoother.basis), self.smoother.error
+        solver = f"rank {rank}, relative trace error {error:.1g}" if rank < len(self.x) else "exact"
+        return Summary(
+            f"Conditional embedding of {self.schema_y.width} column(s) given "
+            f"{self.schema_x.width}, from {len(self.x):,} rows ({solver})",
+            {"kernel_x": self.kernel_x, "regularization": self.regularization},
+        )
+
+    def read_queries(self, x_new: Any, name: str = "x_new") -> tuple[Array, Array]:
+        """Clean queries and which are extrapolations, with a warning if any is."""
+        z = read(x_new, name, self.schema_x)[0]
+        far = self.outside(z)
+        warn_if_any(far, "queries lie")
+        return z, far
+
+    def _queries(self, x_new: Any) -> Array:
+        """`read_queries` without the flags, which a trace could not warn about."""
+        z = read(x_new, "x_new", self.schema_x)[0]
+        if not is_traced(self, z):
+            warn_if_any(self.outside(z), "queries lie")
+        return z
+
+    def outside(self, z: Array) -> Array:
+        """Which rows are well beyond the data's range, or out of the kernel's reach."""
+        return self._extent.excludes(z) | out_of_reach(self.kernel_x, self.smoother.basis, z)
+
+    def mean_at(self, z: Array) -> Array:
+        """E[Y | x] at a clean matrix, with a column for each of Y's."""
+        self._require_numeric()
+        return self._fitted_mean(z)
+
+    def predict(self, targets: Array, z: Array) -> Array:
+        """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
+        if self.shape_smoother is self.smoother:
+            fit = self.smoother.predict(targets, z)
+        else:
+            linear = self._linear_part(targets)
+            fit = self.smoother.predict(linear, z) + self.shape_smoother.predict(
+                targets - linear, z
+            )
+        shift = self._mean_shift(z)
+        return fit if shift is None else fit + shift @ (self._mean_gradients @ targets)
+
+    def _require_few(self, queries: int) -> None:
+        if queries * len(self.y) > MAX_ENTRIES:
+            raise ValueError(
+                f"Weights for {queries:,} queries on {len(self.y):,} rows are over the limit of "
+                f"{MAX_ENTRIES:,} entries. Use `mean` or `expect`, or fewer queries at a time."
+            )
+
+    def weights_at(self, z: Array) -> Array:
+        """The training rows' weights at a clean matrix, with shape `(len(z), n)`."""
+        self._require_few(len(z))
+        weights = self._combine(lambda smoother: smoother.weights(smoother.sections(z)))
+        shift = self._mean_shift(z)
+        return weights if shift is None else weights + shift @ self._mean_gradients
+
+    def retuned(self, targets: Array, *, pooled: bool = False) -> Smoother:
+        """A smoother for other targets, tuning again whatever the user left open."""
+        if self.given.complete:
+            return self.smoother
+        self._require_tunable(targets)
+        return self._tuned(targets, pooled)
+
+    def _tuned(self, targets: Array, pooled: bool) -> Smoother:
+        problem = Problem.of(self.x, self.schema_x, targets, self.smoother.shares, pooled=pooled)
+        return tuned_smoother(problem, self.given.kernel_x, self.given.regularization)
+
+    def _require_tunable(self, *values: Any) -> None:
+        kernel, _, regularization = self.given
+        require_given((self, values), **{self._kernel_name: kernel}, regularization=regularization)
+
+    @concrete_cache
+    def shape_smoother(self) -> Smoother:
+        """The smoother for the part of Y's kernel features that is not linear in Y."""
+        if self.given.complete or self.schema_y.categorical.all():
+            return self.smoother
+        self._require_tunable()
+        features = principal_features(self.kernel_y, self.y)
+        remainder = features - self._linear_part(features)
+        linear = remainder.var(axis=0).sum() <= 1e-10 * features.var(axis=0).sum()
+        return self.smoother if linear else self.retuned(remainder, pooled=True)
+
+    def _mean_shift(self, z: Array) -> Array | None:
+        """What a subclass that knows more adds to the smoother's mean."""
+        return None
+
+    def _fitted_mean(self, z: Array) -> Array:
+        means, shift = self._smoothed_mean(z), self._mean_shift(z)
+        return means if shift is None else means + shift
+
+    def _smoothed_mean(self, z: Array) -> Array:
+        centre, coefficients = self._mean
+        return centre + Gram(self.kernel_x, z, self.smoother.basis) @ coefficients
+
+    @concrete_cache
+    def _mean_gradients(self) -> Array:
+        """Changes of the weights that sum to 0, each of which moves one column's mean by 1."""
+        shares = self.smoother.shares
+        return safe_divide(
+            self._directions[1].T, (shares @ (self.y - shares @ self.y) ** 2) ** 0.5
+        ).T
+
+    @concrete_cache
+    def _mean(self) -> tuple[Array, Array]:
+        centre = self.smoother.shares @ self.y
+        return centre, self.smoother.coefficients(self.y - centre)
+
+    @concrete_cache
+    def _extent(self) -> Extent:
+        return Extent(self.x, self.schema_x)
+
+    @property
+    def _inputs(self) -> Embedding:
+        return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x)
+
+    @property
+    def _outputs(self) -> Embedding:
+        return Embedding(self.kernel_y, self.y, self.smoother.shares, self.schema_y)
+
+    @concrete_cache
+    def _directions(self) -> tuple[Array, Array]:
+        """The standardised numeric outputs, and the map from a target to its slopes on them."""
+        shares = self.smoother.shares
+        y = Problem.of(self.x, self.schema_x, self.y[:, ~self.schema_y.categorical], shares).targets
+        return y, np.linalg.pinv((y.T * shares) @ y, rtol=1e-10, hermitian=True) @ (y.T * shares)
+
+    def _linear_part(self, targets: Array) -> Array:
+        y, slopes = self._directions
+        return y @ (slopes @ targets)
+
+    def _combine(self, weights: Callable[[Smoother], Array]) -> Array:
+        """The weights that `predict` applies, from each smoother's own."""
+        rest = weights(self.shape_smoother)
+        if self.shape_smoother is self.smoother:
+            return rest
+        y, slopes = self._directions
+        return rest + ((weights(self.smoother) - rest) @ y) @ slopes
+
+    @concrete_cache
+    def _residual_model(self) -> ResidualModel:
+        return ResidualModel(
+            self.smoother, self.y, self.schema_y, partial(self.retuned, pooled=True)
+        )
+
+    def _as_inputs(self, inputs: Any) -> Embedding:
+        source = as_embedding(inputs, self.kernel_x, "inputs")
+        # Nobody can know a tuned kernel in advance, so any embedding's points will do.
+        source = source.under(self.kernel_x) if self.given.kernel_x is None else source
+        return self._inputs.aligned(source, "inputs")
+
+    def _mostly_outside(self, source: Embedding) -> Array:
+        sample = source.discretized(_CLOUD)
+        sizes = abs(sample.weights)
+        far = sizes @ self.outside(sample.points) > _OUTSIDE_MASS * sizes.sum(axis=-1)
+        warn_if_any(far, "distributions in `inputs` reach")
+        return far
+
+    def _require_numeric(self) -> None:
+        if self.schema_y.categorical.any():
+            raise TypeError(
+                "`y` holds categories, which have no mean or quantile. Use `expect` or `sample`."
+            )
+
+
+def _sum_rule(smoother: Smoother, source: Embedding) -> Array:
+    """The rows' weights, averaged over inputs that follow `source`."""
+    mass = source.weights.sum(axis=-1)
+    sections = source.under(cast(Kernel, smoother.kernel)).at(smoother.basis)
+    weights = smoother.weights(sections.reshape(-1, sections.shape[-1]).T, mass.reshape(-1))
+    return weights.reshape(*mass.shape, -1)
