@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayeskme.interop.distributions import is_distribution
+from bayeskme.numerics import checks
 from bayeskme.numerics.precision import Array, float64_scope, in_float64
 from bayeskme.numerics.programs import digest
 
@@ -115,6 +116,7 @@ def read_prior(prior: Any, name: str = "prior") -> Prior:
 
     A model function always is, since it may read variables that have changed.
     """
+    checks.require_concrete(prior, what=f"`{name}`")
     try:
         if not _is_sites(prior):
             return Prior(prior)

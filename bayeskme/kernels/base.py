@@ -11,7 +11,7 @@ import numpy as np
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read_samples
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 
 
 class Kernel(eqx.Module):
@@ -26,12 +26,14 @@ class Kernel(eqx.Module):
     # Equinox would make a pytree of every bound method, which costs more than a small tile.
     __getattribute__ = object.__getattribute__
 
+    @broadcasting()
     def evaluate(self, x: Array, y: Array) -> Array:
         """k(x, y) for two rows of shape `(d,)`."""
         if type(self).pairwise is Kernel.pairwise:
             raise TypeError(f"{type(self).__name__} must define `evaluate(self, x, y)`.")
         return self.pairwise(x[None], y[None])[0, 0]
 
+    @broadcasting()
     def gram(self, x: Any, y: Any = None) -> Array:
         """The matrix of k(x[i], y[j]); `y` defaults to `x`."""
         samples, schema = read_samples({"x": x} if y is None else {"x": x, "y": y})

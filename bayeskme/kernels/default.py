@@ -11,13 +11,14 @@ from bayeskme.kernels.categorical import Categorical
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.inputs import Schema, read_samples
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.robust import positive_median, standardize
 
 _MEDIAN_ROWS = 512
 _TIED = 1e-9  # squared robust scales; above the distances' rounding error
 
 
+@broadcasting()
 def default_kernel(*samples: Any, scale: float = 1.0) -> Kernel:
     """The kernel chosen for the pooled samples, free of every column's units and origin.
 

@@ -13,10 +13,11 @@ from bayeskme.kernels.radial import Radial
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.precision import Array, matmul, namespace
+from bayeskme.numerics.precision import Array, broadcasting, matmul, namespace
 from bayeskme.numerics.randomness import Key, draw
 
 
+@broadcasting()
 def polynomial_features(kernel: Polynomial, x: Any) -> Array:
     """Exact features: C(d + degree, degree) columns, or C(d + degree - 1, degree) at offset 0."""
     if not isinstance(kernel, Polynomial):
@@ -41,6 +42,7 @@ def polynomial_features(kernel: Polynomial, x: Any) -> Array:
     return features.T
 
 
+@broadcasting()
 def fourier_features(kernel: Kernel, x: Any, num_features: int = 1024, *, key: Key = 0) -> Array:
     """Random Fourier features of a radial kernel, with error of order num_features^(-1/2).
 

@@ -25,7 +25,7 @@ _memory: ContextVar[_Memory] = ContextVar("conversions", default=_CALLERS)
 @contextmanager
 def separate_conversions() -> Iterator[None]:
     """Let JAX read NumPy arrays as they are now, and leave no conversion for other code to find."""
-    _replace_converter()
+    replace_converter()
     token = _memory.set({})
     try:
         yield
@@ -34,7 +34,8 @@ def separate_conversions() -> Iterator[None]:
 
 
 @cache
-def _replace_converter() -> None:
+def replace_converter() -> None:
+    """Make JAX remember conversions by float mode too. Importing the package does not call it."""
     try:
         from jax._src import dtypes
         from jax._src.literals import TypedNdArray

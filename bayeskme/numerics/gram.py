@@ -13,7 +13,15 @@ from bayeskme.numerics.precision import (
     namespace,
     to_host,
 )
-from bayeskme.numerics.tiles import TILE, ConcreteTiling, Tile, Tiling, TracedTiling, bucket
+from bayeskme.numerics.tiles import (
+    TILE,
+    ConcreteTiling,
+    SingleTile,
+    Tile,
+    Tiling,
+    TracedTiling,
+    bucket,
+)
 
 MAX_ENTRIES = 400_000_000  # of a dense matrix: 3.2 GB
 
@@ -112,6 +120,8 @@ class Gram:
         if self.kernel.stationary and not is_traced(self.x):
             # Centre concrete points before the caller's float32 can round them.
             left, right = ((side[0] - self.x[0], *side[1:]) for side in (left, right))
+        if max(self.shape) <= TILE // 2:
+            return SingleTile(self.kernel, left, right)
         return TracedTiling(self.kernel, left, right, tile=tile, grow=built_in)
 
     def _padded(self, weights: Array) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from bayeskme.numerics.conversions import separate_conversions
+from bayeskme.numerics.conversions import replace_converter, separate_conversions
 
 Array: TypeAlias = Any  # NumPy when concrete, JAX when traced
 
@@ -105,8 +105,9 @@ def float64_scope() -> Iterator[None]:
 def broadcasting() -> Iterator[None]:
     """Let a formula broadcast as NumPy does, whatever the caller's `jax_numpy_rank_promotion`.
 
-    It also serves as a decorator: `@broadcasting()`.
+    `@broadcasting()` decorates the public calls that trace.
     """
+    replace_converter()  # the caller may trace the arrays in our kernels and results in both modes
     with jax.numpy_rank_promotion("allow"):
         yield
 

@@ -185,6 +185,22 @@ class TracedTiling(Tiling):
         return devices.traced_map(one, self.operands, self.count)
 
 
+class SingleTile(Tiling):
+    """Traced rows that fit in one tile, which compile faster with no loop around them."""
+
+    def __init__(self, shared: Any, left: Tile, right: Tile) -> None:
+        self.shared, self.tiles = shared, jax.tree.map(jnp.asarray, (left, right))
+
+    def fold_rows(self, step: Callable, start: Callable[[int], Any]) -> Any:
+        return _rematerialized(step, self.shared)(start(len(self.tiles[0][0])), *self.tiles)
+
+    def sum_upper(self, term: Callable) -> Array:
+        return self.assemble(term)
+
+    def assemble(self, block: Callable) -> Array:
+        return _rematerialized(block, self.shared)(*self.tiles)
+
+
 def _at(stack: Tile, i: Array) -> Tile:
     return tuple(a[i] for a in stack)
 

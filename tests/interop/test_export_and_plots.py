@@ -34,4 +34,4 @@ def test_results_plot_and_print(rng, columns):
 def test_an_expectation_plots_and_prints():
     expectation = bk.posterior([1, 2, 6]).expect(np.ravel)
     assert expectation.plot(Figure().subplots()).has_data()
-    assert "E f(X) = 3," in repr(expectation)
+    assert "E f(X): 3 ±" in repr(expectation)

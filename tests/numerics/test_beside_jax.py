@@ -1,5 +1,7 @@
 """The user's own arrays, JAX settings and thread pools are as they were after our calls."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -89,6 +91,19 @@ def test_arrays_that_we_return_can_enter_the_users_programs():
     held = [users_own(array) for array in arrays]
     close(embedding(X), before, 0)
     assert len(held) == 3
+
+
+def test_a_kernel_can_be_traced_in_both_modes_before_any_other_call():
+    script = """
+import jax, numpy as np, bayeskme as bk
+kernel = bk.kernels.Gaussian([1.1, 2.3])
+program = jax.jit(lambda x: kernel.gram(x))
+with jax.enable_x64(True):
+    double = program(np.eye(2))
+single = program(np.eye(2))
+assert (double.dtype, single.dtype) == (np.float64, np.float32) and np.allclose(double, single)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_trace_still_stores_a_constant_once():
