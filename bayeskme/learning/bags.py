@@ -13,7 +13,11 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
 from bayeskme.learning.frames import by_id, in_order
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, align, read, read_weights
+from bayeskme.numerics.inverse import scale_rows
+from bayeskme.numerics.partition import cell_sums
+from bayeskme.numerics.precision import Array, namespace
 
 _GAUSSIAN_POINTS = 512  # that stand in for a Gaussian where there is no closed form
 _KERNEL_POINTS = 64  # of each bag, to choose a kernel from
@@ -47,22 +51,17 @@ class Bags:
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each bag's points and weights."""
-        cuts = self.starts[1:]
+        cuts = self.sizes.cumsum()[:-1]
         return zip(np.split(self.points, cuts), np.split(self.weights, cuts), strict=True)
-
-    @property
-    def starts(self) -> np.ndarray:
-        """The first row of each bag."""
-        return self.sizes.cumsum() - self.sizes
 
     @cached_property
     def slots(self) -> np.ndarray:
         """The bag of each row."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
-    def sums(self, values: np.ndarray) -> np.ndarray:
+    def sums(self, values: Array) -> Array:
         """The weighted sum over each bag, of values with one entry or row per point."""
-        return np.add.reduceat((values.T * self.weights).T, self.starts)
+        return cell_sums(scale_rows(self.weights, values), self.slots)
 
     def runs(self, size: int) -> Iterator[tuple[slice, slice, np.ndarray]]:
         """Runs of rows: the rows, the bags that they touch, and the matrix that sums into those."""
@@ -88,12 +87,16 @@ class Bags:
         return choose_kernel(kernel, [points], self.schema, scale=scale)
 
 
-def read_bags(bags: Any, name: str = "bags", like: Schema | None = None) -> Bags:
+def read_bags(
+    bags: Any, name: str = "bags", like: Schema | None = None, *, traces: bool = False
+) -> Bags:
     """Read a 3-d array, a group-by, or a list or dict of tables, distributions or Embeddings.
 
     An Embedding brings its own weights, but not its kernel. With `like`, the columns come in that
-    schema's order.
+    schema's order. Traced bags are refused unless the caller `traces`.
     """
+    if not traces:
+        checks.require_concrete(bags, what="A scikit-learn estimator")
     if isinstance(bags, Bags):
         points, aligned = align(bags.points, bags.schema, like or bags.schema, name)
         return replace(bags, points=points, schema=aligned)
@@ -119,8 +122,8 @@ def read_bags(bags: Any, name: str = "bags", like: Schema | None = None) -> Bags
         parts.append((points, read_weights(own, len(points), label), own is None))
     rows, masses, sampled = zip(*parts, strict=True)
     return Bags(
-        np.concatenate(rows),
-        np.concatenate(masses),
+        namespace(rows).concatenate(rows),
+        namespace(masses).concatenate(masses),
         np.array([len(points) for points in rows]),
         np.array(sampled),
         schema or Schema.numeric(0),

@@ -20,56 +20,54 @@ from bayeskme.learning.features import Landmarks
 from bayeskme.learning.tuning import SCALES, point_kernels
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.robust import z_scores
 from bayeskme.numerics.threads import blas_threads
+from bayeskme.regression.ridge import FeatureRidge, Ridge, row_forms
+from bayeskme.regression.select import Box, select
 
 _ROUNDS = 3  # of fitting w, then updating wᵀCw
-_BOUNDS = ((-12, 14), (-14, 2), (-3, 3))  # log of w's prior variance, σ² and κ, for unit labels
+# For standardised labels: where the search for w's prior variance, σ² and κ starts, and its bounds.
+_SETTINGS = Box(*np.exp([(0, -1, 0), (-12, -14, -3), (14, 2, 3)]))
+_INTERCEPT_VARIANCE = 100.0  # nearly flat
+_SHRINKAGE_ODDS = 5.0  # in nats: that a bag's size does not matter takes strong evidence
 
 
-class _Line(NamedTuple):
-    """The Gaussian posterior of (b, w), and the log hyperparameters behind it."""
+class _LinearPosterior(NamedTuple):
+    """The Gaussian posterior of (b, w), and the logarithms of the settings behind it."""
 
     mean: np.ndarray
     covariance: np.ndarray
     logs: np.ndarray
     log_evidence: float
 
-    def noise(self, blur: np.ndarray) -> np.ndarray:
-        return np.exp(self.logs[1]) + np.exp(self.logs[2]) * blur
-
-    def variance(self, design: np.ndarray) -> np.ndarray:
-        return (design @ self.covariance * design).sum(axis=1)
-
-    def blur(self, variances: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    def input_noise(self, variances: np.ndarray, axes: np.ndarray) -> np.ndarray:
         """E wᵀCw for each C = axesᵀ diag(variances) axes."""
         moment = (self.covariance + np.outer(self.mean, self.mean))[1:, 1:]
-        return variances @ (axes @ moment * axes).sum(axis=1)
+        return variances @ row_forms(axes, moment)
 
 
-def _condition(logs: np.ndarray, design: np.ndarray, y: np.ndarray, blur: np.ndarray) -> _Line:
-    noise = np.exp(logs[1]) + np.exp(logs[2]) * blur
-    prior = np.r_[100.0, np.full(design.shape[1] - 1, np.exp(logs[0]))]
-    root = np.linalg.cholesky(design.T / noise @ design + np.diag(1 / prior))
-    inverse = scipy.linalg.solve_triangular(root, np.eye(len(root)), lower=True)
-    mean = inverse.T @ (inverse @ (design.T @ (y / noise)))
-    misfit = ((y - design @ mean) ** 2 / noise).sum() + (mean**2 / prior).sum()
-    volume = np.log(noise).sum() + np.log(prior).sum() + 2 * np.log(root.diagonal()).sum()
-    return _Line(mean, inverse.T @ inverse, logs, -(misfit + volume) / 2)
-
-
-def _fit_line(start: np.ndarray, design: np.ndarray, y: np.ndarray, blur: np.ndarray) -> _Line:
+def _fit_posterior(
+    start: np.ndarray, design: np.ndarray, y: np.ndarray, input_noise: np.ndarray
+) -> _LinearPosterior:
     """Maximise the evidence, with a standard normal prior on log κ."""
 
-    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        line = _condition(logs, design, y, blur)
-        noise, (prior, floor, kappa) = line.noise(blur), np.exp(logs)
-        slopes = (1 - ((y - design @ line.mean) ** 2 + line.variance(design)) / noise) / noise
-        moments = (line.mean**2 + line.covariance.diagonal())[1:]
-        gradient = (1 - moments / prior).sum(), floor * slopes.sum(), kappa * slopes @ blur
-        return logs[2] ** 2 / 2 - line.log_evidence, np.array(gradient) / 2 + [0, 0, logs[2]]
+    def ridge_at(settings: np.ndarray) -> tuple[FeatureRidge, np.ndarray]:
+        prior = np.append(_INTERCEPT_VARIANCE, np.full(design.shape[1] - 1, settings[0]))
+        noise = settings[1] + settings[2] * input_noise
+        return Ridge.from_features(design, 1 / prior, weights=1 / noise), noise
 
-    found = scipy.optimize.minimize(loss, start, jac=True, bounds=_BOUNDS, method="L-BFGS-B")
-    return _condition(found.x, design, y, blur)
+    def loss(settings: np.ndarray) -> tuple[float, np.ndarray]:
+        (ridge, noise), (prior, floor, kappa) = ridge_at(settings), settings
+        mean = ridge.coefficients(y)[0]
+        by_noise = (1 - ridge.leverage - (y - design @ mean) ** 2 / noise) / noise
+        by_prior = (ridge.degrees - mean**2 / prior)[1:].sum()
+        gradient = np.array([by_prior, floor * by_noise.sum(), kappa * by_noise @ input_noise]) / 2
+        return np.log(kappa) ** 2 / 2 - ridge.log_evidence(y, 1.0), gradient + [0, 0, np.log(kappa)]
+
+    settings = select(loss, _SETTINGS._replace(start=start))
+    ridge = ridge_at(settings)[0]
+    mean, covariance = ridge.coefficients(y)[0], ridge.inverse.solve(np.eye(design.shape[1]))
+    return _LinearPosterior(mean, covariance, np.log(settings), ridge.log_evidence(y, 1.0))
 
 
 @dataclass(frozen=True)
@@ -90,11 +88,13 @@ class _Encoder:
         return np.c_[np.ones(len(bags)), shrunk / self.spread], variances
 
 
-def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) -> _Line:
+def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) -> _LinearPosterior:
+    """Alternate between the posterior of w and the noise that the bags' uncertainty adds."""
     design, variances = encoder(bags, means)
-    line = _fit_line(np.array([0.0, -1.0, 0.0]), design, y, np.zeros(len(y)))
+    line = _fit_posterior(_SETTINGS.start, design, y, np.zeros(len(y)))
     for _ in range(_ROUNDS if variances.any() else 0):
-        line = _fit_line(line.logs, design, y, line.blur(variances, encoder.axes))
+        noise = line.input_noise(variances, encoder.axes)
+        line = _fit_posterior(np.exp(line.logs), design, y, noise)
     return line
 
 
@@ -120,13 +120,14 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any) -> Self:
         """Learn from a list of bags and one number for each."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         bags = read_bags(bags)
         targets = read_targets(y, bags)
         if targets.shape[1] != 1:
             raise ValueError(f"`y` has {targets.shape[1]} columns. Fit one model to each.")
         checks.enough_rows(len(targets), "y", 3, "fitting")
-        self.centre_, self.spread_ = targets.mean(), targets.std() or 1.0
-        y, fits = (targets[:, 0] - self.centre_) / self.spread_, []
+        y, (self.centre_,), (spread,) = z_scores(targets)
+        self.spread_, fits = spread or 1.0, []
         for kernel in point_kernels(self.kernel, bags, SCALES):
             landmarks = Landmarks.spanning(kernel, bags, self.num_features, self.key)
             means = landmarks.means(bags)
@@ -136,9 +137,9 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
                 prior = BagPrior.fit(means, sampling_noise(bags), within)
                 for shrink in (True, False) if self.uncertain_bags else (False,):
                     encoder = _Encoder(landmarks, prior, spread, shrink)
-                    fits.append((encoder, _regress(encoder, bags, means, y)))
-        # Plain means claim that bag size does not matter, which takes strong evidence.
-        self.encoder_, self.line_ = max(fits, key=lambda f: f[1].log_evidence + 5 * f[0].shrink)
+                    line = _regress(encoder, bags, means, y[:, 0])
+                    fits.append((line.log_evidence + _SHRINKAGE_ODDS * shrink, encoder, line))
+        _, self.encoder_, self.line_ = max(fits, key=lambda fit: fit[0])
         self.kernel_, self.schema_ = self.encoder_.landmarks.kernel, bags.schema
         return self
 
@@ -148,7 +149,9 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
         bags, line = read_bags(bags, like=self.schema_), self.line_
         design, variances = self.encoder_(bags, self.encoder_.landmarks.means(bags))
         mean = self.centre_ + self.spread_ * (design @ line.mean)
-        variance = line.variance(design) + line.noise(line.blur(variances, self.encoder_.axes))
+        _, floor, kappa = np.exp(line.logs)
+        noise = floor + kappa * line.input_noise(variances, self.encoder_.axes)
+        variance = row_forms(design, line.covariance) + noise
         return (mean, self.spread_ * variance**0.5) if return_std else mean
 
     def predict_interval(self, bags: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ def generate_causal_pairs(num_pairs: int, *, key: Key = 0) -> list[np.ndarray]:
 
 
 def z_scores(values: np.ndarray) -> np.ndarray:
-    """The values at mean 0 and variance 1."""
+    """One vector at mean 0 and variance 1, without the cost of `robust.z_scores`' guards."""
     centred = values - values.mean()
     return centred / np.sqrt(centred @ centred / len(centred))
 

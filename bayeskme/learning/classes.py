@@ -4,16 +4,14 @@ from typing import Any
 
 import numpy as np
 import sklearn
-from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
+from bayeskme.numerics.folds import FOLDS, deal_folds, splits
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.randomness import Key, generator
-
-_FOLDS = 5
+from bayeskme.numerics.randomness import Key
 
 Folds = list[tuple[np.ndarray, np.ndarray]]
 
@@ -36,18 +34,19 @@ def class_indicators(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def stratified_folds(labels: np.ndarray, key: Key) -> Folds:
     """None if a class has a single example, so that every candidate ties and the first wins."""
-    count = min(_FOLDS, np.unique(labels, return_counts=True)[1].min())
-    if count < 2:
-        return []
-    seed = int(generator(key).integers(2**31))
-    return list(StratifiedKFold(count, shuffle=True, random_state=seed).split(labels, labels))
+    _, codes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    count = min(FOLDS, sizes.min())
+    return list(splits(deal_folds(len(codes), count, strata=codes, key=key))) if count > 1 else []
 
 
-def held_out_errors(machine: SVC, gram: np.ndarray, labels: np.ndarray, folds: Folds) -> float:
+def svm_errors(
+    gram: np.ndarray, labels: np.ndarray, folds: Folds, cost: float, class_weight: Any = None
+) -> float:
     """The mistakes on held-out examples, weighted as the machine weighs their classes."""
+    machine = SVC(kernel="precomputed", C=cost, class_weight=class_weight)
     wrong = np.zeros(len(labels))
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
         for train, test in folds:
             machine.fit(gram[np.ix_(train, train)], labels[train])
             wrong[test] = machine.predict(gram[np.ix_(test, train)]) != labels[test]
-    return float(wrong @ compute_sample_weight(machine.class_weight, labels))
+    return float(wrong @ compute_sample_weight(class_weight, labels))

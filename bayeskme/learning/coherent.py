@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import scipy
 
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.radial import Gaussian
+from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
 
 MAX_AMPLITUDES = 2**24  # of one state: 24 qubits, 134 MB
@@ -21,8 +23,8 @@ _BLOCK = 2**22  # entries held at once
 _REMEDY = "Use fewer columns, a longer lengthscale, or `bk.embed`, which gives the same answers."
 
 
-@dataclass(frozen=True, eq=False)
-class CoherentFeatures:
+@dataclass(frozen=True, eq=False, repr=False)
+class CoherentFeatures(Summarized):
     """Unit vectors φ(x) with ⟨φ(x)|φ(y)⟩ = k(x, y), for rows within `reach` of `origin`.
 
     Column c has amplitudes exp(-a²/2) aʲ/√j! for j < levels[c], where a is its distance from the
@@ -65,6 +67,7 @@ class CoherentFeatures:
 
     def __call__(self, z: Any) -> np.ndarray:
         """The state of each row of `z`, with shape `(len(z), size)`."""
+        checks.require_concrete(z, what="A coherent state")
         points = read(z, "z", self.schema)[0]
         if len(points) * self.size > 8 * MAX_AMPLITUDES:
             raise ValueError(
@@ -89,8 +92,9 @@ class CoherentFeatures:
         )
         return np.ravel(total) / len(points)
 
-    def __repr__(self) -> str:
-        return f"Coherent states of {self.levels} levels ({self.num_qubits} qubits); {self.kernel}"
+    def _summary(self) -> Summary:
+        facts = {"levels": self.levels, "amplitudes": self.size, "qubits": self.num_qubits}
+        return Summary("Coherent states", {**facts, "kernel": self.kernel})
 
     def _displacements(self, points: np.ndarray) -> np.ndarray:
         return (points - self.origin) / self.kernel.lengthscale

@@ -13,6 +13,7 @@ _FORMS = "an (n, 2) array of births and deaths, ripser's list of those, or GUDHI
 
 def read_diagrams(diagrams: Any, dimension: int, name: str = "diagrams") -> list[np.ndarray]:
     """Each diagram's finite bars of positive length in one homology dimension, as `(n, 2)`."""
+    checks.require_concrete(diagrams, what="A scikit-learn estimator")
     checks.count(dimension, "dimension", minimum=0)
     if not _is_sequence(diagrams) or hasattr(diagrams, "columns"):
         raise TypeError(f"`{name}` must be a list of diagrams, not {type(diagrams).__name__}.")

@@ -10,22 +10,19 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.learning.domain_data import (
-    Domains,
-    read_domains,
-    read_training_domains,
-    ridge_errors,
-    second_moments,
-)
+from bayeskme.learning.domain_data import Domains, read_domains, read_training_domains
 from bayeskme.learning.features import Landmarks
+from bayeskme.learning.similarity import ROUNDING
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, same_length
-from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.partition import renumbered
 from bayeskme.numerics.randomness import Key
+from bayeskme.regression.path import MomentPath, second_moments
+from bayeskme.regression.ridge import Ridge
 
 _NORM_PENALTY = 0.1  # the paper's λ
-_EXPLAINED = 0.95
+_EXPLAINED = 0.95  # of the eigenvalues' sum
+_MULTIPLES = np.array([10, 1, 0.1, 0.01])  # of the natural invariance; a tie goes to the earlier
 
 
 class DICA(TransformerMixin, BaseEstimator):
@@ -65,6 +62,7 @@ class DICA(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components. `y` holds numbers or categories, and is ignored if unsupervised."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         data = read_training_domains(X, self.domain)
         rank = checks.count(self.num_landmarks, "num_landmarks")
         if not np.ptp(data.points, axis=0).any():
@@ -111,7 +109,7 @@ class DICA(TransformerMixin, BaseEstimator):
         natural = float(1 / ((1 / data.sizes).mean() * features.var(axis=0).sum()))
         if outcomes is None or len(data.sizes) < 3:
             return natural
-        candidates = natural * np.array([10, 1, 0.1, 0.01])
+        candidates = natural * _MULTIPLES
         errors, folds = np.zeros(len(candidates)), data.folds(self.key)
         for fold in range(folds.max() + 1):
             seen = folds != fold
@@ -136,7 +134,7 @@ class DICA(TransformerMixin, BaseEstimator):
             outcomes = outcomes - outcomes.mean(axis=0)
             cross = outcomes.T @ centred @ axes
             penalty = rows * checks.positive(self.regularization, "regularization")
-            wanted = cross.T @ Inverse.cholesky(outcomes.T @ outcomes, penalty).solve(cross)
+            wanted = cross.T @ Ridge.from_features(outcomes, penalty).inverse.solve(cross)
         means = data.means(centred) @ axes
         means -= means.mean(axis=0)
         between, norms = means.T @ means / len(means), np.diag(1 + _NORM_PENALTY / spectrum)
@@ -153,7 +151,7 @@ class DICA(TransformerMixin, BaseEstimator):
         if self.num_components is None:
             return int(np.searchsorted(values.cumsum(), _EXPLAINED * values.sum())) + 1
         # Past the rank, as with few classes, an eigenvector is arbitrary.
-        resolved = int((values > 1e-12 * values[0]).sum())
+        resolved = int((values > ROUNDING * values[0]).sum())
         return min(checks.count(self.num_components, "num_components"), resolved)
 
 
@@ -162,5 +160,5 @@ def _transfer_error(
 ) -> float:
     """The error on the unseen rows of a linear fit to the seen ones."""
     train, test = (second_moments(components[at], outcomes[at], shares[at]) for at in (seen, ~seen))
-    penalty = np.array([1e-6 * components[seen].var(axis=0).sum()])
-    return float(ridge_errors(train, test, components.shape[1], penalty)[0])
+    jitter = np.array([1e-6 * train[0, 0] * components[seen].var(axis=0).sum()])
+    return float(MomentPath.of(train, components.shape[1]).errors(test, jitter)[0])

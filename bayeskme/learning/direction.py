@@ -5,16 +5,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.linear_model import LogisticRegression
 from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.learning.causal_pairs import generate_causal_pairs, z_scores
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.regression.logistic import fit_logistic
 
 _MIN_ROWS = 20
-_LEVELS = np.array([0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1])
+_LEVELS = np.array([0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1])  # of quantiles, for the tails
+# The count, and the least and greatest frequency, of a standardised column's features.
+_WIDE, _SMOOTH = (12, 0.4, 8.0), (8, 0.5, 3.0)
+_PENALTY = 50.0  # on each standardised slope; strong, since real pairs are unlike generated ones
+_MEAN_ABSOLUTE = 0.8  # of a standard normal, which gives a locally scaled residual variance 1
 
 
 class CauseEffectClassifier(ClassifierMixin, BaseEstimator):
@@ -33,59 +37,56 @@ class CauseEffectClassifier(ClassifierMixin, BaseEstimator):
         """Train. `X` is an optional list of `(n, 2)` samples, and `y` their labels, 1 or -1."""
         from sklearn.ensemble import ExtraTreesClassifier
 
+        checks.require_concrete(y, vars(self), what="`fit`")
         num_trees = checks.count(self.num_trees, "num_trees")
         pairs = _cause_first(X, y) + generate_causal_pairs(self.num_pairs, key=self.key)
         if not pairs:
             raise ValueError("`num_pairs` is 0 and `X` is None: give one of them to learn from.")
         rng = generator(self.key, 1)
-        self.waves_ = _Waves.draw(rng, 12, 0.4, 8.0), _Waves.draw(rng, 8, 0.5, 3.0)
+        self.waves_ = _FourierFeatures.draw(rng, *_WIDE), _FourierFeatures.draw(rng, *_SMOOTH)
         self.classes_ = np.array([-1, 1])
-        features, labels = np.vstack(self._both_ways(pairs)), np.repeat([1, -1], len(pairs))
+        *views, contrasts = self._both_ways(pairs)
         self.forest_ = ExtraTreesClassifier(
             num_trees, min_samples_leaf=3, random_state=int(rng.integers(2**31))
-        ).fit(features, labels)
-        # A forest cannot extrapolate to pairs unlike its examples; a line can.
-        contrasts = _contrasts(features)
-        spread = contrasts.std(axis=0) + 1e-12
-        line = LogisticRegression(C=0.01, fit_intercept=False, max_iter=500)
-        self.slopes_ = line.fit(contrasts / spread, labels).coef_[0] / spread
+        ).fit(np.vstack(views), np.repeat([1, -1], len(pairs)))
+        # A forest cannot extrapolate to pairs unlike its examples; a line can. A swap negates the
+        # contrasts, so the swapped pairs would teach it nothing more.
+        spread = np.sqrt((contrasts**2).mean(axis=0)) + 1e-12
+        line = fit_logistic(contrasts / spread, np.ones(len(pairs), bool), _PENALTY)
+        self.slopes_ = line.coefficients / spread
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
         """A coefficient in [-1, 1] for each pair. Swapping the columns negates it exactly."""
         check_is_fitted(self)
-        views = self._both_ways(_read_pairs(X))
+        *views, contrasts = self._both_ways(_read_pairs(X))
         forward, backward = (self.forest_.predict_proba(features)[:, 1] for features in views)
-        logits = (_contrasts(views[0]) * self.slopes_).sum(axis=1)
+        logits = (contrasts * self.slopes_).sum(axis=1)
         return (forward - backward + np.tanh(logits / 2)) / 2
 
     def predict(self, X: Any) -> np.ndarray:
         """1 or -1 for each pair; 0 for an exact tie, as when the columns are equal."""
         return np.sign(self.decision_function(X)).astype(int)
 
-    def _both_ways(self, pairs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """The features of the pairs as given, and with their columns swapped."""
+    def _both_ways(self, pairs: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The features of the pairs as given and as swapped, and the contrasts between them."""
         views = []
         for pair in pairs:
             x, y = (_Variable.of(column, *self.waves_) for column in pair.T)
             views.append([_view(x, y, self.waves_[1]), _view(y, x, self.waves_[1])])
         a, b = np.array(views, dtype=np.float32).swapaxes(0, 1)
         # A tree splits on one feature at a time, so it cannot form the contrast itself.
-        return np.hstack([a, b, a - b]), np.hstack([b, a, b - a])
+        return np.hstack([a, b, a - b]), np.hstack([b, a, b - a]), (a - b).astype(float)
 
 
-def _contrasts(features: np.ndarray) -> np.ndarray:
-    return np.hsplit(features, 3)[2].astype(float)
-
-
-class _Waves(NamedTuple):
+class _FourierFeatures(NamedTuple):
     """Random Fourier features of one variable, for a mixture of Gaussian kernels."""
 
     frequencies: np.ndarray
     phases: np.ndarray
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, size: int, low: float, high: float) -> "_Waves":
+    def draw(cls, rng: np.random.Generator, size: int, low: float, high: float) -> Self:
         strata = (np.arange(size) + rng.random(size)) / size
         # Neighbours are a quarter turn apart, so that even and odd shapes are both seen.
         phases = rng.uniform(0, 2 * np.pi) + np.arange(size) * np.pi / 2
@@ -105,7 +106,7 @@ class _Variable(NamedTuple):
     basis: np.ndarray  # orthonormal, for smooth functions of it
 
     @classmethod
-    def of(cls, column: np.ndarray, wide: _Waves, smooth: _Waves) -> "_Variable":
+    def of(cls, column: np.ndarray, wide: _FourierFeatures, smooth: _FourierFeatures) -> Self:
         values = z_scores(column / np.abs(column).max())
         values = -values if (values * values) @ values < 0 else values
         _, level, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -123,17 +124,18 @@ class _Variable(NamedTuple):
         )
 
     def smoothed(self, target: np.ndarray) -> np.ndarray:
+        """The least-squares fit. Written out, since training takes four for every pair."""
         return (self.basis @ target) @ self.basis
 
 
-def _view(cause: _Variable, effect: _Variable, waves: _Waves) -> np.ndarray:
+def _view(cause: _Variable, effect: _Variable, waves: _FourierFeatures) -> np.ndarray:
     """Embeddings of the supposed cause, of the pair, and of the noise that this order implies."""
     size = len(cause.values)
     residual = effect.values - cause.smoothed(effect.values)
     spread = residual.std() + 1e-6
     local = np.maximum(cause.smoothed(np.abs(residual)), 0.1 * spread)
     parts = [cause.summary, (cause.features[:8] @ effect.features[:8].T).ravel() / size, [spread]]
-    for noise in (residual / spread, 0.8 * residual / local):
+    for noise in (residual / spread, _MEAN_ABSOLUTE * residual / local):
         features = waves(noise)
         dependence = cause.rank_features @ _centred(features).T / size
         energy = np.square(dependence)
@@ -162,6 +164,7 @@ def _read_pairs(pairs: Any) -> list[np.ndarray]:
 
 
 def _read_pair(pair: Any, name: str) -> np.ndarray:
+    checks.require_concrete(pair, what="A scikit-learn estimator")
     points, schema = read(pair, name)
     if schema.width != 2 or schema.categorical.any():
         raise ValueError(

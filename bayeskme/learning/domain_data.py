@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayeskme.numerics import checks
+from bayeskme.numerics.folds import deal_folds
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.partition import renumbered, summing
-from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.randomness import Key
 
-MAX_DOMAINS = 2000
-_FOLDS = 5
+MAX_DOMAINS = 2000  # each width costs an eigendecomposition of this size
 _BLOCK_ROWS = 8192
 
 
@@ -44,22 +45,20 @@ class Domains(NamedTuple):
     def folds(self, key: Key) -> np.ndarray:
         """Each row's fold. A domain is never split, and its label plays no part."""
         first_rows = np.unique(self.codes, return_index=True)[1]
-        order = first_rows.argsort().argsort()
-        return generator(key, 1).permutation(len(order))[order][self.codes] % _FOLDS
+        return deal_folds(len(self.codes), units=renumbered(first_rows)[self.codes], key=key)
 
 
 def read_domains(table: Any, domain: Hashable, like: Schema | None = None) -> Domains:
     """Read `X`, in which `domain` is the name or position of the column of domain labels."""
+    checks.require_concrete(table, what="A scikit-learn estimator")
     values, schema = read(table, "X", like)
-    if isinstance(domain, Hashable) and domain in schema.names:
-        column = schema.names.index(domain)
-    elif isinstance(domain, int | np.integer) and -schema.width <= domain < schema.width:
-        column = int(domain) % schema.width
-    else:
+    try:
+        column = schema.position(domain, "domain")
+    except ValueError:
         raise ValueError(
             "`domain` must be the name or position of the column of `X` that labels the domains. "
             f"`X` has columns {list(schema.names)}."
-        )
+        ) from None
     if schema.width < 2:
         raise ValueError("`X` holds only the `domain` column. Add at least one input column.")
     if np.abs(values[:, column]).max() >= 2**53:
@@ -83,28 +82,3 @@ def read_training_domains(table: Any, domain: Hashable) -> Domains:
 def row_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
     """The row numbers, few enough at a time to keep memory small."""
     return (rows[at : at + _BLOCK_ROWS] for at in range(0, len(rows), _BLOCK_ROWS))
-
-
-def second_moments(features: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Σ share v vᵀ over rows v = (1, features, targets): all that least squares needs."""
-    rows = np.column_stack([np.ones(len(shares)), features, targets]) * np.sqrt(shares)[:, None]
-    return rows.T @ rows
-
-
-def ridge_path(moments: np.ndarray, width: int, penalties: np.ndarray) -> np.ndarray:
-    """For each penalty, a free intercept and then the slopes on the `width` features."""
-    mean = moments[0, 1:] / moments[0, 0]
-    covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
-    values, vectors = np.linalg.eigh(covariance[:width, :width])
-    spectra = np.maximum(values, 0)[:, None] + penalties[:, None, None]
-    slopes = vectors @ (vectors.T @ covariance[:width, width:] / spectra)
-    return np.concatenate([(mean[width:] - mean[:width] @ slopes)[:, None], slopes], axis=1)
-
-
-def ridge_errors(
-    train: np.ndarray, test: np.ndarray, width: int, penalties: np.ndarray
-) -> np.ndarray:
-    """Each penalty's squared error on test rows, from the two parts' `second_moments`."""
-    path, split = ridge_path(train, width, penalties), width + 1
-    cross = path * (test[:split, :split] @ path - 2 * test[:split, split:])
-    return cross.sum(axis=(1, 2)) + test[split:, split:].trace()

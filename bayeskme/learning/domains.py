@@ -12,18 +12,12 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.learning.bags import Bags
 from bayeskme.learning.classes import class_indicators, read_classes
-from bayeskme.learning.domain_data import (
-    Domains,
-    read_domains,
-    read_training_domains,
-    ridge_errors,
-    ridge_path,
-)
+from bayeskme.learning.domain_data import Domains, read_domains, read_training_domains
 from bayeskme.learning.features import Landmarks
-from bayeskme.learning.gram import inner_products, with_self_pairs
+from bayeskme.learning.gram import inner_products, with_diagonal, with_self_pairs
 from bayeskme.learning.product_kernel import (
     DomainKernel,
-    Embedded,
+    DomainMeans,
     Product,
     ProductFit,
     fold_moments,
@@ -33,12 +27,14 @@ from bayeskme.learning.product_kernel import (
 from bayeskme.learning.tuning import blend_weights
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read, read_groups, read_vector, same_length
+from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.regression.path import MomentPath
 
-_SCALES = 4.0, 2.0, 1.0, 0.5  # of the median lengthscale
-_WIDTHS = np.inf, 4.0, 2.0, 1.0, 0.5  # of the median distance between domains
+_SCALES = [4.0, 2.0, 1.0, 0.5]  # of the median lengthscale
+_WIDTHS = [np.inf, 4.0, 2.0, 1.0, 0.5]  # of the median distance between domains
 _PENALTIES = np.logspace(1, -7, 17)  # of the mean of k(x, x)
-_EMBEDDING_RANK = 128
+_EMBEDDING_RANK = 128  # landmarks for the domains' embeddings
 
 
 class _DomainModel(BaseEstimator):
@@ -58,29 +54,27 @@ class _DomainModel(BaseEstimator):
     def _fit(self, table: Any, targets: np.ndarray) -> Self:
         data = read_training_domains(table, self.domain)
         same_length("y", len(targets), len(data.points))
-        widths: tuple[float, ...] = _WIDTHS
+        widths, schema = _WIDTHS, data.point_schema
         if self.domain_width is not None:
-            widths = (float(checks.positive(self.domain_width, "domain_width", or_infinite=True)),)
-        base = choose_kernel(self.kernel, [data.points], data.point_schema)
-        kernels = [base]
-        if self.kernel is None:
-            schema = data.point_schema
-            kernels = [choose_kernel(None, [data.points], schema, scale=s) for s in _SCALES]
-        self.landmarks_ = Landmarks.among(base, data.points, _EMBEDDING_RANK, self.key)
-        known = Embedded.of(data, self.landmarks_)
-        centre, fits = data.shares @ targets, []
+            widths = [float(checks.positive(self.domain_width, "domain_width", or_infinite=True))]
+        scales = _SCALES if self.kernel is None else [1.0]
+        kernels = {s: choose_kernel(self.kernel, [data.points], schema, scale=s) for s in scales}
+        self.landmarks_ = Landmarks.among(kernels[1], data.points, _EMBEDDING_RANK, self.key)
+        known = DomainMeans.of(data, self.landmarks_)
+        self.centre_ = data.shares @ targets
+        targets, fits = targets - self.centre_, []
         for width in widths:
-            domain_kernel = DomainKernel.fit(known, width)
-            fits += [self._try(data, targets - centre, k, domain_kernel, width) for k in kernels]
+            outer = DomainKernel.fit(known, width)
+            fits += [self._candidate(data, targets, k, outer, width) for k in kernels.values()]
         fits.sort(key=lambda fit: fit.error)
         weights = blend_weights([fit.error for fit in fits], len(data.sizes))
-        self.fits_, self.centre_, best = list(zip(weights, fits, strict=False)), centre, fits[0]
+        self.fits_, best = list(zip(weights, fits, strict=False)), fits[0]
         self.kernel_, self.domain_width_ = best.product.kernel, best.width
         self.regularization_, self.held_out_error_ = best.regularization, best.error
         self.schema_, self.n_features_in_ = data.schema, data.schema.width
         return self
 
-    def _try(
+    def _candidate(
         self, data: Domains, targets: np.ndarray, kernel: Kernel, outer: DomainKernel, width: float
     ) -> ProductFit:
         """The fit under one pair of kernels, with the best penalty on held-out domains."""
@@ -100,18 +94,14 @@ class _DomainModel(BaseEstimator):
             penalties = np.array([float(checks.positive(self.regularization, "regularization"))])
             training = moments
         total = training.sum(axis=0)
-        errors = np.sum(
-            [
-                ridge_errors(total - own, test, rank, penalties)
-                for own, test in zip(training, moments, strict=True)
-            ],
-            axis=0,
+        # `regularization` is per unit of weight, of which each fold leaves a different amount.
+        errors = sum(
+            MomentPath.of(rest, rank).errors(test, rest[0, 0] * penalties)
+            for rest, test in zip(total - training, moments, strict=True)
         )
-        penalty = penalties[[errors.argmin()]]
-        (solution,) = ridge_path(total, rank, penalty)
-        return ProductFit(
-            errors.min(), width, penalty[0], product, solution[0], whitener @ solution[1:]
-        )
+        penalty = penalties[np.argmin(errors)]
+        slopes, level = MomentPath.of(total, rank).coefficients(total[0, 0] * penalty)
+        return ProductFit(np.min(errors), width, penalty, product, level, whitener @ slopes)
 
     def _scores(self, table: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -123,7 +113,7 @@ class _DomainModel(BaseEstimator):
                     "Pass all of a domain's rows at once, or fit with `domain_width=np.inf`."
                 )
             fits = [(weight, fit) for weight, fit in fits if np.isinf(fit.width)]
-        embedded = Embedded.of(data, self.landmarks_)
+        embedded = DomainMeans.of(data, self.landmarks_)
         scores = [fit.scores(data, embedded) for _, fit in fits]
         return self.centre_ + np.average(scores, axis=0, weights=[weight for weight, _ in fits])
 
@@ -135,13 +125,13 @@ class DomainRegressor(RegressorMixin, _DomainModel):
     prediction uses the other rows of its domain in the same call. `domain_width` is τ over the
     median MMD between training domains; `np.inf` gives the pooled model. Settings left at None
     are tuned by holding out whole domains, each of which counts equally, and the best fits are
-    blended. `kernel` is k, and also
-    embeds the domains; `regularization` is the ridge penalty; the fit is spanned by
-    `num_landmarks` rows, which `key` draws.
+    blended. `kernel` is k, and also embeds the domains; `regularization` is the ridge penalty; the
+    fit is spanned by `num_landmarks` rows, which `key` draws.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows of several domains."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         return self._fit(X, read_vector(y, "y")[:, None])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -154,6 +144,7 @@ class DomainClassifier(ClassifierMixin, _DomainModel):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows of several domains, with two or more classes."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         self.classes_, indicators = class_indicators(read_classes(y))
         return self._fit(X, indicators)
 
@@ -170,11 +161,11 @@ class DomainClassifier(ClassifierMixin, _DomainModel):
 
 def distributional_variance(
     x: Any, groups: Any, *, kernel: Kernel | None = None, unbiased: bool = True
-) -> float:
+) -> Array:
     """The mean of ‖μ_a - μ̄‖² over the domains a that `groups` labels: 0 if all are alike.
 
     The unbiased estimate can be negative. The biased one is tr(KQ) of Muandet et al. (2013),
-    which grows as domains get smaller.
+    which grows as domains get smaller. It traces in `x` and `kernel`.
     """
     points, schema = read(x, "x")
     (index,) = read_groups({"groups": (groups, len(points))})
@@ -188,5 +179,6 @@ def distributional_variance(
     bags = Bags.of_points(points[np.argsort(index, kind="stable")], sizes, schema)
     products = inner_products(kernel, bags)
     if not unbiased:
-        np.fill_diagonal(products, with_self_pairs(products.diagonal(), kernel, bags))
-    return float(products.diagonal().mean() - products.mean())
+        products = with_diagonal(products, with_self_pairs(products.diagonal(), kernel, bags))
+    variance = products.diagonal().mean() - products.mean()
+    return variance if is_traced(variance) else float(variance)

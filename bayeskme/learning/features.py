@@ -17,6 +17,7 @@ from bayeskme.numerics.tiles import NUMPY_PAIRS
 from bayeskme.regression.features import Nystrom
 
 _CANDIDATES = 4096  # points that landmarks are drawn from
+_TOLERANCE = 1e-6  # of the kernel's trace; far below the sampling error of any bag
 
 
 class Landmarks(Nystrom):
@@ -27,7 +28,7 @@ class Landmarks(Nystrom):
         """Drawn from every bag alike."""
         size, points = checks.count(size, "num_features"), bags.balanced_points
         points = points[subset(len(points), max(_CANDIDATES, 2 * size))]
-        return Landmarks.among(kernel, points, size, key, 1e-6)
+        return Landmarks.among(kernel, points, size, key, _TOLERANCE)
 
     def means(self, bags: Bags) -> np.ndarray:
         """One row of features for each bag."""
@@ -85,6 +86,7 @@ class BagFeatures(TransformerMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any = None) -> Self:
         """Choose the kernel and the landmarks. `y` is not used."""
+        checks.require_concrete(vars(self), what="`fit`")
         bags = read_bags(bags)
         self.kernel_ = bags.choose_kernel(self.kernel, float(checks.positive(self.scale, "scale")))
         self.landmarks_ = Landmarks.spanning(self.kernel_, bags, self.num_features, self.key)

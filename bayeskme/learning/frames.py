@@ -39,20 +39,16 @@ def split_bags(
         )
     identities = table[:, [table.columns.index(key) for key in keys]]
     (units,) = read_groups({"by": (identities.to_native(), len(table))})
-    members = cell_members(units)
+    members = sorted(cell_members(units), key=lambda rows: rows[0])
     firsts = np.array([rows[0] for rows in members])
-    leaders, members, firsts = (
-        firsts[units],
-        [members[i] for i in firsts.argsort()],
-        np.sort(firsts),
-    )
     if keyed:
         ids = [row if len(keys) > 1 else row[0] for row in identities[firsts].rows()]
         labels = in_order(label, ids, "label")
     else:
         column = table.get_column(target)
         codes = read(column.to_native(), "label")[0][:, 0]
-        if len(varying := np.flatnonzero(codes != codes[leaders])):
+        by_unit = codes[firsts][units[firsts].argsort()]
+        if len(varying := np.flatnonzero(codes != by_unit[units])):
             raise ValueError(
                 f"`label` column {target!r} varies within bag {identities.row(int(varying[0]))}. "
                 "Give each bag one label."

@@ -15,35 +15,36 @@ from bayeskme.learning.bags import Bags
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
+from bayeskme.numerics.precision import Array, is_traced, namespace
 
 _MAX_PAIRS = 1e12
-_SHARED_ROWS = 128
+_SHARED_ROWS = 128  # smaller bags share a tile, since a call costs more than their own pairs do
 _COMPILED_PAIRS = 5e7  # below this, NumPy finishes before the tiles would have compiled
 
 
-def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np.ndarray:
+def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> Array:
     """⟨μ_i, μ_j⟩ for each pair of bags, under a bound kernel.
 
     Without `others`, the diagonal is `squared_norms`, which can leave the matrix indefinite.
     """
     right = bags if others is None else others
     checks.dense_size(max(len(bags), len(right)), "A matrix between bags", "Use `BagFeatures`.")
-    exact = [closed_forms(kernel, side) for side in (bags, right)]
     if (pairs := len(bags.points) * len(right.points)) > _MAX_PAIRS:
         raise ValueError(
             f"Exact products between these bags need {pairs:.1e} pairs of points, over the limit "
             f"of {_MAX_PAIRS:.0e}. Use `num_features` or `BagFeatures`, or fewer points."
         )
-    if others is None and not exact[0] and pairs <= _COMPILED_PAIRS:
-        products = _cross_sums(kernel, bags, bags)
-        norms = without_self_pairs(products.diagonal(), self_pairs(kernel, bags), bags)
-        np.fill_diagonal(products, norms)
-        return products
-    if len(exact[0]) == len(bags) or len(exact[1]) == len(right):
+    exact = [closed_forms(kernel, side) for side in (bags, right)]
+    if is_traced(kernel, bags.points, bags.weights, right.points, right.weights):
+        members = (right.slots[:, None] == np.arange(len(right))[None]) * right.weights[:, None]
+        products = bags.sums(Gram(kernel, bags.points, right.points) @ members)
+    elif len(exact[0]) == len(bags) or len(exact[1]) == len(right):
         products = np.empty((len(bags), len(right)))
     elif others is None and pairs > _COMPILED_PAIRS:
         rows = np.arange(len(bags.points))
         products = pooled_gram(Listed((kernel,)), bags.points, bags.weights, bags.slots, rows)[0]
+        own = bags.sums(bags.weights * Gram(kernel, bags.points).diagonal())
+        products[np.diag_indices(len(bags))] += own
     else:
         products = _cross_sums(kernel, bags, right)
     for i, embedding in exact[0].items():
@@ -53,18 +54,25 @@ def inner_products(kernel: Kernel, bags: Bags, others: Bags | None = None) -> np
             products[:, j] = products[j]
         elif len(exact[0]) < len(bags):
             products[:, j] = _against(embedding, bags, exact[0])
-    if others is None:
-        np.fill_diagonal(products, squared_norms(kernel, bags))
-    return products
+    if others is not None:
+        return products
+    norms = without_self_pairs(products.diagonal(), self_pairs(kernel, bags), bags)
+    return with_diagonal(products, norms)
+
+
+def with_diagonal(matrix: Array, diagonal: Array) -> Array:
+    """A copy of the matrix with another diagonal."""
+    return namespace(matrix).where(np.eye(len(matrix), dtype=bool), diagonal[None], matrix)
 
 
 def squared_norms(kernel: Kernel, bags: Bags) -> np.ndarray:
     """‖μ_i‖² for each bag; unbiased for a sampled bag of two points or more."""
+    if is_traced(kernel, bags.points, bags.weights):
+        return inner_products(kernel, bags).diagonal()
     norms, small = np.zeros(len(bags)), bags.sizes <= _SHARED_ROWS
     for i, (points, weights) in enumerate(bags):
         if not small[i]:
             norms[i] = Gram(kernel, points).quadratic(weights)
-    # Small bags share a tile, since a call costs more than their own pairs do.
     rows = small[bags.slots].nonzero()[0]
     runs = ((bags.sizes * small).cumsum() // _SHARED_ROWS)[bags.slots[rows]]
     for run in np.split(rows, np.diff(runs).nonzero()[0] + 1) if len(rows) else ():
@@ -89,7 +97,7 @@ def with_self_pairs(norms: np.ndarray, kernel: Kernel, bags: Bags) -> np.ndarray
 def without_self_pairs(norms: np.ndarray, diagonals: np.ndarray, bags: Bags) -> np.ndarray:
     """Unbiased squared norms, from plain ones and each bag's mean of k(x, x)."""
     excess = (diagonals - norms) / np.maximum(bags.sizes - 1, 1)
-    return np.where(bags.sampled, norms - excess, norms)
+    return norms - bags.sampled * excess
 
 
 def _cross_sums(kernel: Kernel, left: Bags, right: Bags) -> np.ndarray:

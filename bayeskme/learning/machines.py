@@ -4,31 +4,46 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, OutlierMixin, RegressorMixin
-from sklearn.linear_model import RidgeCV
 from sklearn.svm import SVC, OneClassSVM
 from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
-from bayeskme.learning.bags import ScoredById, one_per_bag, read_bags, read_targets
-from bayeskme.learning.classes import (
-    class_indicators,
-    held_out_errors,
-    read_classes,
-    stratified_folds,
-)
+from bayeskme.learning.bags import Bags, ScoredById, one_per_bag, read_bags, read_targets
+from bayeskme.learning.classes import class_indicators, read_classes, stratified_folds, svm_errors
 from bayeskme.learning.frames import in_order
-from bayeskme.learning.similarity import Outer, positive_part
+from bayeskme.learning.similarity import Outer
 from bayeskme.learning.tuning import REGULARIZATIONS, SCALES, Blend, point_kernels, references
 from bayeskme.numerics import checks
+from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.randomness import Key
+from bayeskme.numerics.robust import z_scores
+from bayeskme.regression.features import intercept
+from bayeskme.regression.path import RidgePath
 
 _COSTS = (10.0, 1.0, 100.0, 1000.0)  # a tie goes to the earlier one
-_ANOMALY_SCALES = (0.25, 0.5, 1.0)
-# At the median distance, a bag halfway between two usual kinds would look the most usual of all.
+_ANOMALY_SCALES = (0.25, 0.5, 1.0)  # of the default lengthscale
+# The quantile of the distances that sets the detector's width. At the median, a bag halfway
+# between two usual kinds would look the most usual of all.
 _NEIGHBOURS = 0.2
 
 
-class SupportMeasureClassifier(ScoredById, ClassifierMixin, BaseEstimator):
+class _BlendModel(BaseEstimator):
+    """A linear model in the coordinates of a blend of kernels between bags."""
+
+    def _fit_blend(self, bags: Bags, targets: np.ndarray, grid: np.ndarray) -> np.ndarray:
+        kernels = point_kernels(self.kernel, bags, SCALES)
+        candidates = references(kernels, bags, self.num_features, self.key)
+        self.blend_ = Blend.suiting(candidates, targets, self.outer, self.degree, grid)
+        best, self.schema_ = self.blend_.charts[0], bags.schema
+        self.kernel_, self.outer_ = best.reference.kernel, best.outer
+        return self.blend_.coordinates
+
+    def _coordinates(self, bags: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.blend_(read_bags(bags, like=self.schema_))
+
+
+class SupportMeasureClassifier(ScoredById, ClassifierMixin, _BlendModel):
     """A support vector machine whose examples are bags.
 
     `bags` is a list or dict of arrays or frames, or a group-by; see `bag_gram` for other kinds.
@@ -61,44 +76,33 @@ class SupportMeasureClassifier(ScoredById, ClassifierMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any) -> Self:
         """Learn from a list of bags and one class label for each."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         bags = read_bags(bags)
         y = read_classes(in_order(y, bags.ids))
         one_per_bag(len(y), len(bags))
         self.classes_, indicators = class_indicators(y)
-        kernels = point_kernels(self.kernel, bags, SCALES)
-        candidates = references(kernels, bags, self.num_features, self.key)
-        self.blend_ = Blend.suiting(candidates, indicators, self.outer, self.degree)
-        coordinates = self.blend_.coordinates
-        gram = coordinates @ coordinates.T
-        self.C_ = self._best_cost(gram, y) if self.C is None else checks.positive(self.C, "C")[()]
-        self.svm_ = self._machine(self.C_).fit(gram, y)
-        best, self.schema_ = self.blend_.charts[0], bags.schema
-        self.kernel_, self.outer_ = best.reference.kernel, best.outer
+        coordinates = self._fit_blend(bags, indicators, REGULARIZATIONS)
+        gram, weight = coordinates @ coordinates.T, self.class_weight
+        if self.C is None:
+            folds = stratified_folds(y, self.key)
+            self.C_ = min(_COSTS, key=lambda cost: svm_errors(gram, y, folds, cost, weight))
+        else:
+            self.C_ = float(checks.positive(self.C, "C"))
+        self.svm_ = SVC(kernel="precomputed", C=self.C_, class_weight=weight).fit(gram, y)
         return self
 
     def decision_function(self, bags: Any) -> np.ndarray:
         """Signed distances from the boundary, as in scikit-learn's `SVC`."""
-        gram = self._gram(bags)
+        gram = self._coordinates(bags) @ self.blend_.coordinates.T
         return self.svm_.decision_function(gram)
 
     def predict(self, bags: Any) -> np.ndarray:
         """The class of each bag."""
-        gram = self._gram(bags)
+        gram = self._coordinates(bags) @ self.blend_.coordinates.T
         return self.svm_.predict(gram)
 
-    def _gram(self, bags: Any) -> np.ndarray:
-        check_is_fitted(self)
-        return self.blend_(read_bags(bags, like=self.schema_)) @ self.blend_.coordinates.T
 
-    def _machine(self, cost: float) -> SVC:
-        return SVC(kernel="precomputed", C=cost, class_weight=self.class_weight)
-
-    def _best_cost(self, gram: np.ndarray, y: np.ndarray) -> float:
-        folds = stratified_folds(y, self.key)
-        return min(_COSTS, key=lambda cost: held_out_errors(self._machine(cost), gram, y, folds))
-
-
-class DistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
+class DistributionRegressor(ScoredById, RegressorMixin, _BlendModel):
     """Kernel ridge regression from a bag to one or more numbers.
 
     `regularization` is the ridge penalty; None chooses it by leave-one-out error. The kernel
@@ -121,28 +125,23 @@ class DistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any) -> Self:
         """Learn from a list of bags and one number, or row of numbers, for each."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         bags = read_bags(bags)
         y = in_order(y, bags.ids)
-        targets = read_targets(y, bags)
-        self.centre_, spread = targets.mean(axis=0), targets.std(axis=0)
-        self.spread_, self.shape_ = np.where(spread > 0, spread, 1), np.shape(y)[1:]
-        targets, grid = (targets - self.centre_) / self.spread_, REGULARIZATIONS
+        targets, self.centre_, self.spread_ = z_scores(read_targets(y, bags))
+        self.shape_, grid = np.shape(y)[1:], REGULARIZATIONS
         if self.regularization is not None:
             grid = checks.positive(self.regularization, "regularization").reshape(1)
-        kernels = point_kernels(self.kernel, bags, SCALES)
-        candidates = references(kernels, bags, self.num_features, self.key)
-        self.blend_ = Blend.suiting(candidates, targets, self.outer, self.degree, grid)
-        self.ridge_ = RidgeCV(len(bags) * grid).fit(self.blend_.coordinates, targets)
-        best, self.schema_ = self.blend_.charts[0], bags.schema
-        self.kernel_, self.outer_ = best.reference.kernel, best.outer
-        self.regularization_ = self.ridge_.alpha_ / len(bags)
+        coordinates = self._fit_blend(bags, targets, grid)
+        path = RidgePath.from_features(coordinates, trend=intercept(coordinates))
+        errors = path.held_out_errors(targets, len(bags) * grid).sum(axis=1)
+        self.regularization_ = float(grid[errors.argmin()])
+        self.slopes_, self.intercept_ = path.coefficients(targets, len(bags) * self.regularization_)
         return self
 
     def predict(self, bags: Any) -> np.ndarray:
         """The prediction for each bag."""
-        check_is_fitted(self)
-        coordinates = self.blend_(read_bags(bags, like=self.schema_))
-        standard = self.ridge_.predict(coordinates).reshape(len(coordinates), -1)
+        standard = self._coordinates(bags) @ self.slopes_ + self.intercept_
         return (self.centre_ + self.spread_ * standard).reshape(-1, *self.shape_)
 
 
@@ -171,6 +170,7 @@ class OneClassSupportMeasure(OutlierMixin, BaseEstimator):
 
     def fit(self, bags: Any, y: Any = None) -> Self:
         """Learn what usual bags look like. `y` is not used."""
+        checks.require_concrete(vars(self), what="`fit`")
         checks.one_of(self.outer, "outer", ("gaussian", "cosine"))
         nu, bags = checks.probability(self.nu, "nu"), read_bags(bags)
         share = checks.probability(self.contamination, "contamination")
@@ -181,10 +181,10 @@ class OneClassSupportMeasure(OutlierMixin, BaseEstimator):
             for reference in references(kernels, bags, self.num_features, self.key)
         ]
         matrix = np.mean([outer(reference.own) for reference, outer in self.parts_], axis=0)
-        values, vectors = positive_part(matrix)
-        svm = OneClassSVM(kernel="precomputed", nu=nu, tol=1e-6).fit(vectors * values @ vectors.T)
-        self.weights_ = np.zeros(len(bags))
-        self.weights_[svm.support_] = svm.dual_coef_[0] / svm.dual_coef_.sum()
+        spectrum = Inverse.spectral(matrix, 0.0)  # drops negative eigenvalues, as the solver needs
+        corrected = spectrum.vectors * spectrum.values @ spectrum.vectors.T
+        svm = OneClassSVM(kernel="precomputed", nu=nu, tol=1e-6).fit(corrected)
+        self.weights_ = np.bincount(svm.support_, svm.dual_coef_[0], len(bags)) / (nu * len(bags))
         # The solver's own offset is in the corrected matrix, which new bags are not scored by.
         self.offset_ = float(np.quantile(matrix @ self.weights_, share))
         self.schema_ = bags.schema

@@ -1,30 +1,24 @@
-"""Opens estimators that version 0.1.0 pickled, so that they predict what they did then.
+"""Opens estimators that versions 0.1.0 and 0.2.0 pickled, so that they predict what they did then.
 
 Pickle finds classes by module and name, and hands each object its old attributes. So `install`
 answers to the old names, and converts the attributes of the estimators whose fits have changed.
 """
 
-from collections.abc import Callable
+from collections import namedtuple
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from bayeskme.learning import domain_data, domains, product_kernel, tuning
+from bayeskme.learning import bayesian, direction, domain_data, domains, product_kernel, tuning
 from bayeskme.learning.dica import DICA
-from bayeskme.learning.direction import CauseEffectClassifier
 from bayeskme.learning.features import Landmarks
-from bayeskme.learning.machines import DistributionRegressor, SupportMeasureClassifier
+from bayeskme.learning.machines import _BlendModel
+from bayeskme.learning.product_kernel import DomainKernel, DomainMeans, Product, ProductFit
 
 State = dict[str, Any]
 _TAIL_FEATURES = 12  # that each view of a pair has gained, after the cause's embedding
-
-
-class _FeatureMap(NamedTuple):
-    kernel: Any
-    points: np.ndarray
-    whitener: np.ndarray
 
 
 class _ForestAlone(NamedTuple):
@@ -41,8 +35,11 @@ def _bags(state: State) -> None:
     if chart := state.pop("chart_", None):
         # A regressor kept no coordinates, and needs none.
         vectors, roots = state.pop("coordinates_", np.empty(1)), np.ones(1)
-        only = tuning.BagChart(chart.reference, chart.outer, vectors, roots, chart.projection)
+        only = tuning.BagComponents(chart.reference, chart.outer, vectors, roots, chart.projection)
         state["blend_"] = tuning.Blend([only], np.ones(1))
+    if "ridge_" in state:
+        ridge = state.pop("ridge_")
+        state["slopes_"], state["intercept_"] = np.atleast_2d(ridge.coef_).T, ridge.intercept_
 
 
 def _domains(state: State) -> None:
@@ -61,27 +58,21 @@ def _direction(state: State) -> None:
         state["forest_"], state["slopes_"] = _ForestAlone(forest, columns), np.zeros(width)
 
 
-def _converting(convert: Callable[[State], None]) -> Callable[[Any, State], None]:
-    def restore(estimator: Any, state: State) -> None:
-        convert(state := dict(state))
-        BaseEstimator.__setstate__(estimator, state)
-
-    return restore
+def _restore(estimator: BaseEstimator, state: State) -> None:
+    state = dict(state)
+    for convert in (_bags, _domains, _direction):
+        convert(state)
+    BaseEstimator.__setstate__(estimator, state)
 
 
 def install() -> None:
-    vars(tuning).update(Chart=SimpleNamespace)
-    vars(domain_data).update(FeatureMap=_FeatureMap)
+    vars(tuning).update(Chart=SimpleNamespace, BagChart=tuning.BagComponents)
+    vars(bayesian).update(_Line=bayesian._LinearPosterior)
+    vars(direction).update(_Waves=direction._FourierFeatures)
+    vars(domain_data).update(FeatureMap=namedtuple("FeatureMap", "kernel points whitener"))
+    vars(product_kernel).update(Embedded=DomainMeans)
     vars(domains).update(
-        _Embedded=product_kernel.Embedded,
-        _DomainKernel=product_kernel.DomainKernel,
-        _Product=product_kernel.Product,
-        _Fit=product_kernel.ProductFit,
+        _Embedded=DomainMeans, _DomainKernel=DomainKernel, _Product=Product, _Fit=ProductFit
     )
-    for convert, estimators in (
-        (_bags, [SupportMeasureClassifier, DistributionRegressor]),
-        (_domains, [domains.DomainRegressor, domains.DomainClassifier, DICA]),
-        (_direction, [CauseEffectClassifier]),
-    ):
-        for estimator in estimators:
-            estimator.__setstate__ = _converting(convert)  # type: ignore[attr-defined]
+    for changed in (_BlendModel, domains._DomainModel, DICA, direction.CauseEffectClassifier):
+        changed.__setstate__ = _restore

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.learning.bags import Bags, one_per_bag
-from bayeskme.learning.classes import held_out_errors, read_classes, stratified_folds
+from bayeskme.learning.classes import read_classes, stratified_folds, svm_errors
 from bayeskme.learning.diagrams import read_diagrams
-from bayeskme.learning.similarity import Outer, Products, Reference
+from bayeskme.learning.similarity import ROUNDING, Outer, Products, Reference
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.randomness import Key, subset
@@ -23,8 +23,7 @@ from bayeskme.numerics.robust import positive_median
 
 _MEDIAN_BARS = 1000  # of a diagram, to take a median distance from
 # What the classifier tries, as multiples of the paper's defaults. Ties go to the earlier.
-_LENGTHSCALES, _THRESHOLDS, _WIDER = (1, 4, 16), (1, 3), 4
-_PENALTIES = (1.0, 10.0, 100.0)
+_LENGTHSCALES, _THRESHOLDS, _WIDER, _COSTS = (1, 4, 16), (1, 3), 4, (1, 10, 100)
 
 
 class PersistenceKernel(TransformerMixin, BaseEstimator):
@@ -47,12 +46,8 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
         lengthscale: float | None = None,
         bandwidth: float | None = None,
     ) -> None:
-        self.dimension = dimension
-        self.second_level = second_level
-        self.power = power
-        self.threshold = threshold
-        self.lengthscale = lengthscale
-        self.bandwidth = bandwidth
+        self.dimension, self.second_level, self.power = dimension, second_level, power
+        self.threshold, self.lengthscale, self.bandwidth = threshold, lengthscale, bandwidth
 
     def fit(self, diagrams: Any, y: Any = None) -> Self:
         """Choose the scales and keep the training diagrams."""
@@ -61,6 +56,7 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
 
     def fit_transform(self, diagrams: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the kernel matrix of the training diagrams."""
+        checks.require_concrete(vars(self), what="`fit`")
         checks.one_of(self.second_level, "second_level", ("linear", "gaussian"))
         bars = _training_bars(diagrams, self.dimension)
         self.threshold_ = _scale(self.threshold, "threshold") or _median_persistence(bars)
@@ -86,7 +82,7 @@ class PersistenceKernel(TransformerMixin, BaseEstimator):
         sizes = np.maximum(counts, 1)
         points = np.concatenate([bars if len(bars) else stand_in for bars in diagrams])
         with np.errstate(over="ignore"):  # arctan(inf) is the right limit
-            weights = np.arctan((_persistence(points) / self.threshold_) ** power)
+            weights = np.arctan(((points[:, 1] - points[:, 0]) / self.threshold_) ** power)
         weights *= np.repeat(counts > 0, sizes)
         return Bags(points, weights, sizes, np.zeros(len(sizes), bool), Schema.numeric(2), {})
 
@@ -113,31 +109,21 @@ class PersistenceClassifier(ClassifierMixin, BaseEstimator):
         C: float | None = None,
         key: Key = 0,
     ) -> None:
-        self.dimension = dimension
-        self.second_level = second_level
-        self.power = power
-        self.threshold = threshold
-        self.lengthscale = lengthscale
-        self.bandwidth = bandwidth
-        self.C = C
-        self.key = key
+        self.dimension, self.second_level, self.power = dimension, second_level, power
+        self.threshold, self.lengthscale, self.bandwidth = threshold, lengthscale, bandwidth
+        self.C, self.key = C, key
 
     def fit(self, diagrams: Any, y: Any) -> Self:
         """Tune, then train on all the diagrams."""
+        checks.require_concrete(y, vars(self), what="`fit`")
         bars, labels = _training_bars(diagrams, self.dimension), read_classes(y)
         one_per_bag(len(labels), len(bars))
-        folds, best = stratified_folds(labels, self.key), np.inf
-        penalty = _scale(self.C, "C")
-        for kernel, matrix in self._candidates(bars):
-            # Dividing by the spread gives C the same meaning for every linear kernel.
-            spread = matrix.diagonal().mean() - matrix.mean()
-            unit = 1 / spread if self.second_level == "linear" and spread > 1e-12 else 1.0
-            for c in [penalty] if penalty else [unit * c for c in _PENALTIES]:
-                loss = held_out_errors(SVC(kernel="precomputed", C=c), matrix, labels, folds)
-                if loss < best:
-                    best, choice = loss, (kernel, matrix, c)
-        self.kernel_, matrix, c = choice
-        self.svm_ = SVC(kernel="precomputed", C=c).fit(matrix, labels)
+        folds = stratified_folds(labels, self.key)
+        self.kernel_, matrix, cost = min(
+            ((k, gram, c) for k, gram in self._candidates(bars) for c in self._costs(gram)),
+            key=lambda choice: svm_errors(choice[1], labels, folds, choice[2]),
+        )
+        self.svm_ = SVC(kernel="precomputed", C=cost).fit(matrix, labels)
         self.classes_ = self.svm_.classes_
         return self
 
@@ -151,14 +137,19 @@ class PersistenceClassifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         return self.svm_.decision_function(self.kernel_.transform(diagrams))
 
+    def _costs(self, matrix: np.ndarray) -> list[float]:
+        # Dividing by the variance gives C the same meaning for every linear kernel.
+        variance = matrix.diagonal().mean() - matrix.mean()
+        unit = 1 / variance if self.second_level == "linear" and variance > ROUNDING else 1.0
+        return _grid(_scale(self.C, "C"), unit, _COSTS)
+
     def _candidates(self, bars: list[np.ndarray]) -> Iterator[tuple[PersistenceKernel, np.ndarray]]:
         """Fitted kernels, each with its training matrix."""
-        given = {name: getattr(self, name) for name in PersistenceKernel().get_params()}
+        shared = {name: getattr(self, name) for name in PersistenceKernel().get_params()}
         lengthscales = _grid(self.lengthscale, _median_distance(bars), _LENGTHSCALES)
         thresholds = _grid(self.threshold, _median_persistence(bars), _THRESHOLDS)
-        for lengthscale, threshold in itertools.product(lengthscales, thresholds):
-            kernel = PersistenceKernel(**given)
-            kernel.set_params(lengthscale=lengthscale, threshold=threshold)
+        for scale, threshold in itertools.product(lengthscales, thresholds):
+            kernel = PersistenceKernel(**shared | {"lengthscale": scale, "threshold": threshold})
             matrix = kernel.fit_transform(bars)
             yield kernel, matrix
             if self.second_level == "gaussian" and self.bandwidth is None:
@@ -190,17 +181,13 @@ def _grid(given: float | None, default: float, multiples: tuple[int, ...]) -> li
     return [default * multiple for multiple in multiples] if given is None else [given]
 
 
-def _persistence(bars: np.ndarray) -> np.ndarray:
-    return bars[:, 1] - bars[:, 0]
-
-
 def _median(values: Any) -> float:
     """The median of the positive values, or 0 if there are none."""
     return float(positive_median(np.append(values, 0.0)))
 
 
 def _median_persistence(diagrams: list[np.ndarray]) -> float:
-    return _median([_median(_persistence(bars)) for bars in diagrams])
+    return _median([_median(bars[:, 1] - bars[:, 0]) for bars in diagrams])
 
 
 def _median_distance(diagrams: list[np.ndarray]) -> float:

@@ -6,58 +6,60 @@ import numpy as np
 import scipy
 
 from bayeskme.kernels.base import Kernel
-from bayeskme.learning.domain_data import (
-    Domains,
-    row_blocks,
-    second_moments,
-)
+from bayeskme.learning.domain_data import Domains, row_blocks
 from bayeskme.learning.features import Landmarks
+from bayeskme.learning.similarity import ROUNDING
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.precision import safe_divide
+from bayeskme.regression.features import inverse_root
+from bayeskme.regression.path import second_moments
+
+_LEAST_EIGENVALUE = 1e-8  # of the largest; fainter axes would magnify the moments' rounding
+_MAX_WITHIN_WEIGHT = 1e3  # bounds the weight where outcomes are constant within domains
 
 
-class Embedded(NamedTuple):
+class DomainMeans(NamedTuple):
     """Domains' mean features, and the squared sampling error of each."""
 
     means: np.ndarray
     noise: np.ndarray
 
     @classmethod
-    def of(cls, data: Domains, landmarks: Landmarks) -> "Embedded":
+    def of(cls, data: Domains, landmarks: Landmarks) -> "DomainMeans":
         features = landmarks(data.points)
         means = data.means(features)
         squares = data.means(np.einsum("ij,ij->i", features, features)[:, None])[:, 0]
         return cls(means, (squares - (means**2).sum(axis=1)) / np.maximum(data.sizes - 1, 1))
 
-    def distances(self, other: "Embedded") -> np.ndarray:
+    def distances(self, other: "DomainMeans") -> np.ndarray:
         """Squared MMDs less the sampling error, which would make small domains look far away."""
         raw = squared_distances(self.means, other.means, np.ones(()))
         return np.maximum(raw - self.noise[:, None] - other.noise, 0)
 
 
 class DomainKernel(NamedTuple):
-    """Features for the Gaussian kernel between embeddings."""
+    """Nyström features of exp(-MMD² / (2 squared_width)), at the `known` domains."""
 
-    known: Embedded
+    known: DomainMeans
     squared_width: float
     whitener: np.ndarray
 
     @classmethod
-    def fit(cls, known: Embedded, width: float) -> "DomainKernel":
+    def fit(cls, known: DomainMeans, width: float) -> "DomainKernel":
         raw = scipy.spatial.distance.pdist(known.means, "sqeuclidean")
-        squared_width = width**2 * (np.median(raw[raw > 1e-12 * raw.max()]) if raw.any() else 1)
+        squared_width = width**2 * (np.median(raw[raw > ROUNDING * raw.max()]) if raw.any() else 1)
         gram = np.exp(-known.distances(known) / (2 * squared_width))
         return cls(known, squared_width, whitening(gram))
 
-    def features(self, new: Embedded) -> np.ndarray:
+    def features(self, new: DomainMeans) -> np.ndarray:
         return np.exp(-new.distances(self.known) / (2 * self.squared_width)) @ self.whitener
 
 
 def whitening(gram: np.ndarray) -> np.ndarray:
-    """Corrected distances can make a Gram matrix indefinite; axes below that noise are dropped."""
-    values, vectors = np.linalg.eigh(gram)
-    kept = values > max(-values[0], 1e-8 * values[-1])
-    return vectors[:, kept] / np.sqrt(values[kept])
+    """The Nyström whitener. Corrected distances can make `gram` indefinite, which it allows."""
+    root = inverse_root(gram, _LEAST_EIGENVALUE)
+    return root[:, root.any(axis=0)]
 
 
 class Product(NamedTuple):
@@ -74,6 +76,8 @@ class Product(NamedTuple):
 
 
 class ProductFit(NamedTuple):
+    """One ridge regression on the product kernel, with its error on held-out domains."""
+
     error: float
     width: float
     regularization: float
@@ -81,7 +85,7 @@ class ProductFit(NamedTuple):
     intercept: np.ndarray
     coefficients: np.ndarray
 
-    def scores(self, data: Domains, embedded: Embedded) -> np.ndarray:
+    def scores(self, data: Domains, embedded: DomainMeans) -> np.ndarray:
         features = self.product.domain_kernel.features(embedded)
         parts = [
             self.product.sections(data.points[at], features[data.codes[at]]) @ self.coefficients
@@ -115,4 +119,5 @@ def within_weight(data: Domains, targets: np.ndarray) -> float:
     """
     means = data.means(targets)
     between, within = means.var(axis=0).sum(), (targets - means[data.codes]).var(axis=0).sum()
-    return float(np.clip(data.sizes.mean() * between / (within + 1e-3 * between + 1e-300), 1, 1e3))
+    ratio = safe_divide(between, within + between / _MAX_WITHIN_WEIGHT)
+    return float(np.clip(data.sizes.mean() * ratio, 1, _MAX_WITHIN_WEIGHT))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.coherent import CoherentFeatures
 from bayeskme.numerics import checks
@@ -16,8 +17,8 @@ from bayeskme.numerics.robust import standardize
 _CANDIDATES = 64  # rows tried as the reference point
 
 
-@dataclass(frozen=True, eq=False)
-class QuantumEmbedding:
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantumEmbedding(Summarized):
     """A sample as the unit vector `state` = μ / ‖μ‖. Make them with `quantum_embed`.
 
     Each method gives the exact value, or with `shots`, an estimate from swap tests that are each
@@ -55,12 +56,9 @@ class QuantumEmbedding:
         """Draw the function μ that the state encodes."""
         return self.classical.plot(ax)
 
-    def __repr__(self) -> str:
-        return (
-            f"Quantum embedding of {len(self.classical.points):,} points: "
-            f"{self.features.size:,} amplitudes ({self.features.num_qubits} qubits), "
-            f"norm {self.norm():.3g}; {self.features.kernel}"
-        )
+    def _summary(self) -> Summary:
+        title = f"Quantum embedding of {len(self.classical.points):,} points"
+        return Summary(title, {"norm": self.norm(), **self.features._summary().facts})
 
     def _norm(self, shots: int | None, rng: np.random.Generator) -> float:
         height = float(self.classical.at(self.reference)[0])
@@ -94,6 +92,7 @@ def quantum_embed(*samples: Any, kernel: Kernel | None = None) -> tuple[QuantumE
 
     `kernel` is Gaussian, with any lengthscales. States of over 24 qubits are refused.
     """
+    checks.require_concrete(samples, kernel, what="`quantum_embed`")
     if not samples:
         raise TypeError("`quantum_embed` needs at least one sample.")
     matrices, schema = read_samples({f"samples[{i}]": data for i, data in enumerate(samples)})
@@ -104,9 +103,7 @@ def quantum_embed(*samples: Any, kernel: Kernel | None = None) -> tuple[QuantumE
 def _prepare(points: np.ndarray, features: CoherentFeatures) -> QuantumEmbedding:
     weights = np.full(len(points), 1 / len(points))
     classical = Embedding(features.kernel, points, weights, features.schema)
-    candidates = points
-    if len(points) > _CANDIDATES:
-        candidates = points[standardize(points).representatives(_CANDIDATES)]
+    candidates = points[standardize(points).representatives(_CANDIDATES)]
     # The larger the reference's overlap with the state, the less shot noise in the norm.
     reference = candidates[[np.argmax(classical.at(candidates))]]
     mean = features.mean(points)

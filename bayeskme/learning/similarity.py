@@ -1,18 +1,21 @@
 """Kernels between bags: an outer kernel applied to the inner products of their embeddings."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.bags import Bags, read_bags
 from bayeskme.learning.features import Landmarks
-from bayeskme.learning.gram import inner_products, squared_norms, with_self_pairs
+from bayeskme.learning.gram import inner_products, squared_norms, with_diagonal, with_self_pairs
 from bayeskme.numerics import checks
+from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import Key
 
 OUTER_KERNELS = ("linear", "cosine", "polynomial", "gaussian")
+ROUNDING = 1e-12  # of a matrix's size: smaller distances and eigenvalues count as 0
+_LEAST_NORM = 1e-2  # of the median; a small bag's unbiased squared norm can be 0 or below
 
 
 class Products(NamedTuple):
@@ -24,7 +27,7 @@ class Products(NamedTuple):
 
     def squared_distances(self) -> np.ndarray:
         """Unbiased MMD², which can be negative."""
-        return self.left[:, None] + self.right - 2 * self.values
+        return self.left[:, None] + self.right[None] - 2 * self.values
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,7 @@ class Reference:
         checks.dense_size(len(bags), "A matrix between bags", "Use `BagFeatures`.")
         landmarks = Landmarks.spanning(kernel, bags, num_features, key)
         means, norms = landmarks.means_and_norms(bags)
-        values = means @ means.T
-        np.fill_diagonal(values, norms)
+        values = with_diagonal(means @ means.T, norms)
         return Reference(kernel, Products(values, norms, norms), means, landmarks)
 
     @property
@@ -59,7 +61,7 @@ class Reference:
     def products(self, new: Bags) -> Products:
         """One row for each new bag."""
         if self.landmarks is None:
-            values = inner_products(self.kernel, new, read_bags(self.bags))
+            values = inner_products(self.kernel, new, cast(Bags, self.bags))
             return Products(values, squared_norms(self.kernel, new), self.own.right)
         means, norms = self.landmarks.means_and_norms(new)
         return Products(means @ np.asarray(self.bags).T, norms, self.own.right)
@@ -70,43 +72,34 @@ class Outer:
     """A kernel on embeddings. `unit` is a typical squared norm, or squared distance if Gaussian."""
 
     kind: str
-    unit: float
-    width: float = 1.0
+    unit: Array
+    width: Array = 1.0
     degree: int = 2
 
     @staticmethod
     def suiting(
         own: Products, kind: str, width: float = 1.0, degree: int = 2, quantile: float = 0.5
     ) -> "Outer":
-        checks.one_of(kind, "outer", OUTER_KERNELS)
-        sizes = np.abs(own.squared_distances() if kind == "gaussian" else own.left)
-        sizes = sizes[sizes > 1e-12 * np.abs(own.values).max()]
-        unit = float(np.quantile(sizes, quantile)) if len(sizes) else 1.0
-        return Outer(
-            kind, unit, float(checks.positive(width, "width")), checks.count(degree, "degree")
-        )
+        """With that quantile of the bags' own positive sizes as the unit, or else 1."""
+        xp = namespace(own)
+        sizes = abs(own.squared_distances() if kind == "gaussian" else own.left)
+        positive = sizes > ROUNDING * abs(own.values).max()
+        sizes = xp.where(positive, sizes, xp.where(positive.any(), xp.nan, 1))
+        scales = xp.nanquantile(sizes, quantile), checks.positive(width, "width")
+        unit, width = (scale if is_traced(scale) else float(scale) for scale in scales)
+        return Outer(kind, unit, width, checks.count(degree, "degree"))
 
-    def __call__(self, products: Products) -> np.ndarray:
+    def __call__(self, products: Products) -> Array:
+        xp = namespace(products, self.width)
         if self.kind == "gaussian":
-            distances = np.maximum(products.squared_distances(), 0)
-            return np.exp(-distances / (2 * self.width**2 * self.unit))
+            distances = xp.maximum(products.squared_distances(), 0)
+            return xp.exp(-distances / (2 * self.width**2 * self.unit))
         if self.kind == "polynomial":
             return (products.values / self.unit + 1) ** self.degree
         if self.kind == "cosine":
-            # A small bag's unbiased norm can come out at or below zero.
-            left, right = (np.maximum(n, 1e-2 * self.unit) ** 0.5 for n in products[1:])
-            return products.values / np.outer(left, right)
+            left, right = (xp.maximum(n, _LEAST_NORM * self.unit) ** 0.5 for n in products[1:])
+            return products.values / xp.outer(left, right)
         return products.values
-
-
-def positive_part(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues and eigenvectors of the nearest positive semi-definite matrix.
-
-    Leaving out self-pairs can make a matrix between bags indefinite, which solvers do not allow.
-    """
-    values, vectors = np.linalg.eigh(matrix)
-    kept = values > 1e-11 * np.abs(values).max()
-    return values[kept], vectors[:, kept]
 
 
 def bag_gram(
@@ -119,7 +112,7 @@ def bag_gram(
     degree: int = 2,
     num_features: int | None = None,
     key: Key = 0,
-) -> np.ndarray:
+) -> Array:
     """The matrix of similarities between bags, in which no point is paired with itself.
 
     A bag is an array, a frame, a NumPyro distribution or an `Embedding`. There is a row for each
@@ -130,10 +123,14 @@ def bag_gram(
 
     Every default comes from the columns' bags, so `bag_gram(test, train)` goes with
     `bag_gram(train)`. The latter can be slightly indefinite; the estimators correct for that.
+    With `kernel` given, the exact matrix between bags of points traces.
     """
     checks.one_of(outer, "outer", OUTER_KERNELS)
-    columns = read_bags(bags) if others is None else read_bags(others, "others")
-    rows = None if others is None else read_bags(bags, like=columns.schema)
+    columns = read_bags(*((bags, "bags") if others is None else (others, "others")), traces=True)
+    rows = None if others is None else read_bags(bags, like=columns.schema, traces=True)
+    if kernel is None or num_features is not None or columns.gaussians or (rows and rows.gaussians):
+        remedy = "Give `kernel`, bags of points and no `num_features`, or call it outside `jit`."
+        checks.require_concrete(bags, others, kernel, what="`bag_gram`", remedy=remedy)
     kernel = columns.choose_kernel(kernel)
     if rows is not None and outer == "linear" and num_features is None:
         return inner_products(kernel, rows, columns)

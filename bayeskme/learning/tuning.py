@@ -2,30 +2,35 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.learning.bags import Bags
-from bayeskme.learning.similarity import OUTER_KERNELS, Outer, Reference, positive_part
+from bayeskme.learning.gram import with_diagonal
+from bayeskme.learning.similarity import OUTER_KERNELS, ROUNDING, Outer, Reference
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key
+from bayeskme.regression.features import intercept
+from bayeskme.regression.path import RidgePath
 
 SCALES = (1.0, 0.5, 2.0, 0.25)  # of the default lengthscale; a tie goes to the earlier one
-REGULARIZATIONS = np.logspace(-8, 1, 19)
+REGULARIZATIONS = np.logspace(-8, 1, 19)  # for a kernel of variance 1
 
-_WIDTHS = (1.0, 0.5, 2.0)
-_EXACT_POINTS = 5000
+_WIDTHS = (1.0, 0.5, 2.0)  # of the median distance between embeddings
+_EXACT_POINTS, _AUTO_FEATURES = 5000, 256  # the exact cost is quadratic in the points
 _MAX_BAGS = 5000  # each candidate costs an eigendecomposition
-_MOST_BLENDED = 6
+_MOST_BLENDED = 6  # each one adds its cost to every prediction
+_NEGLIGIBLE = 0.02  # of the best candidate's weight
 
 
-class BagChart(NamedTuple):
-    """A kernel's positive semi-definite part, scaled to variance 1 over the reference bags.
+class BagComponents(NamedTuple):
+    """Kernel PCA of the reference bags, without negative eigenvalues, scaled to variance 1.
 
-    Their coordinates are `vectors * roots`, and a new bag's are its kernel row times `projection`.
+    Their coordinates are `vectors * roots`, and a new bag's are (its kernel row - centre) @
+    projection.
     """
 
     reference: Reference
@@ -33,40 +38,34 @@ class BagChart(NamedTuple):
     vectors: np.ndarray
     roots: np.ndarray
     projection: np.ndarray
+    centre: np.ndarray | float = 0.0
 
     @staticmethod
-    def of(reference: Reference, outer: Outer) -> "BagChart":
-        matrix = outer(reference.own).copy()
+    def scored(
+        reference: Reference, outer: Outer, targets: np.ndarray, penalties: np.ndarray
+    ) -> tuple[float, "BagComponents"]:
+        """The least leave-one-out error of a ridge regression on them, and the components."""
+        matrix = outer(reference.own)
         if outer.kind == "linear":
             # This diagonal makes the matrix semi-definite and leaves every other entry as it is.
             # No prediction reads it, so a new bag's size still cannot shift its expected score.
-            np.fill_diagonal(matrix, reference.plain_norms)
-        values, vectors = positive_part(matrix)
-        variance = vectors.var(axis=0) @ values
-        if variance <= 1e-12 * values.sum():  # the kernel cannot tell the bags apart
-            nothing = np.zeros((len(vectors), 1))
-            return BagChart(reference, outer, nothing, np.zeros(1), nothing)
-        spread = variance**0.5
-        roots = np.sqrt(values)
-        return BagChart(reference, outer, vectors, roots / spread, vectors / (roots * spread))
-
-    def held_out_error(self, targets: np.ndarray, penalties: np.ndarray) -> float:
-        """The least leave-one-out error of ridge regression with a free intercept."""
-        shrinkage = self.roots**2 / (self.roots**2 + penalties[:, None])
-        columns = np.column_stack([np.ones(len(targets)), targets - targets.mean(axis=0)])
-        rest = columns - self.vectors @ (shrinkage[..., None] * (self.vectors.T @ columns))
-        level = rest[..., :1] / rest[..., :1].sum(axis=1, keepdims=True)
-        residuals = rest[..., 1:] - level * rest[..., 1:].sum(axis=1, keepdims=True)
-        unexplained = 1 - shrinkage @ self.vectors.T**2 - (level * rest[..., :1])[..., 0]
-        errors = (residuals / np.maximum(unexplained, 1e-13)[..., None]) ** 2
-        return float(errors.mean(axis=(1, 2)).min())
+            matrix = with_diagonal(matrix, reference.plain_norms)
+        path = RidgePath.from_gram(matrix, trend=intercept(matrix))
+        values = path.values * (path.values > ROUNDING * matrix.trace())
+        variance = values.sum() / len(matrix) or 1.0
+        errors = replace(path, values=values / variance).held_out_errors(targets, penalties)
+        kept = slice(-max(np.count_nonzero(values), 1), None)  # eigenvalues are in rising order
+        vectors, roots = path.vectors[:, kept].copy(), np.sqrt(values[kept] / variance)
+        return errors.sum(axis=1).min() / targets.size, BagComponents(
+            reference, outer, vectors, roots, path.loadings[:, kept] * roots, path.overlap[0]
+        )
 
 
 @dataclass(frozen=True)
 class Blend:
     """Coordinates for bags, whose dot products are a weighted sum of kernels: the best first."""
 
-    charts: list[BagChart]
+    charts: list[BagComponents]
     weights: np.ndarray
 
     @staticmethod
@@ -80,14 +79,16 @@ class Blend:
         """Weigh kernels by how well ridge regression predicts each held-out bag's targets."""
         checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
         checks.enough_rows(count := len(targets), "y", 2, "fitting")
-        charts = (
-            BagChart.of(reference, Outer.suiting(reference.own, kind, width, degree))
+        penalties = count * regularizations
+        scored = (
+            BagComponents.scored(
+                reference, Outer.suiting(reference.own, kind, width, degree), targets, penalties
+            )
             for reference in candidates
             for kind in (("linear", "gaussian") if outer == "auto" else (outer,))
             for width in (_WIDTHS if kind == "gaussian" else (1.0,))
         )
-        scored = ((round(c.held_out_error(targets, count * regularizations), 9), c) for c in charts)
-        best = heapq.nsmallest(_MOST_BLENDED, scored, key=lambda pair: pair[0])
+        best = heapq.nsmallest(_MOST_BLENDED, scored, key=lambda pair: round(pair[0], 9))
         weights = blend_weights([error for error, _ in best], count)
         return Blend([chart for _, chart in best[: len(weights)]], weights)
 
@@ -100,7 +101,7 @@ class Blend:
         distinct = {id(chart.reference): chart.reference for chart in self.charts}
         products = {key: reference.products(bags) for key, reference in distinct.items()}
         return self._joined(
-            [c.outer(products[id(c.reference)]) @ c.projection for c in self.charts]
+            [(c.outer(products[id(c.reference)]) - c.centre) @ c.projection for c in self.charts]
         )
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
@@ -111,11 +112,12 @@ def blend_weights(errors: Sequence[float], count: int) -> np.ndarray:
     """Weights for the leading candidates, from their sorted errors on `count` held-out examples.
 
     Among few examples the single best is largely the luckiest. The weights are the errors'
-    Gaussian likelihood, at half strength; negligible ones are left off the end.
+    Gaussian likelihood, error^(-count / 2), at half strength because the errors are dependent.
+    Negligible ones are left off the end.
     """
-    floored = np.maximum(errors, 1e-300)
+    floored = np.maximum(errors, np.finfo(float).tiny)
     weights = (floored[0] / floored) ** (count / 4)
-    weights = weights[weights > 0.02]
+    weights = weights[weights > _NEGLIGIBLE]
     return weights / weights.sum()
 
 
@@ -127,7 +129,7 @@ def point_kernels(kernel: Kernel | None, bags: Bags, scales: Sequence[float]) ->
 def references(
     kernels: Sequence[Kernel], bags: Bags, num_features: int | str | None, key: Key
 ) -> Iterator[Reference]:
-    """The bags under each kernel. "auto" is exact while that is quick, else 256 features."""
+    """The bags under each kernel. "auto" is exact while that is quick."""
     if len(bags) > _MAX_BAGS:
         raise ValueError(
             f"`bags` holds {len(bags):,} bags, over the limit of {_MAX_BAGS:,}. Put `BagFeatures` "
@@ -135,5 +137,5 @@ def references(
         )
     if isinstance(num_features, str):
         checks.one_of(num_features, "num_features", ["auto"])
-        num_features = None if len(bags.points) <= _EXACT_POINTS else 256
+        num_features = None if len(bags.points) <= _EXACT_POINTS else _AUTO_FEATURES
     return (Reference.of(kernel, bags, num_features, key) for kernel in kernels)

@@ -20,8 +20,9 @@ from bayeskme.learning import (
     OneClassSupportMeasure,
     SupportMeasureClassifier,
 )
+from bayeskme.learning.bag_posterior import BagPrior
 from bayeskme.learning.similarity import Outer, Reference
-from bayeskme.learning.tuning import BagChart
+from bayeskme.learning.tuning import BagComponents
 from models.bags import correlated_bags, mixture_groups, shifted_bags
 
 SUPERVISED = [
@@ -131,11 +132,43 @@ def test_intervals_cover_at_each_size_and_beat_plain_means():
 def test_held_out_error_is_scikit_learns(rng):
     bags, y = shifted_bags(rng, [5] * 20)
     reference = Reference.of(bk.kernels.Gaussian(2.0), bk.learning.bags.read_bags(bags), None, 0)
-    chart, penalties = BagChart.of(reference, Outer.suiting(reference.own, "gaussian")), [0.01, 1]
-    expected = -RidgeCV(penalties).fit(chart.vectors * chart.roots, y).best_score_
-    assert chart.held_out_error(y[:, None], np.array(penalties)) == pytest.approx(expected)
+    outer, penalties = Outer.suiting(reference.own, "gaussian"), np.array([0.01, 1])
+    error, components = BagComponents.scored(reference, outer, y[:, None], penalties)
+    coordinates = components.vectors * components.roots
+    assert error == pytest.approx(-RidgeCV(penalties).fit(coordinates, y).best_score_)
+    assert coordinates.var(axis=0).sum() == pytest.approx(1)
 
 
 def test_a_missing_class_is_named(rng):
     with pytest.raises(ValueError, match="`y` has missing"):
         SupportMeasureClassifier().fit(rng.normal(size=(3, 4, 1)), ["u", None, "v"])
+
+
+def test_regressor_equals_dense_ridge_with_a_free_intercept(rng):
+    x, y = rng.normal(size=(30, 2)), rng.normal(size=(30, 2)) * [1, 100]
+    kernel, new = bk.kernels.Gaussian(1.0), rng.normal(size=(5, 2))
+    gram = kernel.gram(x)
+    penalty = 30 * 0.02 * (1 - gram.mean())
+    system = np.block([[gram + penalty * np.eye(30), np.ones((30, 1))], [np.ones(30), 0]])
+    solution = np.linalg.solve(system, np.vstack([y, [0, 0]]))
+    model = DistributionRegressor(kernel, outer="linear", regularization=0.02).fit(x[:, None], y)
+    expected = kernel.gram(new, x) @ solution[:30] + solution[30]
+    np.testing.assert_allclose(model.predict(new[:, None]), expected, rtol=1e-6)
+
+
+def test_identical_bags_predict_the_mean_and_a_constant_label_is_kept(rng):
+    same, y = [rng.normal(size=(1, 2))] * 6, rng.normal(size=6)
+    np.testing.assert_allclose(DistributionRegressor().fit(same, y).predict(same), y.mean())
+    bags = rng.normal(size=(6, 4, 2))
+    for model in SUPERVISED[1:]:
+        np.testing.assert_allclose(clone(model).fit(bags, np.full(6, 0.7)).predict(bags), 0.7)
+
+
+def test_prior_on_embeddings_recovers_their_distribution(rng):
+    between, within = np.array([[2.0, 0.6], [0.6, 0.5]]), np.array([[1.0, -0.5], [-0.5, 3.0]])
+    noise = 1 / rng.integers(1, 6, 20_000)
+    errors = rng.multivariate_normal([0, 0], within, len(noise)) * noise[:, None] ** 0.5
+    means = rng.multivariate_normal([1, -2], between, len(noise)) + errors
+    prior = BagPrior.fit(means, noise, within)
+    np.testing.assert_allclose(prior.centre, [1, -2], atol=0.05)
+    np.testing.assert_allclose(prior.axes.T * prior.variances @ prior.axes, between, atol=0.1)
