@@ -45,7 +45,7 @@ TRACING = {
 @pytest.mark.parametrize(("call", "value"), TRACING.values(), ids=TRACING)
 def test_closed_forms_trace(call, value):
     direction = np.random.default_rng(1).normal(size=value.shape)
-    slope = (call(value + 1e-6 * direction) - call(value - 1e-6 * direction)).sum() / 2e-6
+    slope = np.sum(call(value + 1e-6 * direction) - call(value - 1e-6 * direction)) / 2e-6
 
     def summed(value):
         return (result := call(value)).sum(), result
