@@ -23,7 +23,7 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read_weights
 from bayeskme.numerics.partition import cell_sums
 from bayeskme.numerics.pooling import pooled_gram
-from bayeskme.numerics.precision import Array, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.posteriors.witness import Witness
@@ -164,6 +164,7 @@ def compare(
     return Comparison(test, effect, witness, sides, count, names, positions, peaks)
 
 
+@broadcasting()
 def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Array]:
     """The unbiased MMD², and the witness at each row without its own unit."""
     slots, weights, counts = design.slots(), design.row_weights, design.overlap.diagonal()

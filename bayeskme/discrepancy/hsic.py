@@ -12,7 +12,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.partition import cell_sums, effects_between
-from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_divide, safe_sqrt
 
 _MAX_ROWS = 500_000
 
@@ -38,6 +38,7 @@ def read_variables(x: Any, y: Any, kernel: Any) -> tuple[Variable, Variable]:
     return variables
 
 
+@broadcasting()
 def hsic(
     x: Any, y: Any, *, kernel: Any = None, unbiased: bool = True, normalized: bool = False
 ) -> Array:

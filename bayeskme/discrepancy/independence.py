@@ -15,7 +15,7 @@ from bayeskme.discrepancy.result import TestResult
 from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.partition import centre_within, ranks_within, renumbered
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import Resamples
 
@@ -43,6 +43,7 @@ class IndependenceResult(TestResult):
         return replace(test, facts={**test.facts, "HSIC": size})
 
 
+@broadcasting()
 def independence_test(
     x: Any,
     y: Any,

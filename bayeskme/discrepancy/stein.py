@@ -136,9 +136,7 @@ class _Blocks(NamedTuple):
         units, serial = read_units(groups, n), isinstance(groups, numbers.Integral)
         found, least = int(units.max()) + 1, 2 + serial
         if found < least:
-            raise ValueError(
-                f"`groups` makes {found} unit(s), but the test needs at least {least}."
-            )
+            raise ValueError(f"`groups` makes {found} unit(s), but needs at least {least}.")
         size = min(found, _MAX_SLOTS)
         what = f"blocks of about {n / size:.0f} draws" if serial else "sets of whole groups"
         return _Blocks(units * size // found, int(serial), 1.0, f"{size} {what}")

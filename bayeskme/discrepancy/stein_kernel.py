@@ -12,7 +12,7 @@ from bayeskme.kernels.default import median_lengthscale
 from bayeskme.kernels.radial import Gaussian, InverseMultiquadric
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.partition import cell_members
-from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, matmul, namespace
 from bayeskme.numerics.robust import standardize
 from bayeskme.regression.features import inverse_root
 
@@ -36,6 +36,7 @@ class SteinKernels(eqx.Module):
     stationary: ClassVar[bool] = False
 
     @staticmethod
+    @broadcasting()
     def of(
         scored: Scored, kernel: Any, multiples: Sequence[float]
     ) -> tuple["SteinKernels", Array, list[str]]:

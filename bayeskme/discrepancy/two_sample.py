@@ -13,14 +13,21 @@ from bayeskme.kernels.families import GridSizes, LengthscaleGrid, Listed, with_r
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
-from bayeskme.numerics.precision import Array, in_float64, is_traced, namespace, safe_divide
+from bayeskme.numerics.precision import (
+    Array,
+    broadcasting,
+    in_float64,
+    is_traced,
+    namespace,
+    safe_divide,
+)
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.resampling import relabellings
 from bayeskme.numerics.robust import standardize
 from bayeskme.regression.features import inverse_root
 
 _EXACT_VALUES = 2e9  # kernel values; past this, the statistic uses landmarks
-_PROBE_ROWS = 512
+_PROBE_ROWS = 512  # which set lengthscales and null moments, and serve as the landmarks
 # By whether they are aggregated, and exact. L1 distances to landmarks are slow in many columns.
 _GRIDS = {
     (False, True): GridSizes(5, 3, ranked=True, depth=True),
@@ -67,6 +74,7 @@ def two_sample_test(
     return run_two_sample_test(samples, kernel, method == "agg", num_permutations, key)
 
 
+@broadcasting()
 def run_two_sample_test(
     samples: Samples, kernel: Any, aggregate: bool, count: int, key: Key
 ) -> TestResult:

@@ -27,14 +27,10 @@ def embed_distribution(
     checks.count(num_points, "num_points", 2)
     atoms = gaussian_components(distribution) or discretize(distribution, num_points, key)
     schema = Schema.numeric(atoms.points.shape[1])
-    embedding = Embedding(
-        Linear(), atoms.points, atoms.weights, schema, covariances=atoms.covariances
-    )
-    sample = embedding.discretized(256).points if kernel is None else atoms.points
+    exact = Embedding(Linear(), atoms.points, atoms.weights, schema, covariances=atoms.covariances)
+    sample = exact.discretized(256).points if kernel is None else atoms.points
     kernel = choose_kernel(kernel, [sample], schema)
-    return (embedding if has_gaussian_mean(kernel) else embedding.discretized(num_points)).under(
-        kernel
-    )
+    return (exact if has_gaussian_mean(kernel) else exact.discretized(num_points)).under(kernel)
 
 
 def as_embedding(value: Any, kernel: Kernel | None, name: str) -> Embedding:

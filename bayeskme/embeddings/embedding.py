@@ -16,7 +16,7 @@ from bayeskme.kernels.gaussian_means import gaussian_mean, has_gaussian_mean
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, align, read, read_weights
-from bayeskme.numerics.precision import Array, as_float, namespace, scientific
+from bayeskme.numerics.precision import Array, as_float, broadcasting, namespace, scientific
 from bayeskme.numerics.randomness import quasi_uniform
 from bayeskme.numerics.rowwise import apply_to_rows
 
@@ -42,6 +42,7 @@ class Embedding(Summarized, eqx.Module):
         """The values at the rows of `z`, with shape `(..., len(z))`."""
         return self.at(read(z, "z", self.schema)[0])
 
+    @broadcasting()
     def at(self, z: Array) -> Array:
         """The values at a clean matrix."""
         count = self._gaussians
@@ -62,6 +63,7 @@ class Embedding(Summarized, eqx.Module):
         values = apply_to_rows(f, sample.points, self.schema)
         return namespace(values, sample.weights).tensordot(sample.weights, values, 1)[()]
 
+    @broadcasting()
     def inner(self, other: "Embedding") -> Array:
         """The inner product in the kernel's Hilbert space. Leading axes broadcast."""
         other = self.aligned(other)
@@ -69,10 +71,8 @@ class Embedding(Summarized, eqx.Module):
         total = 0.0
         if count < len(other.points):
             total = (self.at(other.points[count:]) * other.weights[..., count:]).sum(axis=-1)
-        for j, covariance in enumerate(other.covariances if other.covariances is not None else ()):
-            total = total + other.weights[..., j] * self._inner_gaussian(
-                other.points[j], covariance
-            )
+        for j, spread in enumerate(() if other.covariances is None else other.covariances):
+            total = total + other.weights[..., j] * self._inner_gaussian(other.points[j], spread)
         return total
 
     def squared_norm(self) -> Array:
@@ -85,6 +85,7 @@ class Embedding(Summarized, eqx.Module):
         )
         return norms.reshape(self.weights.shape[:-1])[()]
 
+    @broadcasting()
     def discretized(self, size: int = 4096) -> "Embedding":
         """The same embedding with each Gaussian replaced by `size` quasi-random points."""
         count = self._gaussians
@@ -130,14 +131,11 @@ class Embedding(Summarized, eqx.Module):
         pieces += [(e, slice(e._gaussians, None)) for e in (self, other)]
         weights = [xp.broadcast_to(e.weights, (*leading, len(e.points)))[..., s] for e, s in pieces]
         covariances = [e.covariances for e in (self, other) if e.covariances is not None]
-        return Embedding(
-            self.kernel,
-            xp.concatenate([e.points[s] for e, s in pieces]),
-            xp.concatenate(weights, axis=-1),
-            other.schema,
-            covariances=xp.concatenate(covariances) if covariances else None,
-        )
+        points = xp.concatenate([e.points[s] for e, s in pieces])
+        fields = self.kernel, points, xp.concatenate(weights, axis=-1), other.schema
+        return Embedding(*fields, covariances=xp.concatenate(covariances) if covariances else None)
 
+    @broadcasting()
     def __mul__(self, factor: Any) -> "Embedding":
         if isinstance(factor, Embedding):
             return NotImplemented
@@ -156,9 +154,8 @@ class Embedding(Summarized, eqx.Module):
 
     def with_weights(self, weights: Array) -> "Embedding":
         """The same points with other weights."""
-        return Embedding(
-            self.kernel, self.points, weights, self.schema, covariances=self.covariances
-        )
+        fields = self.kernel, self.points, weights, self.schema
+        return Embedding(*fields, covariances=self.covariances)
 
     def under(self, kernel: Kernel) -> "Embedding":
         """The same weighted points, embedded by another kernel."""

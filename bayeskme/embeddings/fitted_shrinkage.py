@@ -16,10 +16,10 @@ from bayeskme.numerics.robust import standardize
 _TARGETS = targets.gaussian, targets.copula, targets.elliptical, targets.local
 _POINTS = 2048  # about so many stand for each fitted distribution
 FIT_LIMIT = _POINTS // 2  # rows; past it, a cloud of points is no less noisy than they are
-_STEIN_ROWS = 256
+_STEIN_ROWS = 256  # enough to tell whether the effective dimension is near 2
 _PAIRS = 128  # about so many opposite pairs make one cloud; several clouds make a distribution
 _MIN_ROWS = 6  # below this, cross-validation is noise
-_CAUTION = 1.0  # standard errors taken off each estimated gain
+_CAUTION = 1.0  # standard errors taken off each gain, since the luckiest target gets the weight
 
 
 def shrink_to_fit(plain: Embedding) -> tuple[Embedding, Array]:
@@ -142,7 +142,7 @@ def stein_factor(kernel: Kernel, rows: Array) -> Array:
 
 
 def _minimize_on_simplex(curvature: Array, gain: Array) -> Array:
-    """Minimise αᵀDα - 2αᵀg over α ≥ 0 with Σα ≤ 1, by solving on every face."""
+    """Minimise αᵀDα - 2αᵀg over α ≥ 0 with Σα ≤ 1, by solving on every face, which traces."""
     xp, size = namespace(curvature, gain), len(gain)
     scale = xp.abs(curvature).max() + 1e-30
     # A last coordinate holds the plain mean's share, so that the shares sum to 1.

@@ -10,7 +10,7 @@ from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import read, read_weights, same_length
-from bayeskme.numerics.precision import Array, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
 from bayeskme.numerics.rowwise import apply_to_rows
 
 Function = Embedding | Callable[[Array], Array]
@@ -28,6 +28,7 @@ class CovarianceOperator(Summarized, eqx.Module):
 
     __hash__ = object.__hash__  # so that `jax.jit(operator)` works
 
+    @broadcasting()
     def __call__(self, f: Function) -> Embedding:
         """Apply it to an `Embedding`, or to a function of all rows of x at once."""
         values, shares = _values(f, self.source, "f"), self.source.weights
@@ -35,6 +36,7 @@ class CovarianceOperator(Summarized, eqx.Module):
             values = values - (values @ shares)[..., None]
         return self.target.with_weights(values * shares)
 
+    @broadcasting()
     def bilinear(self, f: Function, g: Function) -> Array:
         """⟨g, C f⟩: the covariance of f(X) and g(Y), or their mean product if uncentred."""
         values = _values(g, self.target, "g")

@@ -15,7 +15,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inverse import Inverse, SpectralInverse
-from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_divide
 from bayeskme.regression.select import Range, select
 
 SPECTRAL_LIMIT = 5_000  # rows; the eigendecomposition takes half a minute there
@@ -37,6 +37,7 @@ class Shrunk(Embedding):
         return replace(plain, notes=[f"shrunk by {np.round(self.amount, 4)} ({self.method})"])
 
 
+@broadcasting()
 def shrink(
     x: Any,
     *,
@@ -103,6 +104,7 @@ def scalar_amount(
     return namespace(amount).clip(amount, 0, 1)
 
 
+@broadcasting()
 def spectral_shrinkage(plain: Embedding, regularization: Array | None) -> tuple[Inverse, Array]:
     """S-KMSE: the factor of K + nλI, and the weights (K + nλI)⁻¹ K 1/n."""
     n = len(plain.points)

@@ -18,8 +18,8 @@ K = bk.kernels.Gaussian(1.0)
 
 
 @pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64(True):
+def strict_float64():
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Kernel herding: equally weighted points that represent an embedding."""
+"""Kernel herding: equally weighted points, each placed where it lowers the MMD most."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.selection import Pool
 
 _BLOCK, _POOL = 256, 2048  # points that are moved together, and the places that they may take
-_LEAST_VISITS = 8
+_LEAST_VISITS = 8  # to blocks, in all; each is visited at least twice
 
 
 def herd(
@@ -79,10 +79,8 @@ def _within(
         others = np.ones(size)
         others[block] = 0
         wanted = size * embedding.at(pool) - Gram(embedding.kernel, pool, points) @ others
-        rows = len(block)
+        rows, candidates = len(block), Pool(embedding.kernel, pool)
         points[block] = pool[
-            Pool(embedding.kernel, pool).select(
-                wanted / rows, rows, sweeps=1, start=np.arange(rows)
-            )
+            candidates.select(wanted / rows, rows, sweeps=1, start=np.arange(rows))
         ]
     return points[rng.permutation(size)]

@@ -29,7 +29,7 @@ from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import squash, standardize
 from bayeskme.numerics.tiles import bucket
 
-_DRAWS, _STARTS = 1024, 3
+_DRAWS, _STARTS = 1024, 3  # random candidates, and local searches
 _MAX_COLUMNS = 500  # of a mixture; each component has a full covariance to search over
 _LOG_WIDTHS = (-9, 9)  # of a component, in units of the spread
 
@@ -53,6 +53,7 @@ def preimage(
 
 
 def _misfit(embedding: Embedding, points: np.ndarray) -> np.ndarray:
+    """‖k(z, ·) - embedding‖² at each point z, less the embedding's squared norm."""
     return Gram(embedding.kernel, points).diagonal() - 2 * embedding.at(points)
 
 
@@ -74,7 +75,7 @@ def _best_point(embedding: Embedding, support: Support, rng: np.random.Generator
 def _descend(
     embedding: Embedding, support: Support, start: np.ndarray, scale: np.ndarray, height: float
 ) -> np.ndarray:
-    """L-BFGS. Other kernels than the Gaussian get central differences, from one product."""
+    """L-BFGS. Kernels but the Gaussian get central differences, which need no compiling."""
     width, step = len(start), 1e-5
     stencil = step * np.concatenate([np.zeros((1, width)), np.eye(width), -np.eye(width)])
 
@@ -127,9 +128,8 @@ def mixture_preimage(embedding: Embedding, num_components: int, *, key: Key = 0)
     embedding, rng = normalized(_single_numeric(concrete(embedding))), generator(key)
     count = checks.count(num_components, "num_components")
     draws = Proposals(embedding, read_support(None, embedding.schema), rng).anchors(4 * _DRAWS)
-    checks.enough_rows(
-        len(np.unique(draws, axis=0)), "embedding", count, "that `num_components` (with weight)"
-    )
+    distinct = len(np.unique(draws, axis=0))
+    checks.enough_rows(distinct, "embedding", count, "that `num_components` (with weight)")
     values, centre, scale = standardize(draws)
     scale = np.where(scale > 0, scale, 1e-6 * np.maximum(np.abs(centre), 1))
     # Points have weight 0 as Gaussians and the reverse; padding lets sizes share compiled code.
@@ -155,7 +155,7 @@ def mixture_preimage(embedding: Embedding, num_components: int, *, key: Key = 0)
         for _ in range(_STARTS if count > 1 else 1)
     ]
     best = min(fits, key=lambda fit: fit.fun).x.reshape(count, -1)
-    shares, means, roots = in_float64(_unpack_compiled, best, centre, scale)
+    shares, means, roots = in_float64(_unpack, best, centre, scale)
     components = dist.MultivariateNormal(means, scale_tril=roots)
     return dist.MixtureSameFamily(dist.Categorical(shares), components)
 
@@ -194,6 +194,7 @@ def _clustered(values: np.ndarray, count: int, rng: np.random.Generator) -> np.n
     return table
 
 
+@jax.jit
 def _unpack(table: Array, centre: Array, scale: Array) -> tuple[Array, Array, Array]:
     """Shares, means and covariance roots, from one row of unit-free parameters per component."""
     count, width = len(table), len(scale)
@@ -201,9 +202,6 @@ def _unpack(table: Array, centre: Array, scale: Array) -> tuple[Array, Array, Ar
     unit = jnp.tile(jnp.eye(width), (count, 1, 1)).at[:, *np.tril_indices(width, -1)].set(slants)
     roots = (scale * jnp.exp(log_widths))[:, :, None] * unit
     return jax.nn.softmax(logits[:, 0]), centre + scale * means, roots
-
-
-_unpack_compiled = jax.jit(_unpack)
 
 
 @eqx.filter_jit

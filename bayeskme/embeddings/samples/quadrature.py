@@ -11,17 +11,14 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read
 from bayeskme.numerics.inverse import Inverse
-from bayeskme.numerics.precision import namespace
+from bayeskme.numerics.precision import broadcasting, namespace
 
 _SIMPLEX_LIMIT = 2048  # an active-set method: cubic, with a far larger constant than Cholesky's
 
 
+@broadcasting()
 def quadrature(
-    embedding: Embedding,
-    points: Any,
-    *,
-    simplex: bool = False,
-    regularization: Any = None,
+    embedding: Embedding, points: Any, *, simplex: bool = False, regularization: Any = None
 ) -> Embedding:
     """The embedding on `points` with the least MMD from `embedding`; use its `.expect(f)`.
 

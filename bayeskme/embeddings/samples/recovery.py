@@ -11,7 +11,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import to_host
 
-_LEAST_MASS = 0.01
+_LEAST_MASS = 0.01  # dividing by less would magnify the weights' errors over a hundredfold
 
 
 def require_embedding(embedding: Any) -> Embedding:
