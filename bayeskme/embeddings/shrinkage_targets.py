@@ -29,11 +29,8 @@ def copula(rows: Array, noise: np.ndarray) -> Array:
 
 
 def elliptical(rows: Array, noise: np.ndarray) -> Array:
-    """Each row's distance from the centre in a fresh direction, which keeps heavy tails."""
+    """Each row's distance from the mean in a fresh direction, which keeps heavy tails."""
     centre = rows.mean(axis=1, keepdims=True)
-    for _ in range(3):  # Weiszfeld steps towards the spatial median
-        weights = 1 / (_norms(rows - centre) + 0.1).swapaxes(1, 2)
-        centre = weights @ rows / weights.sum(axis=2, keepdims=True)
     radii = _norms(rows - centre)
     directions = _correlated(safe_divide(rows - centre, radii), noise)
     return centre[:, None] + directions * safe_divide(radii[:, :, None], _norms(directions))
@@ -50,6 +47,7 @@ def local(rows: Array, noise: np.ndarray) -> Array:
     offsets = (neighbours - means) / (count - 1) ** 0.5
     spread = safe_sqrt(xp.einsum("fikd,fikd->fid", offsets, offsets))[:, :, None]
     along, across = noise[..., :count] @ offsets, spread * noise[..., MAX_NEIGHBOURS:]
+    # The noise restores the 3/4 of the variance that pulling halfway removes.
     return (rows[:, :, None] + means) / 2 + 0.75 * along + 0.75**0.5 / 2 * across
 
 

@@ -1,7 +1,8 @@
 """Summarising a large sample by a few of its rows."""
 
 from collections.abc import Iterator
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,15 @@ _KEPT, _POOL = 512, 8192
 _DENSE_POOL = 2048  # its matrix serves every sweep
 _SWEEPS, _OVERSHOOTS = 2, 9  # rounds of swaps from each start, then from the better one
 _MOMENTUM = 0.7  # the share of earlier sweeps' errors that the next still aims against
+
+
+class _Trial(NamedTuple):
+    misfit: float  # the squared MMD, less a constant
+    rows: np.ndarray
+    error: np.ndarray  # the target less the rows' embedding, on the pool
+
+
+_misfit = attrgetter("misfit")
 
 
 def thin(x: Any, size: int, *, kernel: Kernel | None = None, key: Key = 0) -> np.ndarray:
@@ -67,20 +77,17 @@ def _thin_cell(kernel: Kernel, shuffled: np.ndarray, size: int) -> np.ndarray:
     else:
         target = pool.matrix.mean(axis=1)
 
-    def error(rows: np.ndarray) -> np.ndarray:
-        return target - pool.sums(rows) / size
-
-    def misfit(trial: tuple[np.ndarray, np.ndarray]) -> float:
-        """The squared MMD, less a constant, from some rows and their error."""
-        return -(target + trial[1])[trial[0]].mean()
+    def judged(rows: np.ndarray) -> _Trial:
+        error = target - pool.sums(rows) / size
+        return _Trial(-(target + error)[rows].mean(), rows, error)
 
     # A random start tends to win on clustered data, and a herded one elsewhere.
     starts = [pool.select(target, size, sweeps=_SWEEPS, start=np.arange(n)) for n in (size, 0)]
-    tried, push = [min(((rows, error(rows)) for rows in starts), key=misfit)], 0.0
+    tried, push = [min(map(judged, starts), key=_misfit)], np.zeros(len(target))
     # Single swaps soon stall. Aiming past the target, by the error that persists, frees them;
     # every third sweep aims true again.
     for turn in range(1, _OVERSHOOTS + 1):
-        rows, push = tried[-1][0], _MOMENTUM * push + tried[-1][1]
-        rows = pool.select(target + push if turn % 3 else target, size, sweeps=1, start=rows)
-        tried.append((rows, error(rows)))
-    return min(tried, key=misfit)[0]
+        push = _MOMENTUM * push + tried[-1].error
+        aim = target + push if turn % 3 else target
+        tried.append(judged(pool.select(aim, size, sweeps=1, start=tried[-1].rows)))
+    return min(tried, key=_misfit).rows
