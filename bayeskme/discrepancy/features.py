@@ -51,7 +51,6 @@ class KernelFeatures(NamedTuple):
         return [self.values[:, member > 0] for member in self.members]
 
 
-Features = KernelFeatures
 Pair = tuple[KernelFeatures, KernelFeatures]  # of x and of y
 
 

@@ -37,9 +37,6 @@ def squashed(variable: Variable) -> np.ndarray:
     return np.where(variable.schema.categorical, variable.rows, values)
 
 
-softened = squashed
-
-
 def residualize(
     x: Variable, y: Variable, z: Variable, strata: np.ndarray | None
 ) -> tuple[Residuals, Residuals]:

@@ -10,9 +10,11 @@ from bayeskme.kernels.dot import Linear
 from bayeskme.kernels.gaussian_means import has_gaussian_mean
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
+from bayeskme.numerics.precision import broadcasting
 from bayeskme.numerics.randomness import Key
 
 
+@broadcasting()
 def embed_distribution(
     distribution: Any, *, kernel: Kernel | None = None, num_points: int = 4096, key: Key = 0
 ) -> Embedding:

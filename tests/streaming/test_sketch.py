@@ -1,6 +1,7 @@
 import pickle
 import tracemalloc
 from functools import reduce
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 import bayeskme as bk
+from tests.oracles import close
 
 KERNEL = bk.kernels.Gaussian(1.0)
 
@@ -153,3 +155,11 @@ def test_bad_input_is_named(rng):
     for message, call in cases.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_sketch_pickled_by_version_0_2_opens():
+    stored = pickle.loads((Path(__file__).parent / "data" / "sketch_0.2.0.pkl").read_bytes())
+    x = np.linspace(0, 1, 9)
+    fresh = bk.sketch(x, x[:3])
+    close(stored.interval(x[:3]), fresh.interval(x[:3]))
+    assert stored.merge(fresh).num_rows == 18
