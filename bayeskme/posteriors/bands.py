@@ -18,8 +18,10 @@ from bayeskme.numerics.precision import (
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.tiles import bucket
 
-_DRAWS = 4096
-_MAX_POINTS = 768
+_DRAWS = 4096  # of the largest |z|-score
+_TAIL_DRAWS = 20  # the fewest beyond a quantile for simulation to resolve it
+_MAX_POINTS = 768  # simulated jointly; the cost is their cube
+_PSEUDO_COUNT = 0.5  # units added at an extreme, as in Jeffreys' Beta(½, ½) prior
 
 
 def pointwise_critical(prob: float) -> float:
@@ -30,7 +32,7 @@ def pointwise_critical(prob: float) -> float:
 def simultaneous_critical(covariance: Callable[[Array], Array], z: Array, prob: float) -> Array:
     """The |z|-score that a Gaussian process stays below at all of `z` with probability `prob`."""
     lowest, highest = pointwise_critical(prob), pointwise_critical(1 - (1 - prob) / len(z))
-    if (1 - prob) * _DRAWS < 20 or len(z) == 1:
+    if (1 - prob) * _DRAWS < _TAIL_DRAWS or len(z) == 1:
         return highest  # Bonferroni, where simulation cannot resolve the tail
     matrix = constant(covariance(z[generator(0).permutation(len(z))[:_MAX_POINTS]]))
     xp = namespace(matrix)
@@ -58,7 +60,7 @@ def _normals(rows: int) -> np.ndarray:
 def student_critical(critical: Array, degrees: Array) -> Array:
     """The Student quantile with the tail probability of a normal one, after Wallace (1959)."""
     xp = namespace(critical, degrees)
-    degrees = xp.clip(degrees, 1, 1e15)  # infinitely many give the normal's
+    degrees = xp.minimum(xp.maximum(degrees, 1), 1e15)  # infinitely many give the normal's
     return xp.sqrt(
         degrees * xp.expm1((critical * (8 * degrees + 3) / (8 * degrees + 1)) ** 2 / degrees)
     )
@@ -113,15 +115,16 @@ class Spread(NamedTuple):
         lower, upper = self.bounds(critical, limits)
         if limits is None:
             return lower, upper
-        xp, unseen = namespace(self, critical), beta_quantile(0.5, rows, critical)
+        xp, unseen = namespace(self, critical), beta_quantile(_PSEUDO_COUNT, rows, critical)
         floor, ceiling = (self.mean + unseen * (limit - self.mean) for limit in limits)
         return xp.minimum(lower, floor), xp.maximum(upper, ceiling)
 
     def _upper(self, mean: Array, variance: Array, critical: Array) -> Array:
         """The upper bound for values in [0, 1]."""
         xp = namespace(mean, variance)
-        added = 0.5 / (self.size + 0.5)
-        variance = (1 - added) * (variance + added * (1 - mean) ** 2) / (self.size + 1.5)
+        size = self.size + _PSEUDO_COUNT
+        added = _PSEUDO_COUNT / size
+        variance = (1 - added) * (variance + added * (1 - mean) ** 2) / (size + 1)
         mean = mean + added * (1 - mean)
         size = xp.maximum(safe_divide(mean * (1 - mean), variance) - 1, 1)
         return beta_quantile(mean * size, (1 - mean) * size, critical)

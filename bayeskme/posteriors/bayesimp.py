@@ -157,7 +157,7 @@ def embedding_posterior(conditional: ConditionalEmbedding, z: Array) -> Publishe
     weights = Inverse.cholesky(Gram(kernel_x, x).dense(), penalty).solve(section)
     variance, outputs = Gram(kernel_x, z).diagonal()[0] + 1e-30, Domain(y, conditional.schema_y)
     means, share = Gram(kernel_y, y) @ weights, section @ weights / variance
-    process = observe_share(prior * variance, outputs, means, share)
+    process = observe_share(prior * variance, outputs, share, lambda _: means)
     return PublishedPosterior(**vars(process), model="bayesimp", kernel=kernel_y)
 
 

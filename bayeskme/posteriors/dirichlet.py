@@ -9,7 +9,7 @@ from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES
-from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace, safe_divide
 from bayeskme.numerics.randomness import Key, subset
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.rowwise import apply_to_rows
@@ -18,9 +18,10 @@ from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
 from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
 from bayeskme.posteriors.units import Units
 
-DEFAULT_STRENGTH = 0.5
+DEFAULT_STRENGTH = 0.5  # in units: the weight that Jeffreys' prior gives each outcome
 _SAMPLED_UNITS = 2048  # enough for extremes and correlations; means and variances use all
-_CENTRE_POINTS = 32
+_CENTRE_POINTS = 32  # rows that stand for the sample, as the prior's centre or as probes
+_SCANNED_ROWS = 4096  # among which those are picked
 _BLOCK = 2**23  # values held at a time
 
 
@@ -33,16 +34,16 @@ class DirichletPosterior(EmbeddingPosterior):
 
     units: Units  # the data's, then the centre's points
     observed: int = eqx.field(static=True)
-    strength: float = eqx.field(static=True)
+    strength: Array
     effective_rows: Array
 
     @staticmethod
     def fit(
-        data: Units, strength: float = 0.0, centre: Embedding | None = None
+        data: Units, strength: Array = 0.0, centre: Embedding | None = None
     ) -> "DirichletPosterior":
         """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data."""
         units = data
-        if strength:
+        if is_traced(strength) or strength:
             centre = wide_centre(data.embedding) if centre is None else centre
             units = data.joined(centre, strength / (strength + len(data)))
         return DirichletPosterior(units, len(data), strength, _effective_rows(data))
@@ -58,10 +59,11 @@ class DirichletPosterior(EmbeddingPosterior):
         return self.embedding.points[: sum(sizes[: self.observed]) if sizes else self.observed]
 
     @property
-    def concentration(self) -> float:
+    def concentration(self) -> Array:
         """The number of units plus the prior's strength."""
         return self.observed + self.strength
 
+    @broadcasting()
     def expect(self, f: Callable[[Array], Array]) -> Expectation:
         """The posterior over E f(X). `f` takes all rows at once, as in `Embedding.expect`.
 
@@ -71,6 +73,7 @@ class DirichletPosterior(EmbeddingPosterior):
         values = apply_to_rows(f, data.embedding.points, self.schema)
         return Expectation(data.average(values.reshape(len(values), -1).T), values.shape[1:])
 
+    @broadcasting()
     def sample_embeddings(self, num_draws: int, *, key: Key) -> Embedding:
         """Exact draws, as one `Embedding` with weights of shape `(num_draws, n)`."""
         if checks.count(num_draws, "num_draws") * len(self.embedding.points) > MAX_ENTRIES:
@@ -156,17 +159,20 @@ def _summarize(values: Array, shares: Array) -> Array:
     """The weighted mean, variance, least and greatest of each row, as four rows."""
     mean = values @ shares / shares.sum()
     variance = (values - mean[:, None]) ** 2 @ shares
+    if is_traced(shares):  # a traced strength of 0 leaves its centre in place, without weight
+        values = namespace(shares).where(shares[None] > 0, values, mean[:, None])
     return namespace(mean).stack([mean, variance, values.min(axis=1), values.max(axis=1)])
 
 
 def wide_centre(data: Embedding) -> Embedding:
     """Some of the rows, stretched about the median by heavy-tailed factors of either sign."""
     xp = namespace(data.points)
-    rows = data.points[subset(len(data.points), 4096)]
+    rows = data.points[subset(len(data.points), _SCANNED_ROWS)]
     table = standardize(rows)
     chosen = rows[table.representatives(_CENTRE_POINTS)][
         np.arange(_CENTRE_POINTS) % min(len(rows), _CENTRE_POINTS)
     ]
+    # Golden-ratio steps spread over (0, 1), so the factors have a Pareto tail of index 2.
     levels = (np.arange(1, _CENTRE_POINTS + 1) * (5**0.5 - 1) / 2) % 1
     factors = (-1) ** np.arange(_CENTRE_POINTS) / np.sqrt(levels)
     stretched = table.centre + factors[:, None] * (chosen - table.centre)
@@ -179,8 +185,8 @@ def _effective_rows(data: Units) -> Array:
     if data.sizes is None:
         return np.float64(len(data))
     xp, points = namespace(data), data.embedding.points
-    rows = points[subset(len(points), 4096)]
-    probes = rows[standardize(rows).representatives(32)]
+    rows = points[subset(len(points), _SCANNED_ROWS)]
+    probes = rows[standardize(rows).representatives(_CENTRE_POINTS)]
     block = data.gram(probes).dense()
     ratio = safe_divide(block.var(axis=1).sum(), data.average(block).var(axis=1).sum())
     return xp.clip((len(data) - 1) * ratio, len(data), len(points))

@@ -13,6 +13,9 @@ from bayeskme.numerics.randomness import Key, draw, normal
 from bayeskme.posteriors.bands import Spread, pointwise_critical
 from bayeskme.posteriors.estimate import Estimate
 
+_GAUSSIAN_UNITS = 2048  # from here on, a Gaussian may stand in for Dirichlet draws
+_EXACT_ENTRIES = 2**25  # of the Dirichlet weights that one call draws
+
 
 def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
     """Dirichlet draws, with shape `(num_draws, len(concentrations))`."""
@@ -59,7 +62,10 @@ class Expectation(Estimate):
     def sample(self, num_draws: int, *, key: Key) -> Array:
         """Draws, with shape `(num_draws, ...)`."""
         units = self.values.shape[1]
-        if checks.count(num_draws, "num_draws") * units <= 2**25 or units < 2048:
+        if (
+            checks.count(num_draws, "num_draws") * units <= _EXACT_ENTRIES
+            or units < _GAUSSIAN_UNITS
+        ):
             draws = dirichlet_shares(np.ones(units), num_draws, key) @ self.values.T
         else:  # by now the draws are Gaussian
             mean = self.values.mean(axis=1)

@@ -25,6 +25,7 @@ from bayeskme.regression.select import Range, select
 
 _LANDMARKS = 50  # rows held out, at most a quarter; the cost is linear in them
 _MAX_LANDMARKS = 2_000
+_LEAST_LOG = -300  # its square does not underflow
 _BLOCK_ENTRIES = 2**17
 _WIDTH = 2.0  # η, in units of the starting lengthscale
 # With τ² free, the pseudolikelihood grows without bound as θ → ∞ and τ² → 0. So θ is learned at a
@@ -66,6 +67,7 @@ class Convolved(Kernel):
         return True
 
 
+@broadcasting()
 def flaxman_log_likelihood(
     x: Any, landmarks: Any, lengthscale: Any, noise: Any, *, width: Any = _WIDTH
 ) -> Array:
@@ -87,6 +89,7 @@ def flaxman_log_likelihood(
     return _Pseudolikelihood.of(points, sites, lengthscale, width).at(noise)
 
 
+@broadcasting()
 def flaxman_model(x: Any) -> None:
     """A NumPyro model of the lengthscale, for NUTS. `x` must be concrete.
 
@@ -98,7 +101,7 @@ def flaxman_model(x: Any) -> None:
     import numpyro.distributions as dist
 
     points, schema = read(x, "x")
-    checks.require_concrete(points, what="`flaxman_model`", remedy="Pass `x` as a NumPy array.")
+    checks.require_concrete(points, what="`flaxman_model`", remedy="Make `x` outside `jit`.")
     start = _require_gaussian(choose_kernel(None, [points], schema))
     rows, landmarks = _hold_out(points, start.lengthscale)
     best = _best_scale(rows, landmarks)
@@ -128,11 +131,11 @@ def flaxman(plain: Embedding, regularization: Array | None, learn: bool) -> Publ
     return PublishedPosterior(**vars(process), model="flaxman", kernel=kernel)
 
 
-def read_number(value: Any, name: str) -> Array:
+def read_number(value: Any, name: str, *, or_zero: bool = False) -> Array:
     """None, or one positive number, which may be traced."""
     if np.ndim(value):
         raise ValueError(f"`{name}` must be one number, not shape {np.shape(value)}.")
-    return None if value is None else checks.positive(value, name)
+    return None if value is None else checks.positive(value, name, or_zero=or_zero)[()]
 
 
 def _best_scale(rows: Array, landmarks: Array) -> Array:
@@ -209,7 +212,6 @@ class _Pseudolikelihood(NamedTuple):
         return gaussian_log_density(self.scatter, m * math.log(n), m * (n - 1), noise)
 
 
-@broadcasting()
 def _features(x: Array, landmarks: Array, lengthscale: Array) -> tuple[Array, Array]:
     """The kernel between rows and landmarks, and the summed log volume of that map."""
     xp, d = namespace(x, landmarks, lengthscale), x.shape[1]
@@ -221,7 +223,7 @@ def _features(x: Array, landmarks: Array, lengthscale: Array) -> tuple[Array, Ar
     apart = (distances > 0).any(axis=1)
     moving = xp.where((distances > 0) | ~apart[:, None], log_features, -xp.inf)
     largest = moving.max(axis=1, keepdims=True)
-    jacobian = offsets * xp.exp(xp.maximum(moving - largest, -300))[:, :, None]
+    jacobian = offsets * xp.exp(xp.maximum(moving - largest, _LEAST_LOG))[:, :, None]
     metric = jacobian.swapaxes(1, 2) @ jacobian
     floor = 10 * xp.finfo(metric.dtype).eps * xp.trace(metric, axis1=1, axis2=2) + ~apart
     log_volume = xp.linalg.slogdet(metric + floor[:, None, None] * np.eye(d))[1].sum() / 2

@@ -18,6 +18,7 @@ from bayeskme.posteriors.published import rubenstein_scalar, rubenstein_spectral
 from bayeskme.posteriors.units import Units
 
 _MODELS = ("dirichlet", "rubenstein_scalar", "rubenstein_spectral", "flaxman")
+_PRIOR_POINTS = 1024  # for each Gaussian in a given centre
 
 
 @broadcasting()
@@ -73,16 +74,13 @@ def _dirichlet(
         raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
     centre = None
     if prior is not None:
-        centre = embed_like(plain, prior, "prior").discretized(1024)
+        centre = embed_like(plain, prior, "prior").discretized(_PRIOR_POINTS)
         w = centre.weights
         if w.ndim > 1 or not is_traced(w) and (w.min() < 0 or not np.isclose(w.sum(), 1)):
             raise ValueError(
                 "`prior` must be one distribution: weights of at least 0 that sum to 1."
             )
-    checks.require_concrete(strength, what="`strength`", remedy="Give it as a Python number.")
     if strength is None:
         # Heavy tails have no finite moments for an unbounded kernel to pick up.
         strength = 0.0 if centre is None and plain.kernel.bounds is None else DEFAULT_STRENGTH
-    return DirichletPosterior.fit(
-        data, float(checks.positive(strength, "strength", or_zero=True)), centre
-    )
+    return DirichletPosterior.fit(data, read_number(strength, "strength", or_zero=True), centre)

@@ -13,7 +13,7 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
-from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.coefficients import Coefficients, noise_whitener
 from bayeskme.posteriors.functionals import Domain, Functionals
@@ -120,6 +120,7 @@ class RemainderProcess(LinearProcess):
         return self.amplitude * (whole - first @ second.T)
 
 
+@broadcasting()
 def gaussian_process(
     x: Any,
     *,

@@ -75,6 +75,7 @@ class GaussianProcess(Summarized, eqx.Module):
         points = self._read_joint(z)
         return multivariate_normal(self.mean_at(points), self.covariance_at(points))
 
+    @broadcasting()
     def condition(
         self, x: Any, values: Any, *, noise: Any, weights: Any = None
     ) -> "GaussianProcess":
@@ -91,7 +92,13 @@ class GaussianProcess(Summarized, eqx.Module):
         """
         observed, schema = read_functionals(x, weights, self.schema)
         values = read_vector(values, "values", observed.size)
-        return self.condition_on(observed, values, read_noise(noise, observed.size), schema)
+        try:
+            return self.condition_on(observed, values, read_noise(noise, observed.size), schema)
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                "The observations' covariance is singular: some are fixed by the others, or by "
+                "what is already known. Give a larger `noise`, or fewer rows of `x`."
+            ) from None
 
     def to_arviz(self, z: Any, num_draws: int = 1000, *, key: Key = 0) -> Any:
         """Draws at `z` for ArviZ, along the dimension "point"; `z` is kept as constant data."""
@@ -257,7 +264,7 @@ class ConditionedProcess(LinearProcess):
     prior: GaussianProcess
     observed: Functionals
     values: Array
-    noise: Array
+    noise: Array  # needed only to condition again
     inverse: Inverse  # A⁻¹
     weights: Array  # A⁻¹ (values - L m), with a column for each data set
 

@@ -3,7 +3,7 @@
 Rubenstein's two (2016) are here; Flaxman's and BayesIMP's first stage are built the same way.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
 
 import equinox as eqx
 
@@ -12,6 +12,7 @@ from bayeskme.embeddings.shrinkage import scalar_amount, spectral_shrinkage
 from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.posteriors.functionals import Domain, Functionals
@@ -28,6 +29,12 @@ class PublishedPosterior(ConditionedProcess):
 
     model: str = eqx.field(static=True)
     kernel: Kernel
+
+    def condition_on(
+        self, observed: Functionals, values: Array, noise: Array, schema: Schema | None = None
+    ) -> ConditionedProcess:
+        """Start a new chain, whose evidence leaves out the sample's own."""
+        return ConditionedProcess.of(self, observed, values, noise, schema=schema)
 
     @property
     def label(self) -> str:
@@ -47,25 +54,27 @@ def observe(
     return ConditionedProcess.of(process, Functionals(at.rows), values, noise, inverse=inverse)
 
 
-def observe_share(prior: Kernel, at: Domain, means: Array, share: Array) -> ConditionedProcess:
-    """GP(0, prior) under noise GP(0, γ prior), with posterior `means` at the domain's rows.
+def observe_share(
+    prior: Kernel, at: Domain, share: Array, means: Callable[[Array], Array]
+) -> ConditionedProcess:
+    """GP(0, prior) under noise GP(0, γ prior), which removes `share` = 1 / (1 + γ) of its variance.
 
-    The observations remove `share` = 1 / (1 + γ) of the prior's variance there.
+    `means` gives the posterior means at the domain's rows, from the prior's Gram matrix.
     """
     matrix, xp = Gram(prior, at.rows).dense(), namespace(share)
     share = xp.maximum(share, xp.finfo(xp.result_type(float)).eps)
-    total = matrix / share
-    inverse = Inverse.cholesky(total, JITTER * total.trace() + 1e-30)
-    return observe(prior, at, means / share, total - matrix, inverse)
+    inverse = Inverse.cholesky(matrix / share, JITTER * matrix.trace() / share + 1e-30)
+    return observe(prior, at, means(matrix) / share, None, inverse)
 
 
 def rubenstein_scalar(plain: Embedding, regularization: Array | None) -> PublishedPosterior:
     """μ ~ GP(0, k), seen through noise GP(0, γk). The mean is R-KMSE with λ = γ."""
     kept = 1 - scalar_amount(plain, None, regularization, leave_one_out=True)
-    at, means = Domain(plain.points, plain.schema), kept * plain.at(plain.points)
+    at, weights = Domain(plain.points, plain.schema), kept * plain.weights
+    process = observe_share(plain.kernel, at, kept, lambda matrix: matrix @ weights)
     # The mean's weights are known exactly, where a solve would carry the jitter.
-    process = replace(observe_share(plain.kernel, at, means, kept), weights=kept * plain.weights)
-    return PublishedPosterior(**vars(process), model="rubenstein_scalar", kernel=plain.kernel)
+    fields = vars(process) | {"weights": weights}
+    return PublishedPosterior(**fields, model="rubenstein_scalar", kernel=plain.kernel)
 
 
 def rubenstein_spectral(plain: Embedding, regularization: Array | None) -> PublishedPosterior:

@@ -18,8 +18,9 @@ from bayeskme.regression.location_scale import fit_log_variance, log_squares, sm
 from bayeskme.regression.smoother import Smoother, fit_smoother
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence, tuned_smoother
 
-_EVIDENCE_ROWS = 600
-_SMOOTHNESS = 1.5
+_EVIDENCE_ROWS = 600  # settings are chosen on so many, since each trial costs their cube
+_SMOOTHNESS = 1.5  # the roughest Matérn whose draws have a slope
+_LEAST_DEGREES = 8  # a sample kurtosis is too noisy to claim heavier tails
 _LEAST_NOISE = 1 / 16  # of the average; a run of equal 0/1 outcomes would claim to have none
 _LARGEST_PENALTY = 3.0  # so that failing to find a curve never rules one out
 
@@ -54,6 +55,7 @@ class RegressionPosterior(GaussianProcess):
             shares = pilot.shares / level
             smoother = rough_smoother(conditional, values, shares / shares.sum())
             missed = _missed_variance(conditional, pilot, smoother, values)
+        # A row's own residual shows noise that the smooth level misses.
         noise = (residuals[:, 0] ** 2 + level * (residuals**2).mean()) / 2
         amplitude = prior_amplitude(smoother, values)
         scores = residuals[:, 0] / level**0.5
@@ -97,8 +99,9 @@ class RegressionPosterior(GaussianProcess):
         and too small a variance. The stretch is the score interval's, to first order.
         """
         stretch = critical * self.skewness / 2 * self._concentration(z)
+        # Heavy tails make the local variance noisy, as if it had few degrees of freedom.
         xp, nearby = namespace(self), len(self.sites) / (1 + self.smoother.leverage.sum())
-        degrees = xp.maximum(4 * nearby / xp.maximum(self.kurtosis, 1e-12), 8)
+        degrees = xp.maximum(4 * nearby / xp.maximum(self.kurtosis, 1e-12), _LEAST_DEGREES)
         critical = student_critical(critical, degrees)
         mean, margin = self.mean_at(z), critical * safe_sqrt(self.variance_at(z))
         below, above = (1 + namespace(stretch).maximum(side * stretch, 0) for side in (-1, 1))
@@ -175,7 +178,7 @@ def prior_amplitude(smoother: Smoother, targets: Array) -> Array:
 
 
 def _noise_level(conditional: ConditionalEmbedding, residuals: Array) -> Array:
-    """Each row's noise variance relative to the average, from the other rows' residuals."""
+    """Each row's noise variance relative to the average, by the location-scale model."""
     squares = residuals**2 / ((residuals**2).mean() + 1e-30) + 1e-30
     smoother = conditional.retuned(log_squares(squares))
     logs = fit_log_variance(partial(smoother_fit, smoother), squares).held_out[:, 0]

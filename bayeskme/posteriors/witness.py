@@ -89,8 +89,9 @@ class Witness(GaussianProcess):
         y_low, y_high = self.second.bounds_from(y, critical)
         a, b = self._matched_roots(z)
         deviations = safe_sqrt(x.variance / (x.size + 1)) * safe_sqrt(y.variance / (y.size + 1))
+        fewest = min(self.first.observed, self.second.observed)
         # Few pairs overstate a strong correlation too often.
-        correlation = safe_divide((a * b).sum(axis=1), deviations) * (1 - 1 / min(x.size, y.size))
+        correlation = safe_divide((a * b).sum(axis=1), deviations) * (1 - 1 / fewest)
 
         def margin(u: Array, v: Array) -> Array:
             return safe_sqrt(u**2 + v**2 - 2 * correlation * u * v)

@@ -9,7 +9,7 @@ import bayeskme as bk
 from bayeskme.posteriors.coefficients import Coefficients, noise_whitener
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.functionals import Functionals
-from bayeskme.posteriors.priors import RemainderProcess, gaussian_process
+from bayeskme.posteriors.priors import RemainderProcess, SumProcess, gaussian_process
 from bayeskme.regression.features import Nystrom
 
 RNG = np.random.default_rng(0)
@@ -67,6 +67,31 @@ def test_conditioning_matches_the_textbook_formula(kind):
     assert_matches(twice, slow(*moments, np.vstack([np.eye(9), W]), np.append(Y, Y[:4]), noise))
     exact = prior.condition([0.5], [0.25], noise=0)
     np.testing.assert_allclose([exact.mean([0.5]), exact.variance([0.5])], [[0.25], [0]], atol=1e-9)
+
+
+FITS = {
+    "rubenstein": lambda: bk.posterior(X, model="rubenstein_scalar"),
+    "witness": lambda: bk.compare(X, Y, num_permutations=9).witness,
+    "curve": lambda: bk.conditional_posterior(bk.conditional(X, Y)),
+    "bayes_imp": lambda: bk.bayes_imp(bk.conditional(X, Y), Y, X),
+}
+
+
+@pytest.mark.filterwarnings("ignore::bayeskme.ExtrapolationWarning")
+@pytest.mark.parametrize("name", FITS)
+def test_any_function_posterior_can_be_conditioned(name):
+    post, both = FITS[name](), np.append(X, Z)
+    mean, covariance, _ = slow(post.mean(both), post.covariance(both), W, Y[:4], 0.1 * np.eye(4))
+    found = post.condition(X, Y[:4], noise=0.1, weights=W)
+    np.testing.assert_allclose(found.mean(Z), mean, atol=1e-5)
+    np.testing.assert_allclose(found.covariance(Z), covariance, atol=1e-5)
+
+
+def test_exact_values_of_a_known_function_are_refused():
+    known = gaussian_process(X, kernel=KERNEL).condition(X, Y, noise=0)
+    narrow = SumProcess(known.domain, (known,))
+    with pytest.raises(ValueError, match="larger `noise`"):
+        narrow.condition(np.linspace(-0.5, 0.5, 200), np.zeros(200), noise=0)
 
 
 def test_many_data_sets_share_one_covariance():

@@ -37,6 +37,7 @@ POSTERIORS = {
     "bayes_imp, y": lambda t: two_stage(y=t * OTHER),
     "bayes_imp, kernel_y": lambda t: two_stage(given(kernel_y=Gaussian(t))),
     "bayes_imp, noise": lambda t: two_stage(noise=t / 20),
+    "strength": lambda t: bk.posterior(X, kernel=K, strength=t),
     "flaxman": published("flaxman"),
     "rubenstein_scalar": published("rubenstein_scalar"),
 }
@@ -64,12 +65,20 @@ def test_a_key_gives_the_same_draws_of_traced_data():
         np.testing.assert_allclose(jax.jit(draws)(X), draws(X), atol=1e-8)
 
 
+@pytest.mark.usefixtures("quick_compile")
+def test_a_traced_strength_of_zero_ignores_the_centre():
+    def bounds(strength):
+        return bk.posterior(X, kernel=bk.kernels.Linear(), strength=strength).interval(Z)
+
+    with jax.enable_x64():
+        np.testing.assert_allclose(jax.jit(bounds)(0.0), bounds(0.0), atol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("call", "setting"),
     [
         (lambda t: bk.bayes_imp(given(), OTHER, t * OUTCOME), "`amplitude`"),
         (lambda t: bk.posterior(t * X, kernel=K, model="flaxman"), "`regularization`"),
-        (lambda t: bk.posterior(X, strength=t), "`strength`"),
         (lambda t: bk.conditional_posterior(bk.conditional(X, Y), lambda y: t * y), "`kernel_x`"),
     ],
 )
