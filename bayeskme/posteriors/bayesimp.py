@@ -130,21 +130,23 @@ def bayes_imp(
     span = traceable_nystrom(kernel_y, pooled, len(pooled), _TOLERANCE)
     prior, basis = convolved(kernel_y, pooled), Functionals(span.points, span.whitener.T)
     f = observe(prior, Domain(sites, schema), centred, noise / amplitude)
-    f_mean = basis.of(f.mean_at(basis.points))
-    f_covariance = amplitude * f.covariance_between(basis, basis)
+    # One covariance serves both stages: between f's coordinates and its values at all rows.
+    cross, n = f.prior.covariance_between(Functionals(pooled), basis), len(conditional.y)
+    marginal = f.prior.covariance_between(basis, basis)
+    f_mean = f.weights @ cross[n:]
+    f_covariance = amplitude * (marginal - cross[n:].T @ f.inverse.solve(cross[n:]))
     f_moment = f_covariance + f_mean[:, None] * f_mean[None]
 
     # Each row's k(y_i, ·) is seen at the training outputs alone, and interpolated from there.
-    cross = f.prior.covariance_between(Functionals(conditional.y), basis)
-    interpolated = _interpolator(prior, conditional.y).solve(cross)
+    interpolated = _interpolator(prior, conditional.y).solve(cross[:n])
     coordinates = Gram(kernel_y, conditional.y) @ interpolated
-    seen = (cross.T @ interpolated * f_moment).sum()
-    unseen = (f.prior.covariance_between(basis, basis) * f_moment).sum() - seen
+    seen = (cross[:n].T @ interpolated * f_moment).sum()
+    unseen = (marginal * f_moment).sum() - seen
     kernel_x, penalty = _first_stage_settings(conditional, kernel_y, prior)
     inputs = Domain(conditional.x, conditional.schema_x)
     embeddings = observe(kernel_x, inputs, coordinates.T, penalty)
     moments = values.mean(), f_mean, f_covariance, seen, unseen
-    settings = kernel_x, penalty / len(inputs.rows), kernel_y, amplitude, noise
+    settings = kernel_x, penalty / n, kernel_y, amplitude, noise
     return TwoStagePosterior(inputs, embeddings, *moments, *settings)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.numerics.inverse import cholesky, gaussian_log_density, scale_rows
-from bayeskme.numerics.precision import Array, namespace, scientific
+from bayeskme.numerics.precision import Array, namespace
 
 
 class Coefficients(NamedTuple):
@@ -28,7 +28,7 @@ class Coefficients(NamedTuple):
         whitened = _times(whitener, self.loadings(design))
         orthogonal, upper = xp.linalg.qr(xp.concatenate([whitened, np.eye(size)]))
         # The last rows of `orthogonal` are R⁻¹ too, but only to an absolute error.
-        inverse = scientific(upper).linalg.solve_triangular(upper, xp.eye(size), check_finite=False)
+        inverse = xp.linalg.inv(upper)
         top, residuals = orthogonal[: len(design)], _times(whitener, values - design @ self.mean)
         projected = top.T @ residuals
         step = inverse @ projected
@@ -73,8 +73,7 @@ def noise_whitener(noise: Array, size: int, floor: Array = 0.0) -> Array:
     xp = namespace(noise, floor)
     if np.ndim(noise) < 2:
         return xp.maximum(noise, floor) ** -0.5 * np.ones(size)
-    lower = cholesky(noise, floor)
-    return scientific(lower).linalg.solve_triangular(lower, xp.eye(size), lower=True)
+    return xp.linalg.inv(cholesky(noise, floor).T).T  # an upper triangle needs no pivoting
 
 
 def _times(operator: Array, right: Array) -> Array:

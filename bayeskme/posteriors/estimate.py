@@ -20,7 +20,7 @@ class Estimate(Summarized, eqx.Module):
     standard_error: Array
     degrees: Array
 
-    __hash__ = object.__hash__  # so that `jax.jit` takes its methods
+    __getattribute__ = object.__getattribute__  # as in `Kernel`: a bound method is no pytree
 
     @property
     def mean(self) -> Array:

@@ -15,6 +15,7 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.numerics.tiles import NUMPY_PAIRS
 from bayeskme.posteriors.coefficients import Coefficients, noise_whitener
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.process import GaussianProcess, LinearProcess
@@ -35,7 +36,9 @@ class KernelProcess(LinearProcess):
         if right.weights is None and left.weights is not None:
             return self.covariance_between(right, left).T
         gram = Gram(self.kernel, left.points, right.points)
-        return left.of(gram.dense() if right.weights is None else gram @ right.weights.T)
+        if right.weights is None or len(gram.x) * len(gram.y) <= NUMPY_PAIRS:
+            return left.of(right.of(gram.dense().T).T)
+        return left.of(gram @ right.weights.T)
 
     def covariance_times(self, z: Array, right: Functionals, weights: Array) -> Array:
         spread = weights if right.weights is None else right.weights.T @ weights

@@ -38,6 +38,7 @@ class GaussianProcess(Summarized, eqx.Module):
     """
 
     __hash__ = object.__hash__  # so that `jax.jit(post.mean)` works
+    __getattribute__ = object.__getattribute__  # as in `Kernel`: a bound method is no pytree
 
     @broadcasting()
     def mean(self, z: Any) -> Array:

@@ -21,6 +21,8 @@ class Units(eqx.Module):
     embedding: Embedding
     sizes: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
+    __getattribute__ = object.__getattribute__  # as in `Kernel`: a bound method is no pytree
+
     @staticmethod
     def of(plain: Embedding, labels: np.ndarray | None) -> "Units":
         """Give each labelled group the same total weight."""
