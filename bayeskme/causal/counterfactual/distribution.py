@@ -1,7 +1,8 @@
 """The effect on quantiles, and on the distribution as a whole."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ _DRAWS = 2000  # for a band's critical value
 _SHOWN_ROWS = 300
 
 
-class AdjustedOutcomes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class AdjustedOutcomes:
     """All outcomes, their adjustment, and the share of treated rows that it cannot speak for."""
 
     y: np.ndarray
@@ -34,7 +36,7 @@ class AdjustedOutcomes(NamedTuple):
     def controls(self) -> np.ndarray:
         return self.y[self.adjustment.regression.seen]
 
-    @property
+    @cached_property
     def predicted(self) -> np.ndarray:
         """Every row's predicted outcome without treatment, as a column.
 
@@ -62,7 +64,7 @@ class QuantileEffects(Summarized):
 
     def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Pointwise bounds, from inverting an interval on each distribution function (Woodruff)."""
-        y, adjustment, unsupported = self.outcomes
+        y, adjustment = self.outcomes.y, self.outcomes.adjustment
         q, critical = self.levels, pointwise_critical(checks.probability(prob))
         observed, counterfactual = self._observed(q), self._counterfactual(q)
         terms = adjustment.target[:, None] * ((y[:, None] <= observed) - q)
@@ -75,7 +77,7 @@ class QuantileEffects(Summarized):
         other += q * (1 - q) * self.outcomes.relative_bias
         other += (adjustment.contrast @ (self.outcomes.predicted <= counterfactual)) ** 2
         critical = student_critical(critical, adjustment.degrees)
-        first, second = critical * own**0.5, critical * other**0.5 + unsupported
+        first, second = critical * own**0.5, critical * other**0.5 + self.outcomes.unsupported
         below, above = (
             np.hypot(
                 self._observed(q + side * first) - observed,
@@ -83,7 +85,7 @@ class QuantileEffects(Summarized):
             )
             for side in (-1, 1)
         )
-        return self.effect - below, self.effect + above
+        return observed - counterfactual - below, observed - counterfactual + above
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the effects with their 95% intervals."""

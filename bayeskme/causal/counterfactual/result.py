@@ -103,11 +103,10 @@ class Counterfactual(Summarized):
 
     @cached_property
     def _mean(self) -> BoundedEstimate:
-        y, adjustment, unsupported = self._outcomes
+        y, adjustment = self._outcomes.y, self._outcomes.adjustment
         centred = (y - y.mean())[:, None]
         influence = adjustment.influence(centred[adjustment.regression.seen], centred)
         error = ((influence**2).sum() + adjustment.bias_variance) ** 0.5
         effect = float(adjustment.contrast @ centred[:, 0])
-        return BoundedEstimate(
-            "mean effect", effect, error, adjustment.degrees, unsupported * np.ptp(y)
-        )
+        slack = self.overlap.unsupported * np.ptp(y)
+        return BoundedEstimate("mean effect", effect, error, adjustment.degrees, slack)

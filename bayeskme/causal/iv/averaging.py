@@ -10,6 +10,7 @@ from bayeskme.causal.iv.curve import Component
 from bayeskme.causal.iv.first_stage import ControlFunction, Instruments, summed_covariance
 from bayeskme.causal.iv.priors import Posterior, Prior, candidate_priors
 from bayeskme.kernels.base import Kernel
+from bayeskme.numerics.threads import blas_threads
 from bayeskme.posteriors.coefficients import noise_whitener
 
 _DOUBT = 8.0  # the first-stage F at which the errors' size is taken to be unknown
@@ -60,12 +61,13 @@ def average_priors(
     vectors, weights = noise.instruments.directions, noise.instruments.weights
     vectors = noise.control.removed_from(vectors)
     priors, moments = candidate_priors(kernel, treatment, y, vectors), vectors.T @ y
-    working = np.diag(1 / weights)
+    working, flops = np.diag(1 / weights), max(sum(priors[-1].basis.design.shape), 100) ** 3
     for step in (3, 3, 1):  # the first rounds only find the noise, and a few priors do for that
         if penalty is not None:  # the first moment has weight 1, so its variance is the noise's
             priors = [Prior(priors[0].basis, working[0, 0] / penalty, 0.0)]
-        whitener = noise_whitener(working, len(working))
-        fits = [prior.condition(moments, whitener) for prior in priors[::step]]
+        with blas_threads(flops):
+            whitener = noise_whitener(working, len(working))
+            fits = [prior.condition(moments, whitener) for prior in priors[::step]]
         best = max(fits, key=lambda fit: fit.log_weight)
         fitted = best.prior.basis.features(treatment.rows) @ best.mean
         working, robust = noise.covariances(y - fitted)
@@ -73,7 +75,8 @@ def average_priors(
     shares = np.exp([fit.log_weight - best.log_weight for fit in kept])
     if reweigh:
         whitener = whitener * np.append(1e4, (1 - weights[1:] + 1e-12) ** -0.5)
-        kept = [fit.prior.condition(moments, whitener) for fit in kept]
+        with blas_threads(flops):
+            kept = [fit.prior.condition(moments, whitener) for fit in kept]
     weighted = zip(shares / shares.sum(), kept, strict=True)
     groups = groupby(weighted, lambda pair: id(pair[1].prior.basis))
     return [_merged(list(group), robust) for _, group in groups]

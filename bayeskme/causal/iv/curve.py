@@ -12,7 +12,7 @@ from bayeskme.numerics.inputs import read
 from bayeskme.numerics.precision import Array, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.estimate import Estimate
-from bayeskme.posteriors.functionals import Functionals
+from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import RemainderProcess
 from bayeskme.posteriors.process import LinearProcess
 from bayeskme.regression.features import FeatureMap, Nystrom
@@ -37,6 +37,15 @@ class Component(NamedTuple):
     amplitude: float
 
 
+def remainders(domain: Domain, components: list[Component]) -> list[RemainderProcess]:
+    """The mixture's variance outside its bases, which no moment has reduced."""
+    return [
+        RemainderProcess(domain, c.curved.kernel, c.curved, c.weight * c.amplitude)
+        for c in components
+        if c.curved is not None and c.curved.kernel.stationary
+    ]
+
+
 class StructuralCurve(LinearProcess):
     """The function posterior over x ↦ E[outcome | do(treatment = x)], at average controls.
 
@@ -47,6 +56,7 @@ class StructuralCurve(LinearProcess):
     """
 
     components: list[Component]
+    remainders: list[RemainderProcess]
     centre: float
     scale: float
     strength: float
@@ -101,7 +111,7 @@ class StructuralCurve(LinearProcess):
             c.weight * ((matmul(design, c.covariance) * design).sum(axis=1) + offset**2)
             for c, design, offset in self._evaluate(Functionals(z))[1]
         )
-        variance = within + sum(rest.variance_at(z) for rest in self._remainders())
+        variance = within + sum(rest.variance_at(z) for rest in self.remainders)
         return self.scale**2 * namespace(variance).maximum(variance, 0)
 
     def covariance_between(self, left: Functionals, right: Functionals) -> Array:
@@ -111,7 +121,7 @@ class StructuralCurve(LinearProcess):
         """The mean of `left` for f - centre, and the covariance by the law of total covariance."""
         mean, firsts = self._evaluate(left)
         seconds = firsts if left is right else self._evaluate(right)[1]
-        total = sum(rest.covariance_between(left, right) for rest in self._remainders())
+        total = sum(rest.covariance_between(left, right) for rest in self.remainders)
         for (c, first, a), (_, second, b) in zip(firsts, seconds, strict=True):
             within = matmul(matmul(first, c.covariance), second.T)
             total = total + c.weight * (within + a[:, None] * b[None])
@@ -122,13 +132,6 @@ class StructuralCurve(LinearProcess):
         designs = [(c, at.of(c.features(at.points))) for c in self.components]
         mean = sum(c.weight * matmul(design, c.mean) for c, design in designs)
         return mean, [(c, design, matmul(design, c.mean) - mean) for c, design in designs]
-
-    def _remainders(self) -> list[RemainderProcess]:
-        return [
-            RemainderProcess(self.domain, c.curved.kernel, c.curved, c.weight * c.amplitude)
-            for c in self.components
-            if c.curved is not None and c.curved.kernel.stationary
-        ]
 
     def _difference(self, name: str, first: Array, second: Array, divisor: float) -> Estimate:
         weights = np.repeat([1 / len(first), -1 / len(second)], [len(first), len(second)]) / divisor

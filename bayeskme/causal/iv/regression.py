@@ -7,7 +7,7 @@ import numpy as np
 from bayeskme.causal.bases import Table, control_span
 from bayeskme.causal.iv import first_stage
 from bayeskme.causal.iv.averaging import MomentNoise, average_priors
-from bayeskme.causal.iv.curve import StructuralCurve
+from bayeskme.causal.iv.curve import StructuralCurve, remainders
 from bayeskme.causal.iv.first_stage import ControlFunction
 from bayeskme.causal.iv.two_stage import two_stage
 from bayeskme.causal.units import read_several_units
@@ -95,7 +95,8 @@ def iv_regression(
     else:
         noise = MomentNoise(chosen, span, units, ControlFunction(np.empty((n, 0)), []), None)
         components = average_priors(y, x, noise, kernel_x, penalty, plain and not penalty)
-    return StructuralCurve(Domain(*x), components, centre, scale, strength, degrees, method)
+    rest = remainders(domain := Domain(*x), components)
+    return StructuralCurve(domain, components, rest, centre, scale, strength, degrees, method)
 
 
 def _read(data: Any, name: str, rows: int) -> Table:

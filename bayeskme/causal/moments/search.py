@@ -1,7 +1,7 @@
 """Minimising the V-statistic, which on kernel features is a small least-squares problem."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import scipy
@@ -76,18 +76,24 @@ def _descend(
     It works on the offset from `start`, so that its trust region is free of the parameters' origin.
     """
 
-    def values(offset: np.ndarray) -> np.ndarray:
+    @lru_cache(1)  # SciPy asks for the start more than once
+    def values(*offset: float) -> np.ndarray:
         found = reduce(model.residuals(start + offset) / scales)
         rejected = np.full_like(found, 1e300)
         return np.append(found if np.isfinite(found).all() else rejected, 0 * start)
 
-    def jacobian(offset: np.ndarray) -> np.ndarray:
+    @lru_cache(1)
+    def jacobian(*offset: float) -> np.ndarray:
         # The extra rows damp steps that no moment sees, and MINPACK needs as many as parameters.
         slopes = reduce(model.jacobian(start + offset) / scales[:, None])
         return np.vstack([slopes, np.diag(1e-10 * column_scales(slopes))])
 
-    stops = {"ftol": 1e-13, "xtol": 1e-13, "gtol": 1e-9, "max_nfev": _MAX_EVALUATIONS}
-    fit = scipy.optimize.least_squares(
-        values, 0 * start, jacobian, method="lm", x_scale="jac", **stops
+    stops = {"ftol": 1e-11, "xtol": 1e-13, "gtol": 1e-13, "maxfev": _MAX_EVALUATIONS}
+    offset, *_ = scipy.optimize.leastsq(
+        lambda at: values(*at).copy(),
+        0 * start,
+        Dfun=lambda at: jacobian(*at),
+        full_output=True,
+        **stops,
     )
-    return start + fit.x
+    return start + offset
