@@ -8,7 +8,7 @@ from bayeskme.discrepancy.design import read_units
 from bayeskme.numerics.partition import summing
 
 WEAK_STRENGTH = 10.0  # the usual rule of thumb for a first-stage F statistic
-_KISH_POWER = 4  # see `independent_shares`
+_KISH_POWER = 4  # on the labels' correlation in a unit; at 1, the test loses power
 
 
 def read_several_units(groups: Any, rows: int) -> np.ndarray:
@@ -36,6 +36,6 @@ def independent_shares(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
     products = np.bincount(units, centred) ** 2 - np.bincount(units, centred**2)
     possible = (sizes - 1) @ np.bincount(units, centred**2)
     correlation = np.clip(products.sum() / possible, 0, 1)
-    # Kish's design effect has no power. But wherever labels differ within units, each row still
+    # Kish's design effect has exponent 1. But wherever labels differ within units, each row still
     # tells how its own covariates act, and discounting it would leave those unadjusted.
     return 1 / (1 + (sizes[units] - 1) * correlation**_KISH_POWER)

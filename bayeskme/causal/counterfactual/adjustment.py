@@ -26,10 +26,6 @@ class Adjustment(NamedTuple):
         return Adjustment(regression, target, ratio + regression.row_weights(left))
 
     @property
-    def units(self) -> np.ndarray:
-        return self.regression.units
-
-    @property
     def contrast(self) -> np.ndarray:
         """The target less the weights, on all rows."""
         contrast = self.target.copy()
@@ -44,7 +40,7 @@ class Adjustment(NamedTuple):
     @property
     def degrees(self) -> float:
         """Satterthwaite's degrees of freedom: few if a few units carry the weight."""
-        squares = np.bincount(self.units, np.abs(self.contrast)) ** 2
+        squares = np.bincount(self.regression.units, np.abs(self.contrast)) ** 2
         return max(float(squares.sum() ** 2 / (squares @ squares)) - 1, 1.0)
 
     def influence(self, values: np.ndarray, observed: np.ndarray | None = None) -> np.ndarray:
@@ -55,10 +51,10 @@ class Adjustment(NamedTuple):
         """
         fitted, seen = self.regression.predict(values), self.regression.seen
         gaps = fitted if observed is None else fitted - observed
-        size = len(np.unique(self.units[self.target > 0]))
+        size = len(np.unique(self.regression.units[self.target > 0]))
         terms = self.target[:, None] * (gaps - self.target @ gaps) * (size / (size - 1)) ** 0.5
         terms[seen] += self.weights[:, None] * (values - fitted[seen])
-        return summing(self.units) @ terms
+        return summing(self.regression.units) @ terms
 
 
 def capped(ratio: np.ndarray, targets: int) -> np.ndarray:

@@ -65,10 +65,11 @@ class QuantileEffects(Summarized):
     def interval(self, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Pointwise bounds, from inverting an interval on each distribution function (Woodruff)."""
         y, adjustment = self.outcomes.y, self.outcomes.adjustment
+        units = adjustment.regression.units
         q, critical = self.levels, pointwise_critical(checks.probability(prob))
         observed, counterfactual = self._observed(q), self._counterfactual(q)
         terms = adjustment.target[:, None] * ((y[:, None] <= observed) - q)
-        clustered = np.array([(np.bincount(adjustment.units, t) ** 2).sum() for t in terms.T])
+        clustered = np.array([(np.bincount(units, t) ** 2).sum() for t in terms.T])
         own = np.maximum(clustered, q * (1 - q) * adjustment.target.max())
         influence = adjustment.influence(1.0 * (self.outcomes.controls[:, None] <= counterfactual))
         # Residuals vanish in a tail that few controls reach; the weights show its real noise.
@@ -99,7 +100,7 @@ class QuantileEffects(Summarized):
 
     def _summary(self) -> Summary:
         intervals = list(zip(*self.interval(), strict=True))
-        table = {"quantile": list(self.levels), "effect": self.effect, "95% interval": intervals}
+        table = {"quantile": [*self.levels], "effect": [*self.effect], "95% interval": intervals}
         return Summary("Quantile effects on the treated", table=table)
 
     def _observed(self, levels: np.ndarray) -> np.ndarray:
@@ -124,7 +125,7 @@ class DistributionEffect(Summarized):
     witness: Embedding
     basis: Nystrom
     covariance: np.ndarray
-    estimate: Effect
+    _mmd: Effect
     outcomes: AdjustedOutcomes
 
     @staticmethod
@@ -137,7 +138,7 @@ class DistributionEffect(Summarized):
         covariance = sampling + outcomes.relative_bias * np.atleast_2d(np.cov(features.T))
         missed = adjustment.contrast @ basis(outcomes.predicted)
         covariance += np.outer(missed, missed)
-        estimate = Effect(
+        mmd = Effect(
             gap @ gap - sampling.trace(),
             2**0.5 * np.linalg.norm(covariance),
             -2 * influence @ gap * (covariance.trace() / (sampling.trace() + 1e-300)) ** 0.5,
@@ -145,19 +146,19 @@ class DistributionEffect(Summarized):
             2 * value_range(kernel),
         )
         witness = Embedding(kernel, y, adjustment.contrast, counterfactual.schema)
-        return DistributionEffect(witness, basis, covariance, estimate, outcomes)
+        return DistributionEffect(witness, basis, covariance, mmd, outcomes)
 
     @property
     def mmd_squared(self) -> float:
         """The squared norm of the witness less its noise, so it can be negative."""
-        return float(self.estimate.estimate)
+        return float(self._mmd.estimate)
 
     def interval(self, prob: float = 0.95) -> tuple[float, float]:
         """An interval on the MMD²."""
-        lower, upper = map(float, self.estimate.interval(prob))
+        lower, upper = map(float, self._mmd.interval(prob))
         if not self.outcomes.unsupported:
             return lower, upper
-        ceiling = float(self.estimate.ceiling)
+        ceiling = float(self._mmd.ceiling)
         slack = self.outcomes.unsupported * ceiling**0.5
         least = min(max(max(lower, 0) ** 0.5 - slack, 0) ** 2, lower)
         return least, min((upper**0.5 + slack) ** 2, max(ceiling, upper))

@@ -83,9 +83,8 @@ class Counterfactual(Summarized):
         ax.plot(np.quantile(treated, levels), levels, label="treated")
         ax.plot(counterfactual, levels, label="treated, had they not been")
         ax.plot(np.quantile(controls, levels), levels, ":", color="0.5", label="controls")
-        ax.set(
-            xlabel=plain(self.embedding.schema.names[0] or "outcome"), ylabel="share at or below"
-        )
+        name = plain(self.embedding.schema.names[0] or "outcome")
+        ax.set(xlabel=name, ylabel="share at or below")
         ax.locator_params(axis="x", nbins=5)
         ax.set_title("NO OVERLAP" * (not self.overlap.adequate), color="C3")
         ax.legend()

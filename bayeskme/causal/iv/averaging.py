@@ -35,7 +35,7 @@ class MomentNoise(NamedTuple):
         residuals, control = outside(self.span, residuals), self.control
         parts = [(vectors, control.removed_from(residuals))]
         parts += zip(control.smoothed, (control.values * control.slopes(residuals)).T, strict=True)
-        robust = summed_covariance(sum(v * errors[:, None] for v, errors in parts), self.units)
+        robust = summed_covariance(np.sum([v * e[:, None] for v, e in parts], axis=0), self.units)
         discount, identity = np.outer(weights, weights) ** -0.5, np.eye(len(weights))
         plain = sum(v.T @ v * errors.var() for v, errors in parts) + 1e-14 * identity
         plain *= weights @ robust.diagonal() / (weights @ plain.diagonal()) + 1e-14
@@ -92,4 +92,4 @@ def _merged(members: list[tuple[float, Posterior]], moment_covariance: np.ndarra
     ]
     amplitude = _BIAS_INFLATION * np.average([fit.prior.amplitude for fit in fits], 0, shares)
     covariance = np.average(spreads, 0, shares)
-    return Component(sum(shares), basis.features, mean, covariance, basis.curved, amplitude)
+    return Component(sum(shares), basis.features, mean, covariance, basis.curved, float(amplitude))

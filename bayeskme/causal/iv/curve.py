@@ -9,13 +9,13 @@ import numpy as np
 from bayeskme.causal.units import WEAK_STRENGTH
 from bayeskme.interop.summary import Summary
 from bayeskme.numerics.inputs import read
-from bayeskme.numerics.precision import Array, matmul, namespace, safe_sqrt
+from bayeskme.numerics.precision import Array, broadcasting, matmul, namespace, safe_sqrt
 from bayeskme.numerics.robust import standardize
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import RemainderProcess
 from bayeskme.posteriors.process import LinearProcess
-from bayeskme.regression.features import FeatureMap, Nystrom
+from bayeskme.regression.features import Concatenation, Nystrom
 
 _UNIDENTIFIED = 3.0  # a first-stage F that noise alone, whose mean is 1, often comes near
 _SLOPE_ROWS = 500
@@ -30,7 +30,7 @@ class Component(NamedTuple):
     """
 
     weight: float
-    features: FeatureMap
+    features: Concatenation
     mean: np.ndarray
     covariance: np.ndarray
     curved: Nystrom | None
@@ -81,6 +81,7 @@ class StructuralCurve(LinearProcess):
         """Whether the instruments move the treatment more than noise would."""
         return self.strength >= _UNIDENTIFIED
 
+    @broadcasting()
     def contrast(self, x: Any, baseline: Any) -> Estimate:
         """The effect of treatment `x` instead of `baseline`, each averaged over its rows."""
         first, second = read(x, "x", self.schema)[0], read(baseline, "baseline", self.schema)[0]

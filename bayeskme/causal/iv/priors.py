@@ -5,7 +5,7 @@ weighted by one function of the instruments.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.dot import Linear
 from bayeskme.kernels.radial import Gaussian, Matern
 from bayeskme.posteriors.coefficients import Coefficients, Update
-from bayeskme.regression.features import Concatenation, FeatureMap, Nystrom, Trend, intercept
+from bayeskme.regression.features import Concatenation, Nystrom, Trend, intercept
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 TUNING_ROWS = 300  # for lengthscales, whose evidence costs the cube of the rows
@@ -49,7 +49,8 @@ class CurveBasis(NamedTuple):
         kernel: Kernel | None, treatment: Table, instruments: np.ndarray, with_trend: bool
     ) -> "CurveBasis":
         """`instruments` has the rows' weights in each moment as a column."""
-        rows, maps = treatment.rows, list[FeatureMap]([intercept])
+        rows = treatment.rows
+        maps: list[Any] = [intercept]
         if with_trend or isinstance(kernel, Linear):
             maps.append(Trend.of(*treatment, scaled=with_trend))
         design = instruments.T @ Concatenation(maps)(rows)
@@ -126,8 +127,8 @@ def candidate_priors(
         basis = CurveBasis.of(kernel, treatment, instruments, with_trend=True)
         if breaks is None:
             return basis
-        features = Concatenation([*basis.features.maps, breaks])
-        return basis._replace(features=features, break_design=break_design)
+        maps: list[Any] = [*basis.features.maps, breaks]
+        return basis._replace(features=Concatenation(maps), break_design=break_design)
 
     priors = [Prior(basis_of(None), 0.0, np.log(_STRAIGHT))]
     shares = (1 - _STRAIGHT) * _PLAUSIBILITY / (len(shapes) * len(_FAMILIES) * _PLAUSIBILITY.sum())

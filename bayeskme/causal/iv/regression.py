@@ -66,17 +66,12 @@ def iv_regression(
         ridge = float(checks.positive(regularization, "regularization", or_zero=True))
         penalty = n * max(ridge, 1e-16)
         if kernel_x is None:
-            raise ValueError(
-                "`regularization` is relative to a kernel: pass `kernel_treatment` too."
-            )
+            raise ValueError("`regularization` is relative to a kernel: pass `kernel_treatment`.")
     units = None if groups is None else read_several_units(groups, n)
     degrees = n - 1 if units is None else int(units.max())
-    if method == "two_stage" and kernel_x is not None:
-        kernel_x.bind(x.schema)  # this method has no indicator columns for the treatment
     span = control_span(w, n, flexible=not isinstance(kernel_x, Linear))
-    checks.enough_rows(
-        n, "outcome", span.shape[1] + _SPARE_ROWS, "IV regression with these controls"
-    )
+    least = span.shape[1] + _SPARE_ROWS
+    checks.enough_rows(n, "outcome", least, "IV regression with these controls")
 
     centre, scale = y.mean(), y.std() or 1.0
     y = (y - centre) / scale
@@ -85,7 +80,7 @@ def iv_regression(
     strength = first_stage.strength(chosen, x, span, units)
     if method == "two_stage":
         kernels = (
-            kernel_x or choose_kernel(None, [x.rows], x.schema),
+            choose_kernel(kernel_x, [x.rows], x.schema),  # categories get no indicators here
             kernel_z or choose_kernel(None, [z.rows], z.schema),
         )
         components = [two_stage(y, x, z, span, kernels, penalty and penalty / n)]
@@ -103,9 +98,7 @@ def _read(data: Any, name: str, rows: int) -> Table:
     table = Table(*read(data, name))
     same_length(name, len(table.rows), rows)
     if name != "controls" and not is_traced(table.rows) and not np.ptp(table.rows, axis=0).any():
-        raise ValueError(
-            f"`{name}` is constant: it has a single level, so no effect can be learned."
-        )
+        raise ValueError(f"`{name}` is constant, and a single level can show no effect.")
     return table
 
 

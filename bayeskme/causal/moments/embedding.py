@@ -16,13 +16,14 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read, read_vector, same_length
 from bayeskme.numerics.partition import summing
-from bayeskme.numerics.precision import Array, is_traced, matmul, namespace
-from bayeskme.posteriors.process import EmbeddingPosterior
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, matmul, namespace
+from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
 
 _MAX_BATCHES = 2048  # of units, which bounds the memory of the covariance
 _BLOCK_ROWS = 4096
 
 
+@broadcasting()
 def mmr_squared(
     residuals: Any, x: Any, *, kernel: Kernel | None = None, unbiased: bool = True
 ) -> Array:
@@ -75,8 +76,7 @@ class MomentEmbedding(EmbeddingPosterior):
         return self.num_units - 1
 
     def variance_at(self, z: Array) -> Array:
-        roots = (self._root(z[at : at + _MAX_BATCHES]) for at in range(0, len(z), _MAX_BATCHES))
-        xp = namespace(self, z)
+        xp, roots = namespace(self, z), map(self._root, row_blocks(z, _MAX_BATCHES))
         return xp.concatenate([xp.einsum("ij,ij->j", root, root) for root in roots])
 
     def covariance_at(self, z: Array) -> Array:
@@ -85,9 +85,8 @@ class MomentEmbedding(EmbeddingPosterior):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw it with its 95% band. The model fails where the band leaves 0."""
-        ax = plot_function(
-            ax, self.mean_at, self.band_at, self.sites, self.schema, self.label, signed=True
-        )
+        functions = self.mean_at, self.band_at
+        ax = plot_function(ax, *functions, self.sites, self.schema, self.label, signed=True)
         if self.schema.width == 2 and not self.schema.categorical.any():
             note = "red: positive residuals; blue: negative; hatched: unclear (95%)"
             ax.set_title(note, fontsize="small", loc="right")
@@ -117,6 +116,7 @@ class MomentEmbedding(EmbeddingPosterior):
         return Summary(title, {"kernel": self.kernel})
 
 
+@broadcasting()
 def moment_embedding(
     residuals: Any, x: Any, *, kernel: Kernel | None = None, groups: Any = None
 ) -> MomentEmbedding:

@@ -10,7 +10,7 @@ import numpy as np
 from bayeskme.causal.moments.linearization import Linearization
 from bayeskme.causal.moments.model import ResidualModel
 from bayeskme.interop.summary import Summarized, Summary
-from bayeskme.numerics.precision import Array, as_float, in_float64, matmul
+from bayeskme.numerics.precision import Array, as_float, broadcasting, in_float64, matmul
 
 _SLACK = 10.0  # growth of the remaining moments that costs nothing, in units of the noise
 
@@ -50,13 +50,14 @@ class MomentFactor(Summarized):
 
         numpyro.factor(name, self.log_density(params))
 
+    @broadcasting()
     def log_density(self, params: Any) -> Array:
         """The log quasi-likelihood, up to a constant."""
         return in_float64(self._log_density, jax.tree.map(as_float, params))
 
     def _log_density(self, params: Any) -> Array:
         local = self.local
-        residuals = self.model(params) / local.scales[None]
+        residuals = self.model(params) / local.scales
         scores = matmul(residuals.ravel(), self.whitened)
         rest = matmul(residuals.T, local.features).ravel()
         rest = rest - matmul(local.axes, matmul(rest, local.axes))

@@ -60,6 +60,5 @@ def fit_moments(
         features = instrument_features(local.features, given, controls)
         flat, local = minimize(replace(model, template=model.unflatten(flat)), features)
     kind = errors if groups is None else "clustered"
-    return MomentFit(
-        chosen, kind, flat, model, given, local, Identification.of(local, given), all_moments
-    )
+    strength = Identification.of(local, given)
+    return MomentFit(chosen, kind, flat, model, given, local, strength, all_moments)

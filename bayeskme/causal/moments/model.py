@@ -33,9 +33,8 @@ class ResidualModel:
     ) -> "ResidualModel":
         """Check the function at `params`, the argument called `name`."""
         if not callable(function):
-            raise TypeError(
-                f"`residual_fn` must be a function (params, data), not {type(function).__name__}."
-            )
+            kind = type(function).__name__
+            raise TypeError(f"`residual_fn` must be a function (params, data), not {kind}.")
         checks.require_concrete(params, data, given, what="A moment model", remedy=_REMEDY)
         model = ResidualModel(
             function, *_read_data(data), _read_params(params, name), len(given.units)

@@ -88,12 +88,6 @@ def _descend(
         slopes = reduce(model.jacobian(start + offset) / scales[:, None])
         return np.vstack([slopes, np.diag(1e-10 * column_scales(slopes))])
 
+    functions = {"func": lambda at: values(*at).copy(), "Dfun": lambda at: jacobian(*at)}
     stops = {"ftol": 1e-11, "xtol": 1e-13, "gtol": 1e-13, "maxfev": _MAX_EVALUATIONS}
-    offset, *_ = scipy.optimize.leastsq(
-        lambda at: values(*at).copy(),
-        0 * start,
-        Dfun=lambda at: jacobian(*at),
-        full_output=True,
-        **stops,
-    )
-    return start + offset
+    return start + scipy.optimize.leastsq(x0=0 * start, full_output=True, **functions, **stops)[0]

@@ -95,6 +95,5 @@ def _known(residuals: np.ndarray, features: np.ndarray) -> Linearization:
     """A model with nothing to fit."""
     scales, flat = column_scales(residuals), np.zeros((*residuals.shape, 0))
     axes, none = np.zeros((features.shape[1] * len(scales), 0)), np.zeros(0)
-    return Linearization(
-        features, scales, residuals / scales, flat, flat, axes, none, none, none, False
-    )
+    scaled = residuals / scales
+    return Linearization(features, scales, scaled, flat, flat, axes, none, none, none, False)
