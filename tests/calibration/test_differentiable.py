@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import pytest
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import bayeskme as bk
+from bayeskme.calibration.differentiable.model import read_model
 from bayeskme.calibration.differentiable.objective import MultiScale, batch_loss
 from bayeskme.calibration.differentiable.steps import step_basis
+from bayeskme.numerics.inputs import Schema
 
 NOISE = np.random.default_rng(0).normal(size=200)
 START = {"mean": 0, "log_sd": 0}
@@ -87,6 +91,32 @@ def test_factor_under_nuts_and_svi_from_far_away():
     svi = SVI(model, autoguide.AutoDelta(model), numpyro.optim.Adam(0.3), Trace_ELBO())
     fitted = svi.run(jax.random.key(0), 250, progress_bar=False).params
     assert fitted["mean_auto_loc"] == pytest.approx(draws.mean(), abs=0.05)
+
+
+@dataclass  # which makes it unhashable
+class Offset:
+    offset: float
+
+    def __call__(self, key, mean):
+        return mean + self.offset + jax.random.normal(key)
+
+
+def test_a_generator_that_changed_is_compiled_again(quick_compile):
+    generator = Offset(0.0)
+    first = bk.minimum_mmd(generator, NOISE, 0.0)
+    generator.offset = 5.0
+    assert bk.minimum_mmd(generator, NOISE, 0.0).params == pytest.approx(first.params - 5, abs=0.05)
+    assert first.simulate(2000, key=0).mean() == pytest.approx(NOISE.mean(), abs=0.15)
+
+
+def test_models_are_equal_unless_a_value_or_a_derivative_differs():
+    def model(offset, slope):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda x, dx: (x[0], slope * dx[0]))
+        return read_model(lambda key, p: identity(p) + offset, 0.0, Schema.numeric(1))[0].row
+
+    assert model(2.0, 3.0) == model(2.0, 3.0)
+    assert model(2.0, 3.0) not in (model(4.0, 3.0), model(2.0, 4.0))
 
 
 @pytest.mark.parametrize("traced", range(3))

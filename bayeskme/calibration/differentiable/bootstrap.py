@@ -8,12 +8,7 @@ import jax
 import numpy as np
 
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
-from bayeskme.calibration.differentiable.model import (
-    is_prior,
-    jax_key,
-    named_leaves,
-    simulate_rows,
-)
+from bayeskme.calibration.differentiable.model import is_prior, jax_key, named_leaves, simulate_row
 from bayeskme.calibration.differentiable.objective import read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS
 from bayeskme.calibration.tables import scalars, table
@@ -144,6 +139,6 @@ def _centring_rows(
         raise ValueError("`concentration` needs rows as `centre`, or a NumPyro prior as `initial`.")
     prior = read_prior(initial, "initial")
     values = prior.values(prior.sample(_PREDICTIVE_ROWS, numpy_generator(key, 4)))
-    keys = numpy_generator(key, 5).integers(2**32, size=(_PREDICTIVE_ROWS, 1, 2), dtype=np.uint32)
-    predict = jax.vmap(lambda params, keys: simulate_rows(generator, params, keys, schema)[0])
+    keys = numpy_generator(key, 5).integers(2**32, size=(_PREDICTIVE_ROWS, 2), dtype=np.uint32)
+    predict = jax.vmap(lambda params, key: simulate_row(generator, params, key, schema))
     return read(in_float64(jax.jit(predict), values, keys), "the prior predictive of initial")[0]

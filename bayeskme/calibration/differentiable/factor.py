@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayeskme.calibration.differentiable.model import jax_key, simulate_rows
+from bayeskme.calibration.differentiable.model import jax_key, simulate_row
 from bayeskme.calibration.differentiable.objective import (
     BATCH,
     MultiScale,
@@ -61,7 +61,9 @@ class MMDFactor(Summarized):
         slots = BATCH * max(32, _SIMULATED_PER_ROW * len(rows) // BATCH)
         observed = rows[np.arange(slots) * len(rows) // slots].reshape(BATCH, -1, rows.shape[1])
         keys = jax.random.split(self.key, slots)
-        simulated = simulate_rows(self.generator, params, keys, self.data.schema)
+        simulated = jax.vmap(lambda k: simulate_row(self.generator, params, k, self.data.schema))(
+            keys
+        )
         losses = jax.vmap(lambda x, y: batch_loss(self.kernel.pairwise, x, y), (0, 1))(
             simulated.reshape(-1, BATCH, rows.shape[1]), jnp.asarray(observed, simulated.dtype)
         )

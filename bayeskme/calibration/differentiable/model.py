@@ -13,7 +13,8 @@ from bayeskme.interop.distributions import is_distribution
 from bayeskme.interop.priors import Prior, read_prior
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.precision import Array, in_float64
+from bayeskme.numerics.precision import Array, float64_scope, in_float64
+from bayeskme.numerics.programs import Program
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.randomness import generator as numpy_generator
 
@@ -23,27 +24,19 @@ def jax_key(key: Key, *stream: int) -> np.ndarray:
     return numpy_generator(key, *stream).integers(2**32, size=2, dtype=np.uint32)
 
 
-def simulate_rows(generator: Callable, params: Any, keys: Array, schema: Schema) -> Array:
-    """One row for each key, in the columns of `schema`."""
+def simulate_row(generator: Callable, params: Any, key: Array, schema: Schema) -> Array:
+    """The generator's output as a vector, in the columns of `schema`."""
     if not callable(generator):
         raise TypeError(
             f"`generator` must be a function `(key, params) -> row`, not {generator!r}."
         )
-
-    def one_row(key: Array) -> Array:
-        try:
-            row = generator(key, params)
-        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-            raise TypeError(
-                "`generator` must be written with `jax.numpy` and `jax.random`, so that it can be "
-                "differentiated. For plain Python or NumPy, use `bk.calibrate`."
-            ) from error
-        return _as_row(row, schema)
-
-    return jax.vmap(one_row)(keys)
-
-
-def _as_row(row: Any, schema: Schema) -> Array:
+    try:
+        row = generator(key, params)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise TypeError(
+            "`generator` must be written with `jax.numpy` and `jax.random`, so that it can be "
+            "differentiated. For plain Python or NumPy, use `bk.calibrate`."
+        ) from error
     if isinstance(row, Mapping):
         columns = {
             name if jnp.size(value) == 1 else f"{name}[{j}]": entry
@@ -66,43 +59,31 @@ def _as_row(row: Any, schema: Schema) -> Array:
 
 
 class Model(eqx.Module):
-    """`generator(key, params)`, where the numbers in `params` are laid out in one vector."""
+    """`generator(key, params)`, where the numbers in `params` are laid out in one vector.
 
-    generator: Callable
-    template: Any  # the parameters' structure, with zeros for the numbers
-    prior: Callable | None  # a NumPyro model whose supports the numbers are mapped into
-    schema: Schema = eqx.field(static=True)
+    It holds the user's code as programs, so that JAX compiles again exactly when that has changed.
+    """
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        """How many entries of the vector belong to each parameter."""
-        return {name: leaf.size for name, leaf in named_leaves(self.template).items()}
-
-    def params(self, vector: Array) -> Any:
-        """The vector in the parameters' structure, and in the prior's supports."""
-        numbers, rest = eqx.partition(self.template, eqx.is_array)
-        params = eqx.combine(ravel_pytree(numbers)[1](vector), rest)
-        if self.prior is None:
-            return params
-        from numpyro.infer.util import constrain_fn
-
-        return constrain_fn(self.prior, (), {}, params)
+    numbers: Program  # from a vector to the parameters' arrays, within the prior's supports
+    row: Program  # from those arrays and a key
+    rest: Any  # the parameters' other leaves
+    sizes: tuple[tuple[str, int], ...]  # each parameter's name and its entries in the vector
 
     def simulate(self, vector: Array, key: Array, size: int) -> Array:
         """`size` rows, from consecutive keys."""
         keys = key + np.outer(np.arange(size), [0, 1]).astype(np.uint32)
-        return simulate_rows(self.generator, self.params(vector), keys, self.schema)
+        return jax.vmap(self.row, (None, 0))(self.numbers(vector), keys)
 
     def values(self, vectors: np.ndarray) -> Any:
         """The parameters of many concrete vectors, stacked."""
-        return in_float64(_stacked_params, self, vectors)
+        return eqx.combine(in_float64(_stacked, self.numbers, vectors), self.rest)
 
     def rows(self, vector: np.ndarray, key: Array, size: int) -> np.ndarray:
         """`simulate`, for a concrete vector."""
         return in_float64(_simulate, self, vector, key, size)
 
 
-_stacked_params = eqx.filter_jit(lambda model, vectors: eqx.filter_vmap(model.params)(vectors))
+_stacked = eqx.filter_jit(lambda numbers, vectors: jax.vmap(numbers)(vectors))
 _simulate = eqx.filter_jit(Model.simulate)
 
 
@@ -125,6 +106,8 @@ def is_prior(initial: Any) -> bool:
 
 def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model, np.ndarray]:
     """The model, and the vector to start from."""
+    from numpyro.infer.util import constrain_fn
+
     checks.require_concrete(initial, what="`initial`")
     prior = None
     if is_prior(initial):
@@ -138,9 +121,25 @@ def read_model(generator: Callable, initial: Any, schema: Schema) -> tuple[Model
         )
     if bad := [name for name, leaf in leaves.items() if not np.isfinite(leaf).all()]:
         raise ValueError(f"`initial` has missing or infinite values in {bad}. Start from numbers.")
-    template = jax.tree.map(lambda a: np.zeros_like(a) if eqx.is_array(a) else a, initial)
+    arrays, rest = eqx.partition(initial, eqx.is_array)
     start = np.concatenate([leaf.ravel() for leaf in leaves.values()])
-    return Model(generator, template, prior, schema), start
+
+    def unravel(vector: Array) -> Any:
+        values = ravel_pytree(jax.tree.map(np.zeros_like, arrays))[1](vector)
+        return values if prior is None else constrain_fn(prior, (), {}, values)
+
+    def row(values: Any, key: Array) -> Array:
+        def draw(values: Any) -> Array:
+            return simulate_row(generator, eqx.combine(values, rest), key, schema)
+
+        # Unused, but it makes the rules of any custom derivative a part of the program.
+        jax.grad(lambda values: draw(values).sum())(values)
+        return draw(values)
+
+    with float64_scope():
+        numbers = Program(unravel, start)
+        program = Program(row, jax.eval_shape(numbers, start), jax_key(0))
+    return Model(numbers, program, rest, tuple((name, a.size) for name, a in leaves.items())), start
 
 
 def _number(leaf: Any) -> bool:

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from bayeskme.calibration.differentiable.descent import adam, descend
 from bayeskme.calibration.differentiable.display import plot_rows
@@ -23,12 +24,13 @@ from bayeskme.calibration.differentiable.objective import (
 from bayeskme.calibration.differentiable.problem import batches
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, float64_scope, in_float64
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.robust import standardize
 
-_BATCH, _PARTS, _WIDTH, _FEATURES = 96, 20, 48, 4
+_BATCH, _WIDTH, _FEATURES = 96, 48, 4  # rows in a step, hidden units, and the critic's outputs
+_PARTS = 20  # of the training, each with an entry in `losses`
+_ENERGY = 0.1  # the weight of an energy distance, which reaches clusters beyond the widest scale
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -83,22 +85,12 @@ def moment_matching_network(
         critic = _perceptron(width, _FEATURES, jax_key(key, 1)) if learn_kernel else None
     if network is not None and not (isinstance(network, eqx.Module) and callable(network)):
         raise TypeError(f"`network` must be an Equinox module `key -> row`, not {network!r}.")
-    model, start = read_model(_draw, default if network is None else network, data.schema)
-    features, weights = None, np.empty(0)
-    if critic is not None:
-        features, weights = read_model(_draw, critic, Schema.numeric(_FEATURES))
+    network = default if network is None else network
+    model, start = read_model(lambda key, network: network(key), network, data.schema)
     lengthscale = data.lengthscale / np.where(table.scale > 0, table.scale, 1)
-    position, losses = in_float64(
-        _train,
-        model,
-        features,
-        table.values,
-        lengthscale,
-        np.concatenate([start, weights]),
-        jax_key(key, 2),
-        np.asarray(steps),
-    )
-    return MomentMatchingNetwork(model, position[: len(start)], data, losses)
+    inputs = model, critic, table.values, lengthscale, start, jax_key(key, 2), np.asarray(steps)
+    vector, losses = in_float64(_train, *inputs)
+    return MomentMatchingNetwork(model, vector, data, losses)
 
 
 class _FromNoise(eqx.Module):
@@ -106,10 +98,6 @@ class _FromNoise(eqx.Module):
 
     def __call__(self, key: Array) -> Array:
         return self.network(jax.random.normal(key, (int(self.network.in_size),)))
-
-
-def _draw(key: Array, network: Callable) -> Array:
-    return network(key)
 
 
 def _perceptron(inputs: int, outputs: int, key: Array) -> eqx.nn.MLP:
@@ -126,27 +114,29 @@ def _learned(critic: Callable, fixed: Pairwise, observed: Array) -> Pairwise:
 @eqx.filter_jit
 def _train(
     model: Model,
-    critic: Model | None,
+    critic: eqx.nn.MLP | None,
     rows: Array,
     lengthscale: Array,
     start: Array,
     key: Array,
     steps: Array,
 ) -> tuple[Array, Array]:
-    size, cumulative = sum(model.sizes.values()), jnp.arange(1.0, len(rows) + 1)
+    """Descend on the network's weights and the critic's, joined in one vector."""
+    size, cumulative = len(start), jnp.arange(1.0, len(rows) + 1)
+    weights, unravel = ravel_pytree(eqx.filter(critic, eqx.is_array))
+    start = jnp.concatenate([start, weights])
     fixed = MultiScale(lengthscale, depth=6).pairwise
 
     def loss(position: Array, key: Array) -> Array:
         vector, weights = position[:size], position[size:]
         simulated, observed = batches(model, vector, rows, cumulative, key, _BATCH)
-        # The energy term reaches clusters that lie beyond the widest scale.
         total = batch_loss(
-            lambda x, y: fixed(x, y) + 0.1 * energy(lengthscale)(x, y), simulated, observed
+            lambda x, y: fixed(x, y) + _ENERGY * energy(lengthscale)(x, y), simulated, observed
         )
         if critic is None:
             return total
         # With its gradient reversed, the critic climbs what the network descends.
-        adversary = critic.params(2 * jax.lax.stop_gradient(weights) - weights)
+        adversary = eqx.combine(unravel(2 * jax.lax.stop_gradient(weights) - weights), critic)
         pooled, signs = jnp.vstack([simulated, observed]), np.repeat([1, -1], _BATCH)
         gram = _learned(adversary, fixed, observed)(pooled, pooled)
         return total + (signs @ gram @ signs - jnp.trace(gram)) / _BATCH**2
@@ -155,4 +145,4 @@ def _train(
         return 0.01 * (1 - count / (_PARTS * steps))
 
     descent = descend(loss, start, jnp.ones_like(start), key, adam(rate), steps, _PARTS)
-    return descent.last, descent.losses
+    return descent.last[:size], descent.losses

@@ -62,7 +62,7 @@ class Problem(NamedTuple):
         vector, basis, felt = in_float64(
             _search, self.model, rows, cumulative[0], *units, start, keys
         )
-        sizes = self.model.sizes
+        sizes = dict(self.model.sizes)
         parts = zip(sizes, np.split(felt, np.cumsum(list(sizes.values()))[:-1]), strict=True)
         if stuck := [name for name, part in parts if not part.any()]:
             raise ValueError(
@@ -143,7 +143,7 @@ def _search(
 
         distances = jnp.linalg.norm(scaled(vector) - centre / lengthscale, axis=1)
         gap = jnp.maximum(jnp.nanmedian(distances), 1)
-        basis = step_basis(lambda v: scaled(v) / gap, vector, list(model.sizes.values()))
+        basis = step_basis(lambda v: scaled(v) / gap, vector, [size for _, size in model.sizes])
         descent = descend(loss, vector, basis, noise, adam(rate), _STAGE_STEPS, parts=1)
         return descent.last, (basis, descent.felt)
 
