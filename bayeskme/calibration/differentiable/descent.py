@@ -21,7 +21,7 @@ class Descent(NamedTuple):
     average: Array
     gradient: Array  # along each direction
     drift: Array  # each direction's mean gradient over its root mean square; near 0 once settled
-    felt: Array  # whether each coordinate ever had a gradient
+    active: Array  # whether each coordinate ever had a gradient
     losses: Array  # the mean loss in each part of the whole run
 
 

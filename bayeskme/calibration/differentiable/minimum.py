@@ -133,7 +133,7 @@ def _refinements(
         chains = problem.refine(position, directions, rows, weights, jax_key(key, 1, count))
         position = chains.average.mean(axis=0)
         # With no gradient at all, the simulations are out of the kernel's sight.
-        drift = abs(chains.drift.mean(axis=0)).max() if chains.felt[:, :-1].any() else np.inf
+        drift = abs(chains.drift.mean(axis=0)).max() if chains.active[:, :-1].any() else np.inf
         if count > 1:
             loss = float(chains.losses[:, 1:].mean())
             yield MMDFit(problem, position, directions, loss, float(drift), count * problem.steps)

@@ -85,7 +85,7 @@ def energy(lengthscale: Array) -> Pairwise:
     return lambda x, y: -safe_sqrt(summed_differences(jnp.square, x, y, lengthscale))
 
 
-def resample(rows: Array, cumulative: Array, offset: Array, size: int = BATCH) -> Array:
+def systematic_sample(rows: Array, cumulative: Array, offset: Array, size: int = BATCH) -> Array:
     """Evenly spaced rows, by cumulative weight. Over an `offset` in [0, 1) they are unbiased."""
     levels = (jnp.arange(size) + offset) / size * cumulative[-1]
     return rows[jnp.searchsorted(cumulative, levels, method="scan_unrolled")]

@@ -15,7 +15,7 @@ from bayeskme.calibration.differentiable.objective import (
     Observed,
     batch_loss,
     energy,
-    resample,
+    systematic_sample,
 )
 from bayeskme.calibration.differentiable.steps import step_basis
 from bayeskme.kernels.base import Kernel
@@ -24,8 +24,9 @@ from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.tiles import bucket
 
 CHAINS = 8  # descents that run side by side
-_STAGES, _STAGE_STEPS = 60, 20
-_PROBE_ROWS = 64
+_STAGES, _STAGE_STEPS = 60, 20  # of the search; each stage measures its step sizes afresh
+_PROBE_ROWS = 64  # simulated to measure a step
+_LEAST_CURVATURE = 1e-4  # of the largest, so that no step is over 100 times another
 _NUDGE = 0.1  # of a direction's reach
 
 
@@ -59,11 +60,11 @@ class Problem(NamedTuple):
         rows, cumulative = _padded(self.data.rows, chosen[None].astype(float))
         keys = generator(key).integers(2**32, size=(_STAGES, 2, 2), dtype=np.uint32)
         units = self.data.centre, self.data.lengthscale
-        vector, basis, felt = in_float64(
+        vector, basis, active = in_float64(
             _search, self.model, rows, cumulative[0], *units, start, keys
         )
         sizes = dict(self.model.sizes)
-        parts = zip(sizes, np.split(felt, np.cumsum(list(sizes.values()))[:-1]), strict=True)
+        parts = zip(sizes, np.split(active, np.cumsum(list(sizes.values()))[:-1]), strict=True)
         if stuck := [name for name, part in parts if not part.any()]:
             raise ValueError(
                 f"`generator` has no usable gradient with respect to {stuck}: they are unused, "
@@ -82,11 +83,12 @@ class Problem(NamedTuple):
         groups = np.resize(probes, (-(-len(probes) // CHAINS), CHAINS, len(position)))
         target = _padded(self.data.rows, np.ones((CHAINS, len(self.data.rows))))
         # Descents that may not move, on shared random numbers, measure the gradient's change.
+        # Unlike `jax.hessian`, that needs no second derivative and no second compilation.
         held, keys = Directions(basis, np.zeros(len(basis))), np.tile(key, (CHAINS, 1))
         gradients = np.vstack([self._run(s, held, target, keys, 256).gradient for s in groups])
         up, down = np.split(gradients[: len(probes)], 2)
         values, vectors = np.linalg.eigh((up - down + (up - down).T) / (4 * _NUDGE))
-        roots = np.sqrt(np.maximum(abs(values), 1e-4 * abs(values).max() or 1.0))
+        roots = np.sqrt(np.maximum(abs(values), _LEAST_CURVATURE * abs(values).max() or 1.0))
         return Directions(basis @ vectors / roots, roots / 2)
 
     def refine(
@@ -108,6 +110,7 @@ class Problem(NamedTuple):
 
 
 def _padded(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows and cumulative weights at one of a few lengths, so that a new n seldom recompiles."""
     extra = bucket(len(rows), 2**40, smallest=512) - len(rows)
     cumulative = np.pad(weights, ((0, 0), (0, extra))).cumsum(axis=1)
     return np.pad(rows, ((0, extra), (0, 0))), cumulative
@@ -117,7 +120,8 @@ def batches(
     model: Model, vector: Array, rows: Array, cumulative: Array, key: Array, size: int = BATCH
 ) -> tuple[Array, Array]:
     """Fresh simulated rows, and as many observed ones."""
-    return model.simulate(vector, key, size), resample(rows, cumulative, key[0] / 2.0**32, size)
+    offset = key[0] / 2.0**32
+    return model.simulate(vector, key, size), systematic_sample(rows, cumulative, offset, size)
 
 
 @eqx.filter_jit
@@ -145,13 +149,13 @@ def _search(
         gap = jnp.maximum(jnp.nanmedian(distances), 1)
         basis = step_basis(lambda v: scaled(v) / gap, vector, [size for _, size in model.sizes])
         descent = descend(loss, vector, basis, noise, adam(rate), _STAGE_STEPS, parts=1)
-        return descent.last, (basis, descent.felt)
+        return descent.last, (basis, descent.active)
 
     rates = np.minimum(0.1, np.linspace(0.4, 0.01, _STAGES))
     history: tuple
     vector, history = jax.lax.scan(stage, start, (keys, rates))
-    bases, felt = history
-    return vector, bases[-1], felt.any(axis=0)
+    bases, active = history
+    return vector, bases[-1], active.any(axis=0)
 
 
 @eqx.filter_jit
@@ -165,6 +169,7 @@ def _refine(
     keys: Array,
     steps: Array,
 ) -> Descent:
+    """Stochastic Newton steps with Polyak averaging, or Adam where curvature was not measured."""
     import optax
 
     basis, limits = directions

@@ -9,7 +9,8 @@ import numpy as np
 from bayeskme.numerics.precision import Array
 
 _DENSE = 64  # up to this many parameters, correlations between their effects are undone
-_PROBES = np.array([-1, -0.5, 0.5, 1])
+_PROBES = np.array([-1, -0.5, 0.5, 1])  # of a step; the halves show whether its effect bends
+_MOST_MOVED, _MOST_BENT = 0.75, 0.25  # a move of 1 after damping; a share of the move
 _ROUNDING = 1e-13  # of a row, relative to its size
 
 
@@ -46,7 +47,7 @@ def step_basis(rows: Callable[[Array], Array], position: Array, sizes: list[int]
 
 
 def _reach(movement: Callable[[Array], Array], direction: Array, rounding: Array) -> tuple:
-    """The longest step whose effect is at most 1 and nearly linear, and that effect."""
+    """Bisect for the longest step with a nearly linear effect of at most 1. Returns both."""
 
     def halve(carry: tuple, width: Array) -> tuple:
         exponent = carry[0] + width
@@ -56,7 +57,7 @@ def _reach(movement: Callable[[Array], Array], direction: Array, rounding: Array
         moves /= 1 + sizes / 3
         full, half = moves[::3], moves[1:3]
         moved, bent = (jnp.sqrt((a**2).sum(axis=-1).mean(axis=-1)) for a in (full, full - 2 * half))
-        fine = jnp.all((moved <= 0.75) & (bent <= 0.25 * moved + rounding))
+        fine = jnp.all((moved <= _MOST_MOVED) & (bent <= _MOST_BENT * moved + rounding))
         fine &= jnp.isfinite(sizes).all()  # an overflow would pass for no movement at all
         found = exponent, (full[1] - full[0]).ravel()
         return jax.tree.map(lambda new, old: jnp.where(fine, new, old), found, carry), None

@@ -12,17 +12,17 @@ from bayeskme.calibration.smc import LogDensity
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import Regressor
 from bayeskme.numerics.randomness import generator
-from bayeskme.numerics.robust import whitening
 from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS = 4
-_FLATTENING = 0.25
+_FLATTENING = 0.25  # the likelihood's power in proposals, which makes them twice as wide
 _PARTICLES = 1024
 _LANDMARKS = 150
+_NEGLIGIBLE = 0.01  # of the emulator's own error: a component with less variance is dropped
 
 
 class Emulator:
-    """The residuals of the simulator's mean output, trusted only around the runs it was given.
+    """The residuals of the simulator's mean output: a regression on θ, in principal components.
 
     They are `emulator(theta) @ emulator.basis`. The basis has few rows, so a likelihood that is
     written in it costs the same however many measurements there are. `error` is their variance.
@@ -32,35 +32,27 @@ class Emulator:
         residuals, rank = observed - outputs, 16 + 4 * theta.shape[1]
         pilot = _leading(residuals - residuals.mean(axis=0), rank)[0][:, :3]
         regressor = Regressor(theta, pilot, min(_LANDMARKS, len(theta) // 2))
-        self.theta, fit = theta, regressor.process.fit(residuals)
+        fit = regressor.process.fit(residuals)
         fitted = fit(theta)
         # A stochastic simulator's own noise is in both errors, and is no fault of the emulator.
         errors = [((residuals - values) ** 2).mean(axis=1) for values in (fit.held_out, fitted)]
         error = max(np.median(errors[0] - errors[1]), 1e-20 * np.mean(outputs**2))
         centre = fitted.mean(axis=0)
         _, sizes, directions = _leading(fitted := fitted - centre, rank)
-        directions = directions[sizes**2 / len(theta) > error / 100]
+        directions = directions[sizes**2 / len(theta) > _NEGLIGIBLE * error]
         self.error = error + np.mean((fitted - fitted @ directions.T @ directions) ** 2)
         self.basis = np.vstack([centre, directions])
         intercept = np.append(1, (fit.intercept - centre) @ directions.T)
         slopes = np.pad(fit.slopes @ directions.T, ((0, 0), (1, 0)))
         self._fit = replace(fit, intercept=intercept, slopes=slopes)
-        self._metric = whitening(theta)
-        self._reach = 1.1 * self._radii(theta).max()
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         return self._fit(theta)
 
-    def penalty(self, theta: np.ndarray) -> np.ndarray:
-        """A penalty that is 0 among the runs, and grows quickly beyond them."""
-        return (3 * np.maximum(self._radii(theta) - self._reach, 0)) ** 2
-
-    def _radii(self, theta: np.ndarray) -> np.ndarray:
-        return np.linalg.norm((theta - self.theta.mean(axis=0)) @ self._metric, axis=1)
-
 
 def _leading(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The leading part of an SVD, from a random sketch. It is exact up to that `rank`."""
+    """A randomised SVD with one power iteration. It is exact up to that `rank`."""
+    # scikit-learn's is no faster, and takes longer to import than a small calibration to run.
     sketch = rows @ (rows.T @ generator(0).standard_normal((len(rows), rank)))
     span = np.linalg.qr(rows.T @ np.linalg.qr(sketch).Q).Q
     left, sizes, right = np.linalg.svd(rows @ span, full_matrices=False)
@@ -91,7 +83,8 @@ def emulate(study: Study, scoring: Callable[[Emulator, np.ndarray], LogDensity])
             theta, outputs = study.prior.rounded(study.theta[rows]), study.outputs[rows]
         emulator = Emulator(theta, outputs, study.observed)
         score = scoring(emulator, theta if last is None else study.prior.rounded(last.points))
-        fit = Approximation(study, EmulatedLikelihood(emulator, score), theta, emulator.penalty)
+        likelihood = EmulatedLikelihood(emulator, score)
+        fit = Approximation(study, likelihood, theta, lambda rows: np.zeros(len(rows)))
         return fit.particles(power, _PARTICLES, rng)
 
     # A last round of no runs narrows the emulator once more, even for a table of finished runs.
