@@ -112,9 +112,9 @@ class WitnessLocations(Summarized, eqx.Module):
     def _summary(self) -> Summary:
         shares = {f"share of {name}": self.shares[:, i] for i, name in enumerate(self.names)}
         places = [", ".join(terms) for terms in self._descriptions()]
-        table = {"adjusted p": self.p_values, "more in": self._sides(), **shares, "near": places}
+        table: dict[str, Any] = {"adjusted p": self.p_values, "more in": self._sides(), **shares}
         title = "Where {} and {} differ most (found on one half, tested on the other)"
-        return Summary(title.format(*self.names), {"kernel": self.kernel}, table)
+        return Summary(title.format(*self.names), {"kernel": self.kernel}, table | {"near": places})
 
 
 def witness_locations(

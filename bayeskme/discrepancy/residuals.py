@@ -33,7 +33,7 @@ class Residuals(NamedTuple):
 
 def squashed(variable: Variable) -> np.ndarray:
     """The rows with far values drawn in, smoothly and invertibly, so that none rules a fit."""
-    values = squash(standardize(variable.rows).values)
+    values: np.ndarray = squash(standardize(variable.rows).values)
     return np.where(variable.schema.categorical, variable.rows, values)
 
 
