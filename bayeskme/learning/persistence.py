@@ -149,7 +149,7 @@ class PersistenceClassifier(ClassifierMixin, BaseEstimator):
         lengthscales = _grid(self.lengthscale, _median_distance(bars), _LENGTHSCALES)
         thresholds = _grid(self.threshold, _median_persistence(bars), _THRESHOLDS)
         for scale, threshold in itertools.product(lengthscales, thresholds):
-            kernel = PersistenceKernel(**shared | {"lengthscale": scale, "threshold": threshold})
+            kernel = PersistenceKernel(**shared).set_params(lengthscale=scale, threshold=threshold)
             matrix = kernel.fit_transform(bars)
             yield kernel, matrix
             if self.second_level == "gaussian" and self.bandwidth is None:

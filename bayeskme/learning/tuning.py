@@ -54,7 +54,7 @@ class BagComponents(NamedTuple):
         values = path.values * (path.values > ROUNDING * matrix.trace())
         variance = values.sum() / len(matrix) or 1.0
         errors = replace(path, values=values / variance).held_out_errors(targets, penalties)
-        kept = slice(-max(np.count_nonzero(values), 1), None)  # eigenvalues are in rising order
+        kept = slice(-(np.count_nonzero(values) or 1), None)  # eigenvalues are in rising order
         vectors, roots = path.vectors[:, kept].copy(), np.sqrt(values[kept] / variance)
         return errors.sum(axis=1).min() / targets.size, BagComponents(
             reference, outer, vectors, roots, path.loadings[:, kept] * roots, path.overlap[0]
