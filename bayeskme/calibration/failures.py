@@ -36,7 +36,7 @@ class _Logistic(NamedTuple):
 
     features: Score
     weights: np.ndarray
-    ceiling: float = 1.0
+    ceiling: float = _CEILINGS.high
 
     def score(self, rows: np.ndarray) -> np.ndarray:
         return self.features(rows) @ self.weights
@@ -51,11 +51,17 @@ class _Logistic(NamedTuple):
             weights = fit_logistic(
                 design, success, penalty, ceiling=ceiling, start=weights, tolerance=0.1
             ).coefficients
-            last, fits = ceiling, partial(log_likelihood, design @ weights, success)
-            ceiling = select(lambda c, fits=fits: -fits(c[:, None]).sum(axis=1), _CEILINGS)
-            if np.isclose(ceiling, last):
+            last, ceiling = ceiling, _best_ceiling(design @ weights, success)
+            if ceiling == last:
                 break
         return _Logistic(self.features, weights, ceiling)
+
+
+def _best_ceiling(scores: np.ndarray, success: np.ndarray) -> float:
+    # The log likelihood is concave in the ceiling, so a rising slope at 1 settles it.
+    if np.logaddexp.reduce(scores[~success]) < np.log(success.sum()):
+        return _CEILINGS.high
+    return select(lambda c: -log_likelihood(scores, success, c[:, None]).sum(axis=1), _CEILINGS)
 
 
 class _Limit(NamedTuple):
@@ -188,6 +194,8 @@ def _learn(theta: np.ndarray, success: np.ndarray) -> _Logistic | None:
             if loss < best_loss:
                 best, best_loss = partial(fits[0].refit, design, success, penalty), loss
         best_loss -= _RICHER * (best is not None)
+        if best_loss <= 0:  # no loss is negative
+            break
     return best() if best else None
 
 
