@@ -205,7 +205,7 @@ def _feature_maps(theta: np.ndarray, success: np.ndarray) -> list[Score]:
     sides = (theta[success], theta[~success])
     landmarks = trend(np.vstack([side[subset(len(side), _LANDMARKS // 2)] for side in sides]))
     local = Nystrom.at(Laplace(width**0.5), landmarks)
-    extras = (
+    extras: tuple[list, ...] = (
         [],
         [Monomials(trend, interactions=width <= _MAX_INTERACTING)],
         [lambda t: local(trend(t))],

@@ -1,8 +1,7 @@
 """A posterior from a likelihood of the residuals y - r(x, θ), with r emulated from the runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,7 +58,8 @@ def _leading(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.nd
     return left, sizes, right @ span.T
 
 
-class EmulatedLikelihood(NamedTuple):
+@dataclass(frozen=True)
+class EmulatedLikelihood:
     """The log likelihood of parameters: the `score` of their emulated residuals."""
 
     emulator: Emulator
