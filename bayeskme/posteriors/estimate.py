@@ -44,5 +44,9 @@ class Estimate(Summarized, eqx.Module):
         if len(values) == 1:
             value = f"{values[0]:.4g} ± {errors[0]:.2g}"
             return Summary(f"{self.name}: {value}, 95% interval {show(intervals[0])}")
-        table = {"estimate": values, "standard error": errors, "95% interval": intervals}
+        table: dict[str, list] = {
+            "estimate": list(values),
+            "standard error": list(errors),
+            "95% interval": intervals,
+        }
         return Summary(self.name, table=table)

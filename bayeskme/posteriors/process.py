@@ -1,7 +1,7 @@
 """The Gaussian process: what every function posterior offers, and how it is conditioned."""
 
 import abc
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import numpy as np
@@ -206,7 +206,12 @@ class GaussianProcess(Summarized, eqx.Module):
 class EmbeddingPosterior(GaussianProcess):
     """A posterior whose mean is its `embedding`, which a subclass holds as a field or property."""
 
-    embedding: eqx.AbstractVar[Embedding]
+    if TYPE_CHECKING:  # mypy would take an abstract variable for a field
+
+        @property
+        def embedding(self) -> Embedding: ...
+    else:
+        embedding: eqx.AbstractVar[Embedding]
 
     @property
     def kernel(self) -> Kernel:
