@@ -10,13 +10,12 @@ from functools import cached_property
 from pathlib import Path
 
 import bayeskme as bk
-from bayeskme.posteriors.dirichlet import DirichletPosterior
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRO = """# API reference
 
-`make reference` writes this page from the docstrings. `bk` is `import bayeskme as bk`. A class
-without that prefix is a result, which you get from a call and do not import. [Data](data.md) says
+`make reference` writes this page from the docstrings. `bk` is `import bayeskme as bk`. Classes
+are mostly results, which you get from a call. [Data](data.md) says
 what a table or a `key` can be, and [notation](notation.md) what the shared argument names mean."""
 
 # A name goes under the topic that has the longest prefix of its module.
@@ -25,21 +24,13 @@ TOPICS = {
     "Embeddings": ["embeddings"],
     "Error bars": ["posteriors"],
     "Conditioning and Bayes' rule": [
-        "embeddings.conditional",
-        "embeddings.extrapolation",
+        "embeddings.conditioning",
         "embeddings.operators",
-        "embeddings.bayes",
-        "embeddings.density_ratio",
         "posteriors.conditional",
         "posteriors.regression",
         "posteriors.bayesimp",
     ],
-    "Samples from embeddings": [
-        "embeddings.herding",
-        "embeddings.thinning",
-        "embeddings.quadrature",
-        "embeddings.preimages",
-    ],
+    "Samples from embeddings": ["embeddings.samples"],
     "Calibration": ["calibration"],
     "Differentiable simulators": ["calibration.differentiable"],
     "Instruments and moments": ["causal"],
@@ -102,14 +93,14 @@ def results(item: object) -> list[type]:
 
 def public_names() -> dict:
     """Every object to document, with its title."""
-    titles = {DirichletPosterior: "DirichletPosterior"}  # what `posterior` gives by default
+    titles = {}
     for prefix in ("", "kernels.", "methods.", "learning."):
         module = getattr(bk, prefix[:-1]) if prefix else bk
         titles |= {getattr(module, name): f"bk.{prefix}{name}" for name in module.__all__}
-    queue = [item for item in titles if not inspect.ismodule(item)]
-    for item in queue:
-        queue += [cls for cls in dict.fromkeys(results(item)) if cls not in queue]
-    return {item: titles.get(item, item.__name__) for item in queue}
+    items = [item for item in titles if not inspect.ismodule(item)]
+    if hidden := {cls.__name__ for item in items for cls in results(item) if cls not in titles}:
+        sys.exit(f"Public calls return {sorted(hidden)}, which must be exported too.")
+    return {item: titles[item] for item in items}
 
 
 def topic(item: object) -> str:
@@ -171,7 +162,7 @@ def entry(item: object, titles: dict, returned: set) -> list[str]:
 def page() -> str:
     titles = public_names()
     # Users receive these classes and do not build them, so no constructor is shown.
-    returned = {cls for item in titles for cls in results(item)} | {DirichletPosterior, bk.Study}
+    returned = {cls for item in titles for cls in results(item)} | {bk.DirichletPosterior, bk.Study}
     returned -= {*(cls for cls in returned if "kernels." in titles[cls]), bk.Runs, bk.Solution}
     ordered = sorted(
         titles, key=lambda item: (item in returned, inspect.isclass(item), item.__name__)

@@ -22,11 +22,15 @@ from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.study import Solution, Study
-from bayeskme.causal.counterfactual.policy import policy_value
+from bayeskme.causal.counterfactual.distribution import DistributionEffect, QuantileEffects
+from bayeskme.causal.counterfactual.overlap import Overlap
+from bayeskme.causal.counterfactual.policy import PolicyValue, policy_value
+from bayeskme.causal.counterfactual.result import Counterfactual
 from bayeskme.causal.counterfactual.treatment import counterfactual
 from bayeskme.causal.iv.curve import StructuralCurve
 from bayeskme.causal.iv.regression import iv_regression
-from bayeskme.causal.moments.embedding import mmr_squared, moment_embedding
+from bayeskme.causal.moments.embedding import MomentEmbedding, mmr_squared, moment_embedding
+from bayeskme.causal.moments.factor import MomentFactor
 from bayeskme.causal.moments.fit import fit_moments
 from bayeskme.causal.moments.result import MomentFit
 from bayeskme.causal.moments.specification import moment_test
@@ -35,6 +39,7 @@ from bayeskme.discrepancy.conditional import (
     conditional_independence_test,
     conditional_two_sample_test,
 )
+from bayeskme.discrepancy.effect import Effect
 from bayeskme.discrepancy.hsic import hsic
 from bayeskme.discrepancy.independence import IndependenceResult, independence_test
 from bayeskme.discrepancy.locations import WitnessLocations, witness_locations
@@ -42,7 +47,7 @@ from bayeskme.discrepancy.mmd import mmd_squared
 from bayeskme.discrepancy.result import TestResult
 from bayeskme.discrepancy.stein import ksd_squared, stein_test
 from bayeskme.discrepancy.two_sample import two_sample_test
-from bayeskme.embeddings.conditioning.bayes_filter import BayesFilter, bayes_filter
+from bayeskme.embeddings.conditioning.bayes_filter import BayesFilter, Filtered, bayes_filter
 from bayeskme.embeddings.conditioning.bayes_rule import BayesRule, bayes_rule
 from bayeskme.embeddings.conditioning.conditional import (
     ConditionalEmbedding,
@@ -50,6 +55,7 @@ from bayeskme.embeddings.conditioning.conditional import (
     conditional,
 )
 from bayeskme.embeddings.conditioning.density_ratio import DensityRatio, density_ratio
+from bayeskme.embeddings.conditioning.extrapolation import Conditioned
 from bayeskme.embeddings.distributions import embed_distribution
 from bayeskme.embeddings.embedding import Embedding, embed, error_bound
 from bayeskme.embeddings.operators import CovarianceOperator, covariance_operator
@@ -58,14 +64,17 @@ from bayeskme.embeddings.samples.preimages import mixture_preimage, preimage
 from bayeskme.embeddings.samples.quadrature import quadrature
 from bayeskme.embeddings.samples.thinning import thin
 from bayeskme.embeddings.shrinkage import Shrunk, shrink
-from bayeskme.posteriors.bayesimp import bayes_imp
+from bayeskme.posteriors.bayesimp import TwoStagePosterior, bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
+from bayeskme.posteriors.dirichlet import DirichletPosterior
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.priors import gaussian_process
 from bayeskme.posteriors.process import GaussianProcess
+from bayeskme.posteriors.regression import RegressionPosterior
+from bayeskme.posteriors.witness import Witness
 from bayeskme.streaming.batches import sample_rows
 from bayeskme.streaming.sketch import DependenceSketch, Sketch, dependence_sketch, sketch
 
@@ -75,13 +84,19 @@ __all__ = [
     "Calibration",
     "Comparison",
     "ConditionalEmbedding",
+    "Conditioned",
+    "Counterfactual",
     "CovarianceOperator",
     "DensityRatio",
     "DependenceSketch",
+    "DirichletPosterior",
+    "DistributionEffect",
+    "Effect",
     "Embedding",
     "Estimate",
     "Expectation",
     "ExtrapolationWarning",
+    "Filtered",
     "GaussianProcess",
     "IndependenceResult",
     "InputCalibration",
@@ -90,11 +105,17 @@ __all__ = [
     "MMDFactor",
     "MMDFit",
     "MisfitWarning",
+    "MomentEmbedding",
+    "MomentFactor",
     "MomentFit",
     "MomentMatchingNetwork",
     "NumPyroSimulator",
+    "Overlap",
+    "PolicyValue",
     "Prediction",
+    "QuantileEffects",
     "RankCheck",
+    "RegressionPosterior",
     "Runs",
     "Shrunk",
     "Sketch",
@@ -102,6 +123,8 @@ __all__ = [
     "StructuralCurve",
     "Study",
     "TestResult",
+    "TwoStagePosterior",
+    "Witness",
     "WitnessLocations",
     "bayes_filter",
     "bayes_imp",

@@ -1,7 +1,7 @@
 """Sequential design: fit a likelihood to the runs, and make the next ones where it is high."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -43,7 +43,8 @@ class Approximation:
             return Particles(self, power, smc.anneal(self.target(power), start, size, rng))
 
 
-class Particles(NamedTuple):
+@dataclass(frozen=True)
+class Particles:
     """Equally weighted points that follow an `Approximation` at this power."""
 
     source: Approximation

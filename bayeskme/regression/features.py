@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -94,7 +94,8 @@ def _inverse_roots(values: Array, resolved: Array) -> Array:
     return safe_divide(1.0, safe_sqrt(values * resolved))[None]
 
 
-class Trend(NamedTuple):
+@dataclass(frozen=True)
+class Trend:
     """Centred columns, with an indicator for each category. A constant column is 0."""
 
     schema: Schema
@@ -136,7 +137,8 @@ def _check_width(rows: int, schema: Schema) -> None:
         )
 
 
-class Monomials(NamedTuple):
+@dataclass(frozen=True)
+class Monomials:
     """Products of `degree` of another map's features: all of them, or only each one's own power."""
 
     inputs: FeatureMap
@@ -156,7 +158,8 @@ def intercept(rows: Array) -> np.ndarray:
     return np.ones((len(rows), 1))
 
 
-class Concatenation(NamedTuple):
+@dataclass(frozen=True)
+class Concatenation:
     """Several maps side by side."""
 
     maps: Sequence[FeatureMap]

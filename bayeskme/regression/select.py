@@ -102,11 +102,3 @@ class Box(NamedTuple):
                 options={"maxfun": self.evaluations, "ftol": self.tolerance},
             )
         return np.exp(found.x)
-
-
-def minimize_on_log_grid(scores: Any, low: Array, high: Array, **options: int) -> Array:
-    return select(scores, Range(low, high, **options))
-
-
-def coordinate_search(loss: Any, factors: Any, gain: float, reach: int = 4) -> np.ndarray:
-    return select(loss, Lattice([1.0] * len(factors), factors, gain, reach))

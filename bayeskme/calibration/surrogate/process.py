@@ -1,6 +1,6 @@
 """A linear trend plus a Matérn Gaussian process in the parameters, for many targets at once."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
@@ -16,7 +16,8 @@ _KERNEL = Matern()
 _GRADIENT_ROWS, _GRADIENT_STEP = 100, 0.02  # the step is in lengthscales
 
 
-class ParameterBasis(NamedTuple):
+@dataclass(frozen=True)
+class ParameterBasis:
     """Each parameter's Chebyshev polynomials, then kernels at the landmarks."""
 
     centre: np.ndarray

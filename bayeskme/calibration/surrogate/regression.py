@@ -4,6 +4,8 @@ Each target takes the better of two models, by leave-one-out error: a sum of pol
 parameters, or a linear trend plus a Matérn Gaussian process in all of them.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayeskme.calibration.surrogate.additive import fit_additive
@@ -29,7 +31,7 @@ class Regressor:
         basis = ParameterBasis((low + high) / 2, radius, whitener, landmarks)
 
         def best(metric: np.ndarray, lengths: tuple[float, ...], *rivals: Process) -> Process:
-            options = [Process(theta, basis._replace(metric=metric / s)) for s in lengths]
+            options = [Process(theta, replace(basis, metric=metric / s)) for s in lengths]
             return max([*rivals, *options], key=lambda option: option.log_evidence(pilot))
 
         self.process = best(whitener, _LENGTHS)
