@@ -10,12 +10,6 @@ from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, is_traced
 
 
-def require_concrete(*values: Any) -> None:
-    """Refuse data that belongs to a caller's `jit`, `grad` or `vmap`."""
-    if is_traced(values):
-        raise TypeError("Settings cannot be tuned or checked on traced data: fit outside `jit`.")
-
-
 def require_given(data: Any, **settings: Any) -> None:
     """Refuse to tune under a trace, naming the `settings` that are None."""
     missing = [f"`{name}`" for name, value in settings.items() if value is None]

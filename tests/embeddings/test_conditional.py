@@ -177,9 +177,9 @@ def test_only_far_queries_are_flagged(rng, width):
 
 def test_a_query_that_breaks_a_correlation_is_flagged(rng):
     x = rng.normal(size=(200, 1)) + 0.05 * rng.normal(size=(200, 2))
-    with pytest.warns(bk.ExtrapolationWarning):
+    with pytest.warns(bk.ExtrapolationWarning) as caught:
         far = bk.conditional(x, x[:, 0], kernel_x=Linear())([[1, 1], [1, -1]]).extrapolated
-    assert far.tolist() == [False, True]
+    assert far.tolist() == [False, True] and caught[0].filename == __file__
 
 
 def test_bad_input_and_plots():

@@ -40,7 +40,7 @@ from bayeskme.regression.tuning import kernel_with
 _SETTINGS = "kernel_state", "kernel_observation", "transition_regularization", "regularization"
 _MAX_RANK, _TOLERANCE = 192, 1e-5  # of each kernel's features; a step is quadratic in the rank
 _FEWEST_NEARBY = 0.01  # training observations near a new one, below which it is not used
-_TUNING_ROWS = 1000
+_TUNING_ROWS = 1000  # the last steps; they bound the cost of the search
 _FOLDS = 8  # stretches; each is filtered by a transition learnt from the others
 _STRETCH = 64  # steps of each fold that are filtered
 _FAINT = 0.02  # a variance, relative to the regularisation, that tuning can ignore

@@ -35,7 +35,7 @@ from bayeskme.regression.tuning import Problem, kernel_with
 
 _SQUARED_ROWS = 5000  # the 2013 rule multiplies and factorises dense n-by-n matrices
 _PREDICTIVE_ROWS = 700  # bounds the cost of a query's check
-_LIGHTEST = 0.02  # of the weight; on such rows it is a ripple of the fit as often as a true tail
+_LIGHTEST = 0.02  # of the weight: ripples of the fit, which would vouch for queries far away
 _FEWEST_NEARBY = 0.01  # effective rows near a query, below which the prior rules it out
 
 
@@ -95,10 +95,7 @@ class BayesRule(ConditionalEmbedding):
         )
 
     def _mean_shift(self, z: Array) -> Array | None:
-        if self.blend is None:
-            return None
-        gap = self.blend.likelihood.posterior_mean(z) - self._smoothed_mean(z)
-        return self.blend.share(z) * gap
+        return None if self.blend is None else self.blend.shift(z, self._smoothed_mean(z))
 
 
 @broadcasting()

@@ -29,6 +29,7 @@ from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, safe_divide
 from bayeskme.numerics.randomness import Key, generator
+from bayeskme.numerics.robust import z_scores
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.regression.features import principal_features
 from bayeskme.regression.smoother import Smoother
@@ -99,6 +100,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     @broadcasting()
     def mean(self, x_new: Any) -> Array:
         """E[Y | x] at each row of `x_new`."""
+        self._require_numeric()
         means = self.mean_at(self._queries(x_new))
         return means[:, 0] if self.scalar else means
 
@@ -119,7 +121,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         self._require_numeric()
         z = self._queries(x_new)
         found = self._residual_model.values(
-            z, self._fitted_mean(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
+            z, self.mean_at(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
         )
         return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
 
@@ -131,7 +133,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         checks.count(num_draws, "num_draws")
         draws = self._residual_model.values(
             z,
-            self._fitted_mean(z),
+            self.mean_at(z),
             lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w)))),
         )
         if self.schema_y.categorical.any():
@@ -156,8 +158,8 @@ class ConditionalEmbedding(Summarized, eqx.Module):
 
         Its points are the training pairs.
         """
-        source, outputs = self._as_inputs(inputs), self._outputs
-        pairs = paired(self._inputs, outputs)
+        outputs = Embedding(self.kernel_y, self.y, self.smoother.shares, self.schema_y)
+        source, pairs = self._as_inputs(inputs), paired(self._inputs, outputs)
         smoother = self.smoother
         if not self.given.complete:
             self._require_tunable()
@@ -203,11 +205,6 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     def outside(self, z: Array) -> Array:
         """Which rows are well beyond the data's range, or out of the kernel's reach."""
         return self._extent.excludes(z) | out_of_reach(self.kernel_x, self.smoother.basis, z)
-
-    def mean_at(self, z: Array) -> Array:
-        """E[Y | x] at a clean matrix, with a column for each of Y's."""
-        self._require_numeric()
-        return self._fitted_mean(z)
 
     def predict(self, targets: Array, z: Array) -> Array:
         """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
@@ -265,7 +262,8 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         """What a subclass that knows more adds to the smoother's mean."""
         return None
 
-    def _fitted_mean(self, z: Array) -> Array:
+    def mean_at(self, z: Array) -> Array:
+        """The mean of each of Y's columns, at a clean matrix."""
         means, shift = self._smoothed_mean(z), self._mean_shift(z)
         return means if shift is None else means + shift
 
@@ -276,10 +274,8 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     @concrete_cache
     def _mean_gradients(self) -> Array:
         """Changes of the weights that sum to 0, each of which moves one column's mean by 1."""
-        shares = self.smoother.shares
-        return safe_divide(
-            self._directions[1].T, (shares @ (self.y - shares @ self.y) ** 2) ** 0.5
-        ).T
+        scales = z_scores(self.y, self.smoother.shares).scale
+        return safe_divide(self._directions[1], scales[:, None])
 
     @concrete_cache
     def _mean(self) -> tuple[Array, Array]:
@@ -293,10 +289,6 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     @property
     def _inputs(self) -> Embedding:
         return Embedding(self.kernel_x, self.x, self.smoother.shares, self.schema_x)
-
-    @property
-    def _outputs(self) -> Embedding:
-        return Embedding(self.kernel_y, self.y, self.smoother.shares, self.schema_y)
 
     @concrete_cache
     def _directions(self) -> tuple[Array, Array]:

@@ -54,7 +54,7 @@ def forecaster(features: Array, starts: np.ndarray, regularization: Array) -> Ar
     """
     transition = Ridge.from_features(features[starts], len(starts) * regularization)
     ratio = Ridge.from_features(features, RATIO_SMOOTHING * len(features) * regularization)
-    return ratio.row_weights(transition.coefficients(features[starts + 1])[0]).T
+    return features @ ratio.inverse.solve(transition.coefficients(features[starts + 1])[0].T)
 
 
 def run_in_numpy(recursion: Recursion, prior: np.ndarray, observations: np.ndarray) -> np.ndarray:

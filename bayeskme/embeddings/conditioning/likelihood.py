@@ -31,7 +31,8 @@ from bayeskme.regression.tuning import Problem, kernel_with, tuned_smoother
 _LEAST_ROWS, _MOST_ROWS = 20, 700  # for a mean, a scale and a shape; and for their cubic cost
 _ATOMS, _QUERY_BLOCK = 1024, 256  # the sides of each block of likelihoods
 _LIKELIHOOD_WORTH = 20  # in rows near a query: with so many, it and the regression count equally
-_REACH, _ROWS_PER_COLUMN = 1.25, 30
+_REACH = 1.25  # of the prior's extent; rows beyond would set the fit's smoothness for a curved mean
+_ROWS_PER_COLUMN = 30  # are used even if they lie beyond that
 _BENEFIT_OF_DOUBT = 2.5  # standard errors, in favour of the learnt likelihood
 _EVEN_NOISE = 0.5  # a standard deviation of the log variance that is not worth a second fit
 
@@ -70,6 +71,10 @@ class LikelihoodBlend(NamedTuple):
         """A column with the likelihood's part in the answer at each row."""
         return self.trust * _LIKELIHOOD_WORTH / (_LIKELIHOOD_WORTH + self.nearby.at(z))[:, None]
 
+    def shift(self, z: Array, means: Array) -> Array:
+        """What to add to the regression's `means` at z."""
+        return self.share(z) * (self.likelihood.posterior_mean(z) - means)
+
 
 def fit_blend(
     prior: Embedding, hidden: np.ndarray, problem: Problem, fit: Smoother, predictive: Embedding
@@ -91,7 +96,7 @@ def fit_blend(
     hidden, seen = hidden[rows], problem.x[rows]
     if not (np.ptp(hidden, axis=0).any() and np.ptp(seen, axis=0).any()):
         return None
-    shares, own = (_unit(counts * s[rows] / chances[rows]) for s in (problem.shares, fit.shares))
+    shares, own = (_shares(counts * s[rows] / chances[rows]) for s in (problem.shares, fit.shares))
     errors = fit_smoother(fit.kernel, seen, fit.regularization, own).residuals(hidden - hidden[0])
     likelihood, held_out = _cross_fit(atoms, hidden, seen, counts)
     narrow = kernel_with(weighted_lengthscale(predictive) / 2, problem.schema)
@@ -112,15 +117,15 @@ def _cross_fit(
         model = _location_scale(seen, means, spread)
         if model.log_variance.held_out.std() < _EVEN_NOISE:
             break
-        precisions = _unit(np.exp(-model.log_variance.held_out[:, 0]))
+        precisions = _shares(np.exp(-model.log_variance.held_out[:, 0]))
 
     held_out, ranks = np.empty_like(hidden), standardize(np.c_[hidden, seen]).row_order().argsort()
     for kept, held in splits(deal_folds(len(hidden), strata=ranks)):
         smoothers = (
-            fit_smoother(s.kernel, hidden[kept], s.penalty / len(kept), _unit(s.shares[kept]))
+            fit_smoother(s.kernel, hidden[kept], s.penalty / len(kept), _shares(s.shares[kept]))
             for s in (means, spread)
         )
-        rest = Likelihood.of(prior, _location_scale(seen[kept], *smoothers), _unit(shares[kept]))
+        rest = Likelihood.of(prior, _location_scale(seen[kept], *smoothers), _shares(shares[kept]))
         held_out[held] = rest.posterior_mean(seen[held])
     return Likelihood.of(prior, model, shares), held_out
 
@@ -135,7 +140,7 @@ def _pooled(squares: np.ndarray) -> np.ndarray:
     return safe_divide(squares, squares.mean(axis=0)).sum(axis=1, keepdims=True) + 1e-24
 
 
-def _unit(weights: np.ndarray) -> np.ndarray:
+def _shares(weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 

@@ -13,6 +13,7 @@ from bayeskme.regression.smoother import Smoother
 
 _BLOCK_ENTRIES = 2**24
 _FEW_VALUES = 30  # a column with no more is a set of levels, which a shift or a scale would leave
+_DETAIL = 0.7  # of the median lengthscale, so that the features see more than a residual's size
 
 
 class ResidualModel:
@@ -27,7 +28,8 @@ class ResidualModel:
         self.continuous = (distinct > min(_FEW_VALUES, 0.8 * len(y))) & ~schema.categorical
         self.y, location = y, smoother_fit(mean, y)
         raw = y - location.held_out * self.continuous
-        self.smoother = tune(principal_features(choose_kernel(None, [raw], schema, scale=0.7), raw))
+        kernel = choose_kernel(None, [raw], schema, scale=_DETAIL)
+        self.smoother = tune(principal_features(kernel, raw))
         scale = partial(fit_log_variance, partial(smoother_fit, self.smoother))
         self.model = LocationScale.fit(y, location, lambda squares: scale(squares + 1e-300))
         self.residuals = np.where(self.continuous, self.model.residuals, y)
