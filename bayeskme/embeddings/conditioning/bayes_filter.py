@@ -1,6 +1,5 @@
 """The kernel Bayes filter: track a hidden state with no model, from one recorded sequence."""
 
-import warnings
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from bayeskme.embeddings.arguments import (
 )
 from bayeskme.embeddings.conditioning.conditional import regression_problem
 from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
-from bayeskme.embeddings.conditioning.extrapolation import Conditioned, ExtrapolationWarning
+from bayeskme.embeddings.conditioning.extrapolation import Conditioned, warn
 from bayeskme.embeddings.conditioning.filter_step import (
     RATIO_SMOOTHING,
     Recursion,
@@ -118,11 +117,10 @@ class BayesFilter(Summarized, eqx.Module):
             )
         far = Gram(self.reach, z, self.observations) @ np.ones(n) < _FEWEST_NEARBY
         if not is_traced(far) and far.any():
-            message = (
+            warn(
                 f"{far.sum()} of {len(z)} observations lie far outside the training data and were "
                 "not used; `extrapolated` marks them."
             )
-            warnings.warn(message, ExtrapolationWarning, stacklevel=3)
         prior, covered = self._start(initial)
         weights = run(self.recursion, prior, self.features(z), ~far)
         flags = far | namespace(covered).logical_not(covered)
@@ -137,8 +135,7 @@ class BayesFilter(Summarized, eqx.Module):
         regularization = RATIO_SMOOTHING * self.transition_regularization  # as in every later step
         ratio = fit_ratio(self.states, target, self.kernel_state, regularization)
         if not is_traced(ratio) and not ratio.reliable:
-            message = f"The training states do not cover `initial`: {ratio.overlap}."
-            warnings.warn(message, ExtrapolationWarning, stacklevel=4)
+            warn(f"The training states do not cover `initial`: {ratio.overlap}.")
         return ratio.weights, ratio.reliable
 
     def _summary(self) -> Summary:

@@ -1,6 +1,5 @@
 """Kernel Bayes' rule: the distribution of a hidden quantity given a seen one, under a new prior."""
 
-import warnings
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -19,7 +18,7 @@ from bayeskme.embeddings.conditioning.density_ratio import (
     fit_ratio,
     read_distribution,
 )
-from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.conditioning.extrapolation import warn
 from bayeskme.embeddings.conditioning.likelihood import LikelihoodBlend, fit_blend
 from bayeskme.embeddings.conditioning.resampling import condensed, weighted_lengthscale
 from bayeskme.embeddings.embedding import Embedding
@@ -143,8 +142,7 @@ def bayes_rule(
     require_given((x, y, target, kernel_y, matching), kernel_seen=kernel_x, regularization=penalty)
     ratio = fit_ratio(y, target, kernel_y, matching)
     if not is_traced(ratio) and not ratio.reliable:
-        message = f"`hidden` does not cover `prior`: {ratio.overlap}. Add pairs where it has mass."
-        warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        warn(f"`hidden` does not cover `prior`: {ratio.overlap}. Add pairs where it has mass.")
     problem = regression_problem(x, schema_x, y, schema_y, shares=ratio.weights)
     given, blend = Settings(kernel_x, kernel_y, penalty), None
     smoother = weighted_smoother(problem, ratio, method, given, flatten=True)

@@ -1,13 +1,12 @@
 """Weights that make one sample stand for another distribution: kernel mean matching."""
 
-import warnings
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.arguments import optional_kernel, optional_penalty, require_given
-from bayeskme.embeddings.conditioning.extrapolation import ExtrapolationWarning
+from bayeskme.embeddings.conditioning.extrapolation import warn
 from bayeskme.embeddings.conditioning.resampling import condensed, weighted_lengthscale
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
@@ -119,8 +118,7 @@ def density_ratio(
     require_given((points, target), kernel=kernel, regularization=regularization)
     ratio = fit_ratio(points, target, kernel, regularization)
     if not is_traced(ratio) and not ratio.reliable:
-        message = f"`x` does not cover `target`: {ratio.overlap}. Add rows where it has its mass."
-        warnings.warn(message, ExtrapolationWarning, stacklevel=3)
+        warn(f"`x` does not cover `target`: {ratio.overlap}. Add rows where it has its mass.")
     return ratio
 
 

@@ -1,5 +1,7 @@
 """Telling which queries the training inputs say nothing about."""
 
+import inspect
+import traceback
 import warnings
 from dataclasses import replace
 
@@ -12,6 +14,7 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, constant, is_traced, namespace
 
+_WRAPPERS = "bayeskme", "equinox", "contextlib"
 _ROWS_PER_AXIS = 10  # with fewer, the shortest principal axes are short by chance
 _AXIS_REACH = 3  # times the furthest row along an axis
 _AXIS_SLACK = 0.01  # of the columns' ranges, so that an exact relation survives rounded queries
@@ -68,7 +71,14 @@ def out_of_reach(kernel: Kernel, basis: Array, z: Array) -> Array:
 
 
 def warn_if_any(far: Array, what: str) -> None:
-    """Warn, at the line that called a public method, if any flag is set."""
+    """Warn if any flag is set."""
     if not is_traced(far) and far.any():
-        message = f"{far.sum()} of {far.size} {what} far outside the data: do not rely on them."
-        warnings.warn(message, ExtrapolationWarning, stacklevel=5)
+        warn(f"{far.sum()} of {far.size} {what} far outside the data: do not rely on them.")
+
+
+def warn(message: str) -> None:
+    """Give an `ExtrapolationWarning` at the user's own line, however many wrappers lie between."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in frames)
+    level = next((i for i, name in enumerate(packages, 1) if name not in _WRAPPERS), 1)
+    warnings.warn(message, ExtrapolationWarning, stacklevel=level)

@@ -16,7 +16,7 @@ from bayeskme.embeddings.conditioning.resampling import (
 )
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.numerics.folds import deal_folds, splits
-from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.precision import Array, constant, namespace, safe_divide
 from bayeskme.numerics.robust import standardize
 from bayeskme.regression.location_scale import (
     LocationScale,
@@ -55,7 +55,8 @@ class Likelihood(NamedTuple):
         xp, means = namespace(self, z), []
         for at in range(0, len(z), _QUERY_BLOCK):
             logs = self.noise.log_densities(z[at : at + _QUERY_BLOCK], self.means, self.scales)
-            weights = self.prior.weights[None] * xp.exp(logs - logs.max(axis=1, keepdims=True))
+            peaks = constant(logs).max(axis=1, keepdims=True)  # it cancels, gradient and all
+            weights = self.prior.weights[None] * xp.exp(logs - peaks)
             means.append(weights @ self.prior.points / weights.sum(axis=1, keepdims=True))
         return xp.concatenate(means)
 
@@ -131,6 +132,7 @@ def _cross_fit(
 
 
 def _location_scale(seen: np.ndarray, means: Smoother, spread: Smoother) -> LocationScale:
+    seen = seen * (np.ptp(seen, axis=0) > 0)  # a constant column's rounding is not noise
     scale = partial(fit_log_variance, partial(smoother_fit, spread))
     return LocationScale.fit(seen, smoother_fit(means, seen), lambda sq: scale(_pooled(sq)))
 
