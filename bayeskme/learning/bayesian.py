@@ -27,7 +27,7 @@ from bayeskme.regression.select import Box, select
 
 _ROUNDS = 3  # of fitting w, then updating wᵀCw
 # For standardised labels: where the search for w's prior variance, σ² and κ starts, and its bounds.
-_SETTINGS = Box(*np.exp([(0, -1, 0), (-12, -14, -3), (14, 2, 3)]))
+_SETTINGS = Box(np.exp([0, -1, 0]), np.exp([-12, -14, -3]), np.exp([14, 2, 3]), tolerance=1e-5)
 _INTERCEPT_VARIANCE = 100.0  # nearly flat
 _SHRINKAGE_ODDS = 5.0  # in nats: that a bag's size does not matter takes strong evidence
 

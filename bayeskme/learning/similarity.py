@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
 
 from bayeskme.kernels.base import Kernel
@@ -78,15 +79,17 @@ class Outer:
 
     @staticmethod
     def suiting(
-        own: Products, kind: str, width: float = 1.0, degree: int = 2, quantile: float = 0.5
+        own: Products, kind: str, width: Array = 1.0, degree: int = 2, quantile: float = 0.5
     ) -> "Outer":
         """With that quantile of the bags' own positive sizes as the unit, or else 1."""
-        xp = namespace(own)
         sizes = abs(own.squared_distances() if kind == "gaussian" else own.left)
-        positive = sizes > ROUNDING * abs(own.values).max()
-        sizes = xp.where(positive, sizes, xp.where(positive.any(), xp.nan, 1))
-        scales = xp.nanquantile(sizes, quantile), checks.positive(width, "width")
-        unit, width = (scale if is_traced(scale) else float(scale) for scale in scales)
+        positive, scale = sizes > ROUNDING * abs(own.values).max(), checks.positive(width, "width")
+        if is_traced(sizes):
+            fill = jnp.where(positive.any(), np.nan, 1)
+            unit: Array = jnp.nanquantile(jnp.where(positive, sizes, fill), quantile)
+        else:
+            unit = float(np.quantile(sizes[positive], quantile)) if positive.any() else 1.0
+        width = scale if is_traced(scale) else float(scale)
         return Outer(kind, unit, width, checks.count(degree, "degree"))
 
     def __call__(self, products: Products) -> Array:

@@ -79,14 +79,12 @@ class Blend:
         """Weigh kernels by how well ridge regression predicts each held-out bag's targets."""
         checks.one_of(outer, "outer", ("auto", *OUTER_KERNELS))
         checks.enough_rows(count := len(targets), "y", 2, "fitting")
-        penalties = count * regularizations
+        kinds = ("linear", "gaussian") if outer == "auto" else (outer,)
         scored = (
-            BagComponents.scored(
-                reference, Outer.suiting(reference.own, kind, width, degree), targets, penalties
-            )
-            for reference in candidates
-            for kind in (("linear", "gaussian") if outer == "auto" else (outer,))
-            for width in (_WIDTHS if kind == "gaussian" else (1.0,))
+            BagComponents.scored(bags, replace(base, width=width), targets, count * regularizations)
+            for bags in candidates
+            for base in [Outer.suiting(bags.own, kind, degree=degree) for kind in kinds]
+            for width in (_WIDTHS if base.kind == "gaussian" else (1.0,))
         )
         best = heapq.nsmallest(_MOST_BLENDED, scored, key=lambda pair: round(pair[0], 9))
         weights = blend_weights([error for error, _ in best], count)
