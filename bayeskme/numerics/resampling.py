@@ -80,7 +80,7 @@ def p_value(statistics: Array, tolerance: Array = 0.0) -> Array:
     The observed one counts, so the p-value is never 0. It is NaN if any statistic is.
     """
     xp = namespace(statistics, tolerance)
-    reached = (statistics >= statistics[0] - tolerance).mean()
+    reached = (statistics >= statistics[0] - tolerance).mean(dtype=float)
     return xp.where(xp.isnan(statistics).any(), xp.nan, reached)[()]
 
 
