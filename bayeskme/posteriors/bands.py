@@ -10,6 +10,7 @@ import numpy as np
 from bayeskme.numerics.precision import (
     Array,
     constant,
+    is_traced,
     namespace,
     safe_divide,
     safe_sqrt,
@@ -34,15 +35,18 @@ def simultaneous_critical(covariance: Callable[[Array], Array], z: Array, prob: 
     lowest, highest = pointwise_critical(prob), pointwise_critical(1 - (1 - prob) / len(z))
     if (1 - prob) * _DRAWS < _TAIL_DRAWS or len(z) == 1:
         return highest  # Bonferroni, where simulation cannot resolve the tail
-    matrix = constant(covariance(z[generator(0).permutation(len(z))[:_MAX_POINTS]]))
+    matrix = covariance(z[generator(0).permutation(len(z))[:_MAX_POINTS]])
     xp = namespace(matrix)
     scale = safe_divide(1.0, safe_sqrt(xp.where(matrix.diagonal() > 1e-290, matrix.diagonal(), 0)))
-    values, vectors = xp.linalg.eigh(xp.clip(matrix * scale * scale[:, None], -1, 1))
     # The symmetric root is continuous in the matrix, so a change of units cannot move the band.
-    root = (vectors * safe_sqrt(values - 1e-9)) @ vectors.T
-    normals = _normals(bucket(len(root), _MAX_POINTS, 256))[: len(root)]
-    scores = xp.abs(root.astype(np.float32) @ normals)
-    critical = xp.quantile(scores.max(axis=0).astype(matrix.dtype), prob)
+    root = _symmetric_root(xp.clip(matrix * scale * scale[:, None], -1, 1))
+    normals = xp.asarray(_normals(bucket(len(root), _MAX_POINTS, 256))[: len(root)])
+    # Float32 finds the two draws around the quantile, and only those are scored in full precision.
+    scores = xp.abs(constant(root).astype(np.float32) @ normals)
+    rank, fraction = divmod(prob * (_DRAWS - 1), 1)
+    pair = scores.max(axis=0).argsort()[int(rank) : int(rank) + 2]
+    below, above = xp.abs(root @ normals[:, pair]).max(axis=0)
+    critical = below + fraction * (above - below)
     if len(z) > _MAX_POINTS:
         # Each further doubling of the points is charged what the last one cost.
         special = scientific(matrix).special
@@ -50,6 +54,17 @@ def simultaneous_critical(covariance: Callable[[Array], Array], z: Array, prob: 
         growth = tail / special.ndtr(-xp.quantile(scores[: len(root) // 2].max(axis=0), prob))
         critical = -special.ndtri(tail * growth ** np.log2(len(z) / _MAX_POINTS))
     return xp.clip(critical, lowest, highest)
+
+
+def _symmetric_root(matrix: Array) -> Array:
+    """R with R R = M. Its derivative solves R dR + dR R = dM, where that of `eigh` may be NaN."""
+    values, vectors = namespace(matrix).linalg.eigh(constant(matrix))
+    roots = safe_sqrt(values - 1e-9)
+    root = (vectors * roots) @ vectors.T
+    if not is_traced(matrix):
+        return root
+    change = vectors.T @ (matrix - constant(matrix)) @ vectors  # 0, with the derivative of M
+    return root + vectors @ safe_divide(change, roots + roots[:, None]) @ vectors.T
 
 
 @cache
