@@ -30,6 +30,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.folds import consecutive_folds
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.regression.features import Nystrom
 from bayeskme.regression.landmarks import traceable_nystrom
@@ -185,7 +186,8 @@ def bayes_filter(
         require_given((x, y), **dict(zip(_SETTINGS, given, strict=True)))
         given = _select(x, schema_x, y, schema_y, given)
     kernel_x, kernel_y, transition, correction = given
-    own, seen = _features(kernel_x, x)(x), _features(kernel_y, y)
+    own = traceable_nystrom(kernel_x, x, _MAX_RANK, _TOLERANCE)(x)
+    seen = traceable_nystrom(kernel_y, y, _MAX_RANK, _TOLERANCE)
     forecast = forecaster(own, np.arange(len(x) - 1), transition)
     recursion = Recursion(own, forecast, seen(y), correction)
     reach = kernel_with(starting_lengthscale(y, schema_y) / 2, schema_y)
@@ -195,8 +197,8 @@ def bayes_filter(
     )
 
 
-def _features(kernel: Kernel, rows: Array) -> Nystrom:
-    return traceable_nystrom(kernel, rows, _MAX_RANK, _TOLERANCE)
+def _factor(kernel: Kernel, rows: np.ndarray) -> np.ndarray:
+    return pivoted_cholesky(Gram(kernel, rows), tolerance=_TOLERANCE, max_rank=_MAX_RANK).factor
 
 
 def _select(
@@ -214,7 +216,7 @@ def _select(
 
     @cache
     def states(scale: float) -> np.ndarray:
-        return _features(kernel(0, scale), x)(x)
+        return _factor(kernel(0, scale), x)
 
     @lru_cache(maxsize=3)
     def forecasts(scale: float, regularization: float) -> np.ndarray:
@@ -229,7 +231,7 @@ def _select(
     @cache
     def observed(scale: float) -> tuple[np.ndarray, np.ndarray]:
         """The features along their principal axes, and the variance along each."""
-        centred = (own := _features(kernel(1, scale), y)(y)) - own.mean(axis=0)
+        centred = (own := _factor(kernel(1, scale), y)) - own.mean(axis=0)
         variances, axes = np.linalg.eigh(centred.T @ centred / n)
         return centred @ axes, variances
 

@@ -136,7 +136,7 @@ def _tuning_sample(problem: Problem, flat: np.ndarray) -> tuple[Problem, np.ndar
     return problem._replace(x=x, targets=targets, shares=shares / shares.sum()), flat / flat.sum()
 
 
-def _select_squared(problem: Problem, ratios: np.ndarray, kernel: Kernel, start: float) -> float:
+def _select_squared(problem: Problem, ratios: np.ndarray, kernel: Kernel, start: Array) -> float:
     """The 2013 rule has no closed-form leave-one-out error, so hold out folds."""
     rows = distinct_rows(problem.x, np.ones(len(ratios)), _EVIDENCE_ROWS)[0]
     x, targets, shares = problem.x[rows], problem.targets[rows], problem.shares[rows]

@@ -168,25 +168,25 @@ def _select(
     rows, cloud = x[standardize(x).representatives(_TUNING_ROWS)], target.cloud
     widths = np.minimum(target.lengthscale, target.sample_lengthscale)
     tests = [kernel_with(scale * widths, cloud.schema) for scale in _TEST_SCALES]
-    gram = sum(Gram(test, rows).dense() for test in tests)
-    means = sum(cloud.under(test).at(rows) for test in tests)
     fixed = regularization and len(x) * regularization
     penalties = Range(fixed, fixed, size=1, rounds=1) if fixed else _PENALTIES
+    kernels = [given] if given else [kernel_with(s * widths, cloud.schema) for s in _SCALES]
+    winners: dict[float, int] = {}  # the best kernel at each penalty
 
-    def best(kernel: Kernel) -> tuple[float, Kernel, float]:
+    def solutions(kernel: Kernel, grid: np.ndarray) -> list[np.ndarray]:
         factor = pivoted_cholesky(Gram(kernel, rows), tolerance=1e-4, max_rank=300).factor
         inverse, values = Inverse.low_rank(factor, 1.0), cloud.under(kernel).at(rows)
+        return [inverse.with_penalty(penalty).solve(values) for penalty in grid]
 
-        def risks(grid: Any) -> np.ndarray:
-            solved = [inverse.with_penalty(penalty).solve(values) for penalty in grid]
-            w = nearest_probabilities(np.array(solved))
-            return (w * ((w @ gram - 2 * means) / len(tests) + _NOISE * w)).sum(axis=1)
+    def risks(grid: np.ndarray) -> np.ndarray:
+        w = nearest_probabilities(np.concatenate([solutions(kernel, grid) for kernel in kernels]))
+        gaps = [Gram(k, rows).quadratic(w.T) - 2 * w @ cloud.under(k).at(rows) for k in tests]
+        table = (np.mean(gaps, axis=0) + _NOISE * (w**2).sum(axis=1)).reshape(len(kernels), -1)
+        winners.update(zip(grid, table.argmin(axis=0), strict=True))
+        return table.min(axis=0)
 
-        penalty = select(risks, penalties)
-        return risks([penalty])[0], kernel, float(penalty / len(x))
-
-    kernels = [given] if given else [kernel_with(s * widths, cloud.schema) for s in _SCALES]
-    return min(map(best, kernels), key=lambda found: found[0])[1:]
+    penalty = select(risks, penalties)
+    return kernels[winners[penalty]], float(penalty / len(x))
 
 
 def read_distribution(value: Any, name: str, x: Array, schema: Schema) -> Embedding:
