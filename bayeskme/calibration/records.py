@@ -11,11 +11,12 @@ from bayeskme.numerics import checks
 
 Record: TypeAlias = dict[str, np.ndarray]
 UNNAMED = "output"  # the name of an output that is a bare array
+_PLAIN = (np.ndarray, np.generic, float, dict)  # most runs give these, and narwhals is slow to ask
 
 
 def as_frame(value: Any) -> Any:
     """A narwhals view of a pandas or polars frame; None for anything else."""
-    if isinstance(value, np.ndarray | np.generic | float | dict):
+    if isinstance(value, _PLAIN):
         return None
     frame = nw.from_native(value, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
@@ -47,7 +48,7 @@ def to_record(value: Any, name: str) -> Record:
 
 def is_labelled(value: Any) -> bool:
     """Whether it is a pandas series with names for its entries, as `frame.mean()` gives."""
-    if not nw.dependencies.is_pandas_like_series(value):
+    if isinstance(value, _PLAIN) or not nw.dependencies.is_pandas_like_series(value):
         return False
     return value.index.is_unique and all(isinstance(label, str) for label in value.index)
 
