@@ -18,7 +18,6 @@ _MEDIAN_ROWS = 512
 _TIED = 1e-9  # squared robust scales; above the distances' rounding error
 
 
-@broadcasting()
 def default_kernel(*samples: Any, scale: float = 1.0) -> Kernel:
     """The kernel chosen for the pooled samples, free of every column's units and origin.
 
@@ -59,6 +58,7 @@ def choose_kernel(
     return chosen.bind(schema)
 
 
+@broadcasting()
 def median_lengthscale(points: Array) -> Array:
     """One lengthscale per column; infinite for a constant column, which is then ignored."""
     xp = namespace(points)
