@@ -21,7 +21,7 @@ from bayeskme.calibration.ranks import RankCheck, simulation_based_calibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
-from bayeskme.calibration.study import Solution, Study
+from bayeskme.calibration.study import SelfCheck, Solution, Study
 from bayeskme.causal.counterfactual.distribution import DistributionEffect, QuantileEffects
 from bayeskme.causal.counterfactual.overlap import Overlap
 from bayeskme.causal.counterfactual.policy import PolicyValue, policy_value
@@ -117,6 +117,7 @@ __all__ = [
     "RankCheck",
     "RegressionPosterior",
     "Runs",
+    "SelfCheck",
     "Shrunk",
     "Sketch",
     "Solution",

@@ -5,6 +5,7 @@ import numpyro.distributions as dist
 
 import bayeskme as bk
 from bayeskme.calibration.checks import misspecification_p_value
+from bayeskme.calibration.layout import Layout
 from bayeskme.calibration.summaries import learn_summaries
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.threads import blas_threads
@@ -35,7 +36,10 @@ def speed() -> None:
         theta = rng.normal(size=(1001, 2))
         x = rng.normal(theta[:, :1], np.exp(theta[:, 1:]), (1001, length))
         with blas_threads():
-            row(length, best_time(lambda t=theta, x=x: learn_summaries(t[1:], x[1:], x[0])))
+            row(
+                length,
+                best_time(lambda t=theta, x=x: learn_summaries(t[:-1], x, Layout.of({"x": x[0]}))),
+            )
 
 
 def misfit(repeats: int = 200) -> None:

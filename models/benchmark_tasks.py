@@ -1,4 +1,4 @@
-"""The eight tasks of the simulation-based inference benchmark (Lueckmann et al., 2021)."""
+"""The ten tasks of the simulation-based inference benchmark (Lueckmann et al., 2021)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,8 +67,12 @@ _STIMULUS = np.random.RandomState(42).randn(100)
 _DESIGN = np.column_stack([np.ones(100), *(np.pad(_STIMULUS, (j, 0))[:100] for j in range(9))])
 
 
+def _spike_train(rng, params):
+    return 1 * (rng.random(100) < expit(_DESIGN @ params["theta"]))
+
+
 def _spikes(rng, params):
-    return _DESIGN.T @ (rng.random(100) < expit(_DESIGN @ params["theta"]))
+    return _DESIGN.T @ _spike_train(rng, params)
 
 
 def bernoulli_glm() -> Task:
@@ -78,6 +82,28 @@ def bernoulli_glm() -> Task:
     precision[0, 0] = 0.5
     scale = np.linalg.cholesky(np.linalg.inv(precision))
     return Task({"theta": dist.MultivariateNormal(np.zeros(10), scale_tril=scale)}, _spikes)
+
+
+def bernoulli_glm_raw() -> Task:
+    return Task(bernoulli_glm().prior, _spike_train)
+
+
+def slcp_distractors() -> Task:
+    """slcp's outputs, shuffled among 92 draws from a mixture of t distributions that ignore θ."""
+    fixed = np.random.RandomState(42)
+    centres = [15 * fixed.normal(size=92) for _ in range(20)]
+    roots = [
+        3 * (np.tril(fixed.normal(size=(92, 92))) + np.diag(np.exp(fixed.normal(size=92))))
+        for _ in range(20)
+    ]
+    order = fixed.permutation(100)
+
+    def simulator(rng, params):
+        k = rng.integers(20)
+        noise = centres[k] + roots[k] @ rng.standard_normal(92) / np.sqrt(rng.chisquare(2) / 2)
+        return np.concatenate([_four_draws(rng, params), noise])[order]
+
+    return Task(slcp().prior, simulator)
 
 
 def _epidemic(rng, params):
@@ -123,3 +149,4 @@ TASKS = {
         lotka_volterra,
     )
 }
+LONG_TASKS = {task.__name__: task for task in (bernoulli_glm_raw, slcp_distractors)}

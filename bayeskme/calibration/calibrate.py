@@ -19,7 +19,7 @@ from bayeskme.calibration.result import Calibration
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.calibration.simulators import resolve
 from bayeskme.calibration.study import Method, Study
-from bayeskme.calibration.surrogate.rounds import solve
+from bayeskme.calibration.surrogate.solve import solve
 from bayeskme.interop.priors import Prior, read_prior
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
@@ -52,6 +52,7 @@ def calibrate(
             runs and works from `runs`. A run that raises or gives NaN counts as failed.
         observed: a number, array, series, frame or dict that looks like the output of one run.
             Columns are matched by name and rows by position. Dates and text only label the rows.
+            The first axis is steps, trials or subjects, and NaN is a value that was not seen.
         num_simulations: the most new runs to make, failed ones included.
         method: "auto", a named method, or a function from a `Study` to a `Solution`.
         executor: where to make the runs. It never changes the answer.
@@ -87,8 +88,8 @@ def calibrate(
             "`simulator` and a larger `num_simulations`, or a table of `runs`."
         )
     ledger = Ledger(space, observation, runner, key, given, store)
-    study = Study(space, observation.flat, ledger.simulate, budget, key, observation.shape)
-    with _keeping_runs(ledger, len(given) + budget, store), _progress_bar(ledger, budget, progress):
+    study = Study(space, observation.flat, ledger.simulate, budget, key, observation.layout)
+    with _keeping_runs(ledger, len(given) + budget, store), _progress_bar(ledger, study, progress):
         if given:
             study.start_from(*ledger.given())
         if not budget:
@@ -149,11 +150,11 @@ def _keeping_runs(ledger: Ledger, total: int, store: Checkpoint | None) -> Itera
 
 
 @contextmanager
-def _progress_bar(ledger: Ledger, total: int, show: bool) -> Iterator[None]:
+def _progress_bar(ledger: Ledger, study: Study, show: bool) -> Iterator[None]:
     from tqdm import tqdm
 
-    hidden = not (show and total)
-    with tqdm(total=total, unit="run", delay=_QUIET_SECONDS, disable=hidden, leave=False) as bar:
+    options = {"delay": _QUIET_SECONDS, "miniters": 0, "disable": not show, "leave": False}
+    with tqdm(total=study.budget or None, unit="run", **options) as bar:
         failures = itertools.count(1)
 
         def advance(run: Run) -> None:
@@ -162,5 +163,10 @@ def _progress_bar(ledger: Ledger, total: int, show: bool) -> Iterator[None]:
                 bar.set_postfix_str(f"{next(failures)} failed: {run.reason:.60}", refresh=False)
             bar.update()
 
-        ledger.on_progress = advance
+        def report(activity: str) -> None:
+            bar.set_description(activity, refresh=False)
+            bar.update(0)
+
+        silent, ledger.on_progress, study.report = study.report, advance, report
         yield
+        study.report = silent

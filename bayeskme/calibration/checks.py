@@ -19,11 +19,13 @@ def comparable(outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
     return squash(standardize(np.vstack([outputs, observed])).values)
 
 
-def summarized(theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray) -> np.ndarray:
+def summarized(study: Study, theta: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     """`comparable`, after long outputs are replaced by learned summaries."""
+    rows = np.vstack([outputs, study.observed])
     if outputs.shape[1] > MAX_OUTPUTS:
-        outputs, observed = learn_summaries(theta, outputs, observed)
-    return comparable(outputs, observed)
+        summaries = learn_summaries(theta, rows, study.layout)
+        rows = np.column_stack([summaries.values, summaries.misfit])
+    return comparable(rows[:-1], rows[-1])
 
 
 def novelty_p_value(rows: np.ndarray) -> float:
@@ -44,7 +46,7 @@ def misspecification_p_value(study: Study) -> float:
     kept = np.flatnonzero(~study.failed)
     kept = kept[subset(len(kept), MAX_RUNS)]
     theta = study.prior.rounded(study.theta[kept])
-    rows = summarized(theta, study.outputs[kept], study.observed)
+    rows = summarized(study, theta, study.outputs[kept])
     return novelty_p_value(rows @ whitening(rows))
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from bayeskme.calibration.layout import Layout, as_table, by_length
 from bayeskme.calibration.records import (
     UNNAMED,
     Record,
-    as_frame,
     in_container,
     is_labelled,
     is_text,
@@ -37,15 +37,10 @@ class Observation:
         value = observed if summary is None else summary(in_container(self.record, observed))
         name = "observed" if summary is None else "summary(observed)"
         self._compared = to_record(value, name)
-        self._tabular = as_frame(value) is not None
-        _require_finite(self._compared, name)
+        _require_numbers(self._compared, "observed" if summary is None else "summary(observed)")
+        self.layout = Layout.of(numeric(self._compared))
+        self._seen = ~np.isnan(_joined(numeric(self._compared)))
         self.flat = self._flatten(self._compared)
-        self.shape: tuple[int, ...] = self.flat.shape
-        if self._tabular:
-            width = len(numeric(self._compared))
-            self.shape = (len(self.flat) // width, width)
-        elif list(self._compared) == [UNNAMED]:
-            self.shape = self._compared[UNNAMED].shape
 
     @property
     def noisy(self) -> bool:
@@ -82,7 +77,11 @@ class Observation:
         # Other data may have other dates. Only text in another order would be misread.
         ours = {n: a for n, a in self.record.items() if _is_new_text(other.record[n], a)}
         other.flat = self.vector(other.record if self.summary else other.record | ours)
-        _require_finite({UNNAMED: other.flat}, "observed")
+        if bad := np.sum(~np.isfinite(other.flat)):
+            raise ValueError(
+                f"`observed` has {bad} missing or infinite value(s) where the first observation "
+                "has numbers. Call `calibrate` on it, with `runs=fit.runs` and no simulator."
+            )
         return other
 
     def tabulate(self, records: list[Record]) -> tuple[Record, Record]:
@@ -111,9 +110,12 @@ class Observation:
                     "Dates and text label the rows, so sort both alike. To compare simulated "
                     "categories, count them with `summary`."
                 )
-        parts = [array.ravel() for array in numeric(record).values()]
-        joined = np.column_stack(parts) if self._tabular else np.concatenate(parts)
-        return joined.ravel().astype(float)
+        parts = {n: record[n].reshape(like.shape) for n, like in numeric(self._compared).items()}
+        return _joined(parts)[self._seen]
+
+
+def _joined(parts: Record) -> np.ndarray:
+    return np.concatenate([as_table(group).ravel() for group in by_length(parts)])
 
 
 def _is_new_text(array: np.ndarray, like: np.ndarray) -> bool:
@@ -157,18 +159,18 @@ def _describe(record: Record) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in record.items()}
 
 
-def _require_finite(record: Record, name: str) -> None:
-    if not sum(array.size for array in numeric(record).values()):
+def _require_numbers(record: Record, name: str) -> None:
+    if all(np.isnan(array).all() for array in numeric(record).values()):
         raise ValueError(
             f"`{name}` is empty, or has no numbers. Give data shaped like the output of one run, "
             "and count any categories with `summary`."
         )
     for label, array in numeric(record).items():
-        if bad := np.sum(~np.isfinite(array)):
+        if bad := np.isinf(array).sum():
             raise ValueError(
-                f"`{name}` has {bad} missing or infinite value(s)"
-                f"{'' if label == UNNAMED else f' in {label!r}'}. Leave those entries out of "
-                "both it and the runs, for instance with `summary`."
+                f"`{name}` has {bad} infinite value(s)"
+                f"{'' if label == UNNAMED else f' in {label!r}'}. Write NaN for a value that was "
+                "not seen."
             )
 
 

@@ -151,9 +151,7 @@ def simulation_based_calibration(
         seed = int(rng.integers(2**63))
         if refit:
             ledger, budget = _new_ledger(fit, executor, seed), len(fit.runs)
-            study = Study(
-                prior, datasets[i], ledger.simulate, budget, seed, fit.study.observed_shape
-            )
+            study = Study(prior, datasets[i], ledger.simulate, budget, seed, fit.study.layout)
         else:
             kept = np.arange(len(fit.study.theta)) != held_out[i]
             ledger, study = fit._ledger, fit.study.replace(datasets[i], kept)

@@ -18,7 +18,7 @@ from bayeskme.calibration.observation import Observation
 from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive
 from bayeskme.calibration.records import Record, from_record
 from bayeskme.calibration.runs import Runs, read_outputs, stack
-from bayeskme.calibration.study import Method, Study
+from bayeskme.calibration.study import Method, SelfCheck, Study
 from bayeskme.calibration.tables import table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
@@ -42,7 +42,8 @@ class Calibration(Summarized):
     """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again.
 
     `fits` is False if the observation is unlike the simulator's output: `fit_p_value` is at most
-    0.01, or it alone lies far outside the range of the runs. `runs` holds every run.
+    0.01, or it alone lies far outside the range of the runs. `runs` holds every run. `reliable`
+    says whether the posterior passed its checks; the printed summary gives the reasons if not.
     """
 
     def __init__(
@@ -69,9 +70,24 @@ class Calibration(Summarized):
         # A p-value from under 100 runs cannot reach the level, however wild the observation.
         unreachable = is_out_of_range(runs, study.observed) and not self.solution.expects_misfit
         self.fit_p_value = float(min(p_value, 1 / (len(runs) + 1)) if unreachable else p_value)
-        self.fits = self.fit_p_value > _LEVEL and not unreachable
+        harmful = bool(self.check and self.check.harmful_misfit)
+        self.fits = self.fit_p_value > _LEVEL and not unreachable and not harmful
+        self._harmless = bool(self.check) and not unreachable and not harmful
         if not self.fits:
             warnings.warn(self._verdict, MisfitWarning, stacklevel=4)
+
+    @property
+    def check(self) -> SelfCheck | None:
+        """How the default method fared on held-out runs. None for the other methods."""
+        return self.solution.check
+
+    @property
+    def reliable(self) -> bool:
+        """Whether intervals covered on held-out runs, the rounds settled, and misfit did no harm.
+
+        Methods other than the default are checked for misfit alone.
+        """
+        return not self._problems
 
     @property
     def observed(self) -> Any:
@@ -180,7 +196,13 @@ class Calibration(Summarized):
         point = self.solution.point_estimate
         columns: dict[str, Callable] = {"mean": np.mean, "sd": np.std}
         columns |= {f"{q:.0%}": partial(np.quantile, q=q) for q in (0.05, 0.95)}
-        notes = [self._verdict] * self.fits
+        notes = [self._verdict] * (self.fits or self._harmless)
+        if check := self.check:
+            more = "would help" if check.more_runs_would_help else "would change little"
+            notes.append(
+                f"On {check.held_out} held-out runs, 90% intervals covered "
+                f"{check.coverage[:-1].mean():.0%}. More runs {more}."
+            )
         if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
             notes.append(f"First failure: {reason:.200}")
         if point:
@@ -191,17 +213,29 @@ class Calibration(Summarized):
             f"{self.effective_sample_size:,.0f}",
             table=table(self._typical, {"estimate": np.mean} if point else columns),
             notes=notes,
-            problems=[self._verdict] * (not self.fits),
+            problems=self._problems,
         )
+
+    @property
+    def _problems(self) -> list[str]:
+        misfit = [] if self.fits or self._harmless else [self._verdict]
+        return misfit + (self.check.problems if self.check else [])
 
     @property
     def _verdict(self) -> str:
         if self.fits:
             return f"No sign of misfit (p = {self.fit_p_value:.2g})."
+        faults = f" In it, {'; '.join(self.check.outputs_at_fault)}." if self.check else ""
+        if self._harmless:
+            return (
+                f"The model does not fit `observed` exactly (p = {self.fit_p_value:.2g}).{faults} "
+                "That hardly changes what the learned likelihoods say of the parameters."
+            )
+        widened = f" It was widened {self.check.misfit_widening:.2g} times." if self.check else ""
         return (
             f"The model does not fit (p = {self.fit_p_value:.2g}): no parameter value gives runs "
-            "like `observed`, so do not trust the posterior. Check the prior's range, the "
-            "simulator and `observation_noise`."
+            f"like `observed`.{faults} Do not trust the posterior.{widened} Check the prior's "
+            "range, the simulator and `observation_noise`."
         )
 
     @cached_property

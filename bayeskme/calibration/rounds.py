@@ -8,10 +8,16 @@ import numpy as np
 from bayeskme.calibration import smc
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.study import Study
+from bayeskme.interop.priors import Prior
 from bayeskme.numerics.threads import blas_threads
 
+_WIDE_SHARE = 0.2
 _TAIL = 0.01  # of the particles, which are too few to mark the edge of the posterior
 _MARGIN = 1.0  # nats beyond that edge, so that a fit has runs on both sides of it
+
+
+def no_penalty(theta: np.ndarray) -> np.ndarray:
+    return np.zeros(len(theta))
 
 
 class Approximation:
@@ -22,25 +28,43 @@ class Approximation:
     """
 
     def __init__(
-        self, study: Study, likelihood: smc.LogDensity, fitted: np.ndarray, penalty: smc.LogDensity
+        self,
+        study: Study,
+        likelihood: smc.LogDensity,
+        fitted: np.ndarray,
+        penalty: smc.LogDensity = no_penalty,
     ) -> None:
         self.study, self.likelihood, self.fitted, self.penalty = study, likelihood, fitted, penalty
         self.success = success_log_prob(study.prior.rounded(study.theta), study.failed)
 
-    def log_likelihood(self, theta: np.ndarray, power: float) -> np.ndarray:
-        """The log density, less the prior's."""
+    def log_likelihoods(self, theta: np.ndarray, *powers: float) -> np.ndarray:
+        """The log density less the prior's, with a row for each power."""
         seen = self.study.prior.rounded(theta)
-        return power * self.likelihood(seen) - self.penalty(seen) + self.success(seen)
+        with np.errstate(all="ignore"):  # a proposal may lie absurdly far out
+            logs = np.outer(powers, self.likelihood(seen)) - self.penalty(seen) + self.success(seen)
+        return np.where(np.isfinite(logs), logs, -np.inf)
+
+    def log_densities(self, theta: np.ndarray, *powers: float) -> np.ndarray:
+        """The unnormalised log density, with a row for each power."""
+        logs = np.tile(self.study.prior.log_prob(theta), (len(powers), 1))
+        if (inside := np.isfinite(logs[0])).any():
+            logs[:, inside] += self.log_likelihoods(theta[inside], *powers)
+        return logs
 
     def target(self, power: float) -> smc.LogDensity:
-        """The unnormalised log density."""
-        return lambda theta: self.study.prior.log_prob(theta) + self.log_likelihood(theta, power)
+        return lambda theta: self.log_densities(theta, power)[0]
 
     def particles(self, power: float, size: int, rng: np.random.Generator) -> "Particles":
         """Anneal `size` particles from a mixture over the runs."""
-        start = smc.cover(self.study.prior.jittered(self.fitted, rng), rng)
+        near = self.study.prior.jittered(self.fitted, rng)
         with blas_threads():
-            return Particles(self, power, smc.anneal(self.target(power), start, size, rng))
+            points = sampler_for(self.study.prior, rng).from_points(self.target(power), near, size)
+        return Particles(self, power, points)
+
+
+def sampler_for(prior: Prior, rng: np.random.Generator) -> smc.Sampler:
+    """One that moves in the prior's unbounded, non-centred coordinates as well as in its own."""
+    return smc.Sampler(rng, [smc.Chart(prior.to_latent, prior.from_latent), smc.IDENTITY])
 
 
 @dataclass(frozen=True)
@@ -51,10 +75,19 @@ class Particles:
     power: float
     points: np.ndarray
 
-    def __call__(self, size: int, rng: np.random.Generator, sweeps: int = 8) -> np.ndarray:
-        """Distinct draws, by Metropolis moves from the points."""
+    def __call__(self, size: int, rng: np.random.Generator, memory: float = 0.15) -> np.ndarray:
+        """Distinct draws, moved from the points until their correlation with them is `memory`."""
         with blas_threads():
-            return smc.refresh(self.source.target(self.power), self.points, size, rng, sweeps)
+            sampler = sampler_for(self.source.study.prior, rng)
+            return sampler.refresh(self.source.target(self.power), self.points, size, memory)
+
+    def at(self, power: float, rng: np.random.Generator) -> "Particles":
+        """The same particles, carried to another power."""
+        sampler = sampler_for(self.source.study.prior, rng)
+        points = sampler.anneal(
+            self.points, lambda t: self.source.log_densities(t, self.power, power)
+        )
+        return Particles(self.source, power, points)
 
     def nearest_runs(self, least: int) -> np.ndarray:
         """The rows of the successful runs that lie among the points, and at least `least` rows.
@@ -62,9 +95,22 @@ class Particles:
         They are chosen by θ alone, which leaves p(x | θ) as it is.
         """
         source, rows = self.source, np.flatnonzero(~self.source.study.failed)
-        scores = source.log_likelihood(source.study.theta[rows], self.power)
-        edge = np.quantile(source.log_likelihood(self.points, self.power), _TAIL) - _MARGIN
+        scores = source.log_likelihoods(source.study.theta[rows], self.power)[0]
+        edge = np.quantile(source.log_likelihoods(self.points, self.power), _TAIL) - _MARGIN
         return rows[np.argsort(-scores)[: max(np.sum(scores >= edge), least)]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Where to run next. A share of `wide` draws shows whether the `narrow` ones were too sure."""
+
+    narrow: Particles
+    wide: Particles
+
+    def __call__(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        wide = int(size * _WIDE_SHARE)
+        parts = (self.narrow, size - wide), (self.wide, wide)
+        return rng.permutation(np.vstack([draw(n, rng, 0.6) for draw, n in parts if n]))
 
 
 def split_budget(budget: int, least_runs: int, most_rounds: int) -> list[int]:
@@ -76,9 +122,9 @@ def split_budget(budget: int, least_runs: int, most_rounds: int) -> list[int]:
 def run_rounds(
     study: Study,
     sizes: Sequence[int],
-    refit: Callable[[Particles | None], Particles | None],
+    refit: Callable[[Proposal | None], Proposal | None],
     rng: np.random.Generator,
-) -> Particles | None:
+) -> Proposal | None:
     """Make the first round from the prior, and each later one from `refit(the last proposal)`.
 
     Returns the last proposal. None stands for the prior.
@@ -86,8 +132,10 @@ def run_rounds(
     proposal = None
     for number, size in enumerate(sizes):
         if number:
+            study.report(f"fitting for round {number + 1} of {len(sizes)}")
             with blas_threads():
                 proposal = refit(proposal)
         if size:
-            study.run(proposal(size, rng, 2) if proposal else study.prior.sample(size, rng))
+            study.report("")
+            study.run(proposal(size, rng) if proposal else study.prior.sample(size, rng))
     return proposal

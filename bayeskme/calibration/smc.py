@@ -1,67 +1,179 @@
-"""Draws from an unnormalised density, by tempered sequential Monte Carlo."""
+"""Draws from an unnormalised density, by tempered sequential Monte Carlo (Del Moral et al., 2006).
 
-from collections.abc import Callable
+Particles move by Crank-Nicolson steps about a Gaussian mixture that is fitted to the others (Cotter
+et al., 2013). Those steps are reversible under the mixture, so a direction that the mixture has
+right costs nothing, however many there are, and no gradient is needed of a likelihood that may have
+walls and discrete parameters.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from bayeskme.numerics.mixture import Mixture, fit_mixture, spread_labels
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
-_MAX_STAGES = 40
+_MAX_STAGES, _MAX_SWEEPS = 80, 60
+_POINTS_PER_COLUMN, _MAX_COMPONENTS, _FITTED_POINTS = 16, 12, 1000  # of a mixture
+_TAIL_SHARE = 0.15  # of a proposal, so that its tails are wider than the target's
+_JUMPS = 0.15  # the share of proposals that start afresh, and so can change mode
+_ACCEPTANCE = 0.3  # near the optimum for a random walk, and the step is adapted towards it
+_FORGOTTEN = 0.3  # the correlation with their last places at which particles count as moved
 
 
-def cover(points: np.ndarray, rng: np.random.Generator, iterations: int = 6) -> Mixture:
-    """A mixture that is shaped like the points, with wider tails."""
-    points = points[rng.permutation(len(points))[:2000]]
-    size = int(np.clip(len(points) // (8 * (points.shape[1] + 1) ** 2), 1, 12))
-    return fit_mixture(points, spread_labels(points, size, rng), iterations).with_tails(
-        0.15, 1 + 1.5 / points.shape[1] ** 0.5
-    )
+class Chart(NamedTuple):
+    """Other coordinates u for the points θ. Each map also gives log |dθ / du|."""
+
+    forward: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    inverse: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-def anneal(
-    target: LogDensity, start: Mixture, size: int, rng: np.random.Generator, sweeps: int = 4
-) -> np.ndarray:
-    """`size` particles, carried from `start` to `target` along their geometric bridge."""
-    points, power = start.sample(size, rng), 0.0
-    values = np.stack([start.log_prob(points), target(points)])
-    for stage in range(_MAX_STAGES):
-        gain = values[1] - values[0]
-        if not np.isfinite(gain).any():
-            raise ValueError("No parameter value has both prior mass and runs that succeed.")
-        step = 1 - power if stage == _MAX_STAGES - 1 else _largest_step(gain, 1 - power)
-        power += step
-        kept = resample(np.exp(step * (gain - gain.max())), size, rng)
-        points, values = points[kept], values[:, kept]
-        evaluate = lambda t: np.stack([start.log_prob(t), target(t)])  # noqa: E731
-        _move(points, values, evaluate, np.array([1 - power, power]), points.copy(), sweeps, rng)
-        if power >= 1 - 1e-12:
-            break
-    return points
+def _unchanged(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return points.copy(), np.zeros(len(points))
 
 
-def refresh(
-    target: LogDensity, particles: np.ndarray, size: int, rng: np.random.Generator, sweeps: int = 8
-) -> np.ndarray:
-    """`size` distinct draws from `target`, started from particles that already follow it."""
-    points = particles[rng.permutation(resample(np.ones(len(particles)), size, rng))]
-    values = target(points)[None]
-    evaluate = lambda t: target(t)[None]  # noqa: E731
-    pending = np.arange(size)
-    for attempt in range(50):
-        moving, theirs = points[pending], values[:, pending]
-        _move(
-            moving, theirs, evaluate, np.ones(1), particles, sweeps, rng, 0.5 ** max(attempt - 3, 0)
-        )
-        points[pending], values[:, pending] = moving, theirs
-        pending = np.setdiff1d(np.arange(size), np.unique(points, axis=0, return_index=True)[1])
-        if not len(pending):
-            break
-    return points
+IDENTITY = Chart(_unchanged, _unchanged)
+
+
+def outline(points: np.ndarray, rng: np.random.Generator) -> Mixture:
+    """A mixture that is shaped like the points. One broad component reaches beyond their edge."""
+    points = points[rng.permutation(len(points))[:_FITTED_POINTS]]
+    size = np.clip(len(points) // (_POINTS_PER_COLUMN * points.shape[1]), 1, _MAX_COMPONENTS)
+    whole = fit_mixture(points, np.zeros(len(points))).denoised(len(points))
+    if size == 1:
+        return whole
+    parts = fit_mixture(points, spread_labels(points, size, rng), 4).denoised(len(points))
+    weights = np.append((1 - _TAIL_SHARE) * parts.weights, _TAIL_SHARE)
+    return Mixture(weights, *map(np.concatenate, zip(parts[1:], whole[1:], strict=True)))
+
+
+def cover(points: np.ndarray, rng: np.random.Generator) -> Mixture:
+    """The same with wider tails. The widening shrinks with the columns, as a shell does."""
+    return outline(points, rng).with_tails(_TAIL_SHARE, 1 + 1.5 / points.shape[1] ** 0.5)
+
+
+class Sampler:
+    """Moves particles in each of the `charts` by turns, since each suits other shapes.
+
+    A hierarchical prior's funnel is round in non-centred coordinates, and the ridge that precise
+    data makes is straight in centred ones (Yu and Meng, 2011).
+    """
+
+    def __init__(self, rng: np.random.Generator, charts: Sequence[Chart] = (IDENTITY,)) -> None:
+        self.rng, self.charts, self._steps = rng, charts, np.ones(len(charts))
+
+    def from_points(self, target: LogDensity, near: np.ndarray, size: int) -> np.ndarray:
+        """`size` particles that follow `target`, annealed from a mixture over the points `near`."""
+        chart = self.charts[0]
+        start = cover(chart.forward(near)[0], self.rng)
+
+        def log_start(points: np.ndarray) -> np.ndarray:
+            charted, log_jacobian = chart.forward(points)
+            return np.nan_to_num(start.log_prob(charted) - log_jacobian, nan=-np.inf)
+
+        points = chart.inverse(start.sample(size, self.rng))[0]
+        return self.anneal(points, lambda rows: np.stack([log_start(rows), target(rows)]))
+
+    def anneal(self, points: np.ndarray, evaluate: LogDensity) -> np.ndarray:
+        """Carry particles along the geometric bridge between the two densities that it stacks."""
+        size = len(points)
+        values, power = evaluate(points), 0.0
+        for stage in range(_MAX_STAGES):
+            live = np.isfinite(values).all(axis=0)
+            if not live.any():
+                raise ValueError("No parameter value has both prior mass and runs that succeed.")
+            gain = values[1, live] - values[0, live]
+            gain -= gain.max()
+            step = 1 - power if stage == _MAX_STAGES - 1 else _largest_step(gain, 1 - power)
+            kept, power = (
+                np.flatnonzero(live)[resample(np.exp(step * gain), size, self.rng)],
+                power + step,
+            )
+            points, values = points[kept], values[:, kept]
+            # Copies of a particle are adjacent, so no half is guided by its own ancestors.
+            guides = np.array_split(points.copy(), 2)[::-1]
+            self._move(points, values, evaluate, np.array([1 - power, power]), guides, _FORGOTTEN)
+            if power >= 1 - 1e-12:
+                break
+        return points
+
+    def refresh(
+        self, target: LogDensity, particles: np.ndarray, size: int, memory: float = _FORGOTTEN / 3
+    ) -> np.ndarray:
+        """`size` distinct draws from `target`, started from particles that already follow it.
+
+        They move until their correlation with their starts is `memory`.
+        """
+        points = particles[resample(np.ones(len(particles)), size, self.rng)]
+        guides, values = np.array_split(particles, 2)[::-1], target(points)[None]
+        pending = np.arange(size)
+        for attempt in range(_MAX_SWEEPS):
+            moving, theirs = points[pending], values[:, pending]
+            self._move(moving, theirs, lambda t: target(t)[None], np.ones(1), guides, memory)
+            points[pending], values[:, pending] = moving, theirs
+            pending = np.setdiff1d(np.arange(size), np.unique(points, axis=0, return_index=True)[1])
+            if not len(pending):
+                break
+            self._steps, memory = self._steps / (1 + attempt), max(memory, 0.5)
+        return self.rng.permutation(points)
+
+    def _move(
+        self,
+        points: np.ndarray,
+        values: np.ndarray,
+        evaluate: LogDensity,
+        powers: np.ndarray,
+        guides: list[np.ndarray],
+        forgotten: float,
+    ) -> None:
+        """Metropolis sweeps in place. Each half proposes about its guide's mixture."""
+        rng, halves = self.rng, np.array_split(np.arange(len(points)), 2)
+        memory, mixtures = np.ones(len(points)), {}
+        for sweep in range(_MAX_SWEEPS):
+            # After a turn each, the chart that allows the longer steps gets three turns in four.
+            turn = (
+                sweep % len(self.charts) if sweep % 4 < len(self.charts) else self._steps.argmax()
+            )
+            chart = self.charts[turn]
+            if turn not in mixtures:
+                mixtures[turn] = [cover(chart.forward(guide)[0], rng) for guide in guides]
+            steps = np.minimum(self._steps[turn] * rng.lognormal(0, 0.5, len(points)), 1)
+            steps[jumps := rng.random(len(points)) < _JUMPS] = 1
+            charted, odds = chart.forward(points)
+            for half, mixture in zip(halves, mixtures[turn], strict=True):
+                charted[half], log_ratio = _crank_nicolson(mixture, charted[half], steps[half], rng)
+                odds[half] -= log_ratio
+            candidates, log_jacobian = chart.inverse(charted)
+            proposed = evaluate(candidates)
+            with np.errstate(invalid="ignore"):
+                odds = powers @ (proposed - values) + log_jacobian - odds
+            accepted = (-rng.exponential(size=len(points)) < odds) & np.isfinite(odds)
+            points[accepted], values[:, accepted] = candidates[accepted], proposed[:, accepted]
+            memory[accepted] *= np.sqrt(1 - steps[accepted] ** 2)
+            rate = (accepted[~jumps].sum() + _ACCEPTANCE) / ((~jumps).sum() + 1)
+            self._steps[turn] = min(self._steps[turn] * np.exp(3 * (rate - _ACCEPTANCE)), 2)
+            if memory.mean() <= forgotten:
+                return
+
+
+def _crank_nicolson(
+    mixture: Mixture, points: np.ndarray, steps: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Proposals, and the mixture's log density at the points over that at the proposals.
+
+    A point moves about a component that may have made it. A step of 1 is a fresh draw.
+    """
+    before, shares = mixture.responsibilities(points)
+    shares[:, steps == 1] = mixture.weights[:, None]
+    part = (shares.cumsum(axis=0)[:-1] < rng.random(len(points))).sum(axis=0)
+    moved = mixture.means[part] + np.sqrt(1 - steps**2)[:, None] * (points - mixture.means[part])
+    moved += steps[:, None] * mixture.deviations(part, rng)
+    return moved, before - mixture.log_prob(moved)
 
 
 def resample(weights: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic resampling: `size` indices, in proportion to non-negative weights."""
+    """Systematic resampling: `size` indices in order, in proportion to non-negative weights."""
     cumulative = np.cumsum(weights)
     return cumulative.searchsorted(
         (np.arange(size) + rng.random()) / size * cumulative[-1], "right"
@@ -74,34 +186,8 @@ def effective_size(weights: np.ndarray) -> float:
 
 
 def _largest_step(gain: np.ndarray, most: float) -> float:
-    """The largest rise in power that keeps half of the live particles' worth."""
-    live = gain[np.isfinite(gain)] - gain.max()
+    """The largest rise in power that keeps half of the particles' worth."""
     step = most
-    while effective_size(np.exp(step * live)) < len(live) / 2:
+    while effective_size(np.exp(step * gain)) < len(gain) / 2:
         step *= 0.7
     return step
-
-
-def _move(
-    points: np.ndarray,
-    values: np.ndarray,
-    evaluate: LogDensity,
-    powers: np.ndarray,
-    population: np.ndarray,
-    sweeps: int,
-    rng: np.random.Generator,
-    stride: float = 1.0,
-) -> None:
-    """Metropolis sweeps in place: draws from a fitted mixture, then differential evolution."""
-    (n, width), proposal = points.shape, cover(population, rng)
-    for sweep in range(sweeps):
-        if sweep % 2 == 0:
-            candidates = proposal.sample(n, rng)
-            correction = proposal.log_prob(points) - proposal.log_prob(candidates)
-        else:
-            first, second = population[rng.integers(len(population), size=(2, n))]
-            lengths = stride * 2.4 / np.sqrt(2 * width) * 10 ** -rng.exponential(0.5, (n, 1))
-            candidates, correction = points + lengths * (first - second), np.zeros(n)
-        proposed = evaluate(candidates)
-        accepted = -rng.exponential(size=n) < powers @ (proposed - values) + correction
-        points[accepted], values[:, accepted] = candidates[accepted], proposed[:, accepted]

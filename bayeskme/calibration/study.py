@@ -6,8 +6,60 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.records import UNNAMED
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
+
+_HARMFUL = 2**0.5  # a widening for misfit that discounts half of the data
+_BEYOND = 0.1  # of the posterior, which may rest on extrapolation
+_SETTLED, _UNSETTLED = 1.0, 10.0  # nats; 0.5 is a shift of one standard deviation
+
+
+class SelfCheck(NamedTuple):
+    """What the default method found when it tried itself on held-out runs.
+
+    Args:
+        weights: the power of each likelihood that the posterior uses.
+        held_out: how many runs it was tried on.
+        coverage: how often each coordinate's 90% interval held the truth; last, the joint region.
+        widening: the factor by which poor coverage then widened the posterior.
+        misfit_widening: the same for an observation that the likelihoods cannot explain alike.
+        outputs_at_fault: the observation's oddest statistics, in words.
+        beyond_runs: the share of the posterior that lies beyond the runs that it was learned from.
+        movement: how far the posterior moved in the last round, in nats.
+    """
+
+    weights: dict[str, float]
+    held_out: int
+    coverage: np.ndarray
+    widening: float
+    misfit_widening: float
+    outputs_at_fault: list[str]
+    beyond_runs: float
+    movement: float
+
+    @property
+    def harmful_misfit(self) -> bool:
+        """Whether the way in which the data departs from the simulator changes the answer."""
+        return self.misfit_widening > _HARMFUL
+
+    @property
+    def more_runs_would_help(self) -> bool:
+        """Whether the posterior was still moving, or failed a check that more runs can mend."""
+        return self.movement > _SETTLED or bool(self.problems)
+
+    @property
+    def problems(self) -> list[str]:
+        """The reasons not to rely on the posterior, apart from misfit."""
+        reasons = {
+            f"90% intervals covered only {self.coverage.min():.0%} of held-out runs, so the "
+            f"posterior was widened {self.widening:.2g} times.": self.widening > 1,
+            f"{self.beyond_runs:.0%} of the posterior lies beyond the runs that it was learned "
+            "from.": self.beyond_runs > _BEYOND,
+            "The posterior was still moving fast in the last round.": self.movement > _UNSETTLED,
+        }
+        return [reason for reason, holds in reasons.items() if holds]
 
 
 class Solution(NamedTuple):
@@ -19,6 +71,7 @@ class Solution(NamedTuple):
         fit_p_value: the method's own test of the model. None asks for the general one.
         point_estimate: whether the draws only mark a point, with no posterior spread.
         expects_misfit: whether the method allows for a simulator that is wrong.
+        check: how the method fared on held-out runs, if it tried.
     """
 
     draw: Callable[[int, np.random.Generator], np.ndarray]
@@ -26,13 +79,19 @@ class Solution(NamedTuple):
     fit_p_value: float | None = None
     point_estimate: bool = False
     expects_misfit: bool = False
+    check: SelfCheck | None = None
+
+
+def _ignore(activity: str) -> None:
+    pass
 
 
 class Study:
     """A prior, an observation, the runs so far, and a budget for more.
 
     `theta` holds the prior's coordinates. `outputs` and `observed` are flat, after any summary;
-    a failed run's outputs are NaN. `observed_shape` is the shape that they had before flattening.
+    a failed run's outputs are NaN. `observed_shape` is the shape that they had before flattening,
+    and `layout` says which step and channel each value is. Values that were not seen are left out.
     """
 
     def __init__(
@@ -42,11 +101,13 @@ class Study:
         simulate: Callable[[np.ndarray], np.ndarray],
         budget: int,
         key: Key,
-        observed_shape: tuple[int, ...] | None = None,
+        layout: Layout | None = None,
     ) -> None:
         self.prior, self.observed, self.budget = prior, observed, budget
         self.theta, self.outputs = np.empty((0, prior.width)), np.empty((0, len(observed)))
-        self.observed_shape = observed.shape if observed_shape is None else observed_shape
+        self.layout = layout or Layout.of({UNNAMED: observed})
+        self.observed_shape = self.layout.shape
+        self.report: Callable[[str], object] = _ignore  # shows what the method is busy with
         self._simulate, self._key, self._stream = simulate, key, [0]
 
     def start_from(self, theta: np.ndarray, outputs: np.ndarray) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayeskme.interop.distributions import is_distribution
+from bayeskme.interop.latent import both_coordinates
 from bayeskme.numerics import checks
 from bayeskme.numerics.precision import Array, float64_scope, in_float64
 from bayeskme.numerics.programs import digest
@@ -45,7 +46,8 @@ class Prior:
         self.discrete = np.concatenate(
             [np.full(math.prod(s.flat_shape), s.discrete) for s in self.sites]
         )
-        self._evaluate = jax.jit(jax.vmap(self._values_and_density))
+        evaluate = jax.jit(jax.vmap(self._evaluate_one, (0, None)))
+        self._evaluate, self._evaluate_latent = (partial(_with, evaluate, b) for b in (False, True))
         # Optimising the random number generator would take far longer than it ever saves.
         quick = {"xla_backend_optimization_level": 0}
         self._draw = jax.jit(jax.vmap(self._draw_one), compiler_options=quick)
@@ -57,11 +59,11 @@ class Prior:
 
     def log_prob(self, coordinates: np.ndarray) -> np.ndarray:
         """The log density of the coordinates; -inf outside the support."""
-        return _batched(self._evaluate, coordinates)[1]
+        return _batched(self._evaluate, coordinates).log_prob
 
     def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
         """The parameters that the coordinates stand for."""
-        values = _batched(self._evaluate, coordinates)[0]
+        values = _batched(self._evaluate, coordinates).values
         return {site.name: values[site.name] for site in self.sites}
 
     def coordinates(self, values: Mapping[str, Any]) -> np.ndarray:
@@ -70,6 +72,16 @@ class Prior:
         return _batched(
             self._flatten, {n: np.asarray(values[n], kind) for n, kind in kinds.items()}
         )
+
+    def to_latent(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Unbounded, non-centred coordinates u, and log |d coordinates / du|."""
+        point = _batched(self._evaluate, coordinates)
+        return point.other, point.log_jacobian
+
+    def from_latent(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `to_latent`, with the same log Jacobian."""
+        point = _batched(self._evaluate_latent, latent)
+        return point.other, point.log_jacobian
 
     def rounded(self, coordinates: np.ndarray) -> np.ndarray:
         """The coordinates without the discrete sites' noise: what a simulator sees."""
@@ -89,10 +101,12 @@ class Prior:
         parts = [_transform(trace[s.name]["fn"]).inv(trace[s.name]["value"]) for s in self.sites]
         return jnp.concatenate([jnp.ravel(part).astype(float) for part in parts])
 
-    def _values_and_density(self, row: Array) -> tuple[dict[str, Array], Array]:
+    def _evaluate_one(self, row: Array, is_latent: Array) -> "_Point":
+        """One program reads either kind of coordinates, since compiling is most of its cost."""
         from numpyro import handlers
 
         sites, values, terms = {site.name: site for site in self.sites}, {}, []
+        others, jacobians = [], []
 
         # Each transform is made as its site is reached: a support may depend on earlier sites.
         def fill(message: dict) -> Array:
@@ -100,6 +114,9 @@ class Prior:
                 return None
             site, fn = sites[message["name"]], message["fn"]
             raw, transform = row[site.columns].reshape(site.flat_shape), _transform(fn)
+            raw, latent, log_jacobian = both_coordinates(fn, raw, is_latent)
+            others.append(jnp.where(is_latent, raw, latent).ravel())
+            jacobians.append(log_jacobian)
             value = jnp.round(raw).astype(int) if site.discrete else transform(raw)
             density = fn.log_prob(value).sum() + transform.log_abs_det_jacobian(raw, value).sum()
             terms.append(jnp.where(jnp.all(fn.support(value)), density, -jnp.inf))
@@ -108,7 +125,19 @@ class Prior:
 
         handlers.substitute(self.model, substitute_fn=fill)()
         total = sum(terms)
-        return values, jnp.where(jnp.isfinite(total), total, -jnp.inf)
+        total = jnp.where(jnp.isfinite(total), total, -jnp.inf)
+        return _Point(values, total, jnp.concatenate(others), sum(jacobians))
+
+
+class _Point(NamedTuple):
+    values: dict[str, Array]
+    log_prob: Array
+    other: Array  # the other kind of coordinates
+    log_jacobian: Array
+
+
+def _with(function: Callable, flag: bool, rows: Array) -> Any:
+    return function(rows, flag)
 
 
 def read_prior(prior: Any, name: str = "prior") -> Prior:

@@ -28,10 +28,34 @@ class Mixture(NamedTuple):
     def log_prob(self, x: np.ndarray) -> np.ndarray:
         return _normalize(self.log_joint(x))[0]
 
+    def responsibilities(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' log densities, and each component's chance of having made each row."""
+        return _normalize(self.log_joint(x))
+
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         part = rng.choice(len(self.weights), size, p=self.weights)
-        noise = rng.standard_normal((size, self.means.shape[1]))
-        return self.means[part] + np.einsum("nij,nj->ni", self.roots[part], noise)
+        return self.means[part] + self.deviations(part, rng)
+
+    def deviations(self, parts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A centred draw from each of these components."""
+        noise = rng.standard_normal((len(parts), self.means.shape[1]))
+        return (noise @ self.roots.swapaxes(1, 2))[parts, np.arange(len(parts))]
+
+    def denoised(self, rows: int) -> "Mixture":
+        """Without the correlations that chance alone would give a fit to so many rows.
+
+        Eigenvalues of a correlation matrix within the Marchenko-Pastur bulk become their mean.
+        """
+        scales = np.linalg.norm(self.roots, axis=2, keepdims=True)
+        vectors, roots, _ = np.linalg.svd(self.roots / scales)
+        noise = np.sqrt(self.means.shape[1] / (rows * self.weights))[:, None]
+        bulk = np.abs(roots / np.median(roots, axis=1, keepdims=True) - 1) < np.minimum(noise, 0.5)
+        level = (bulk * roots**2).sum(axis=1, keepdims=True) / np.maximum(
+            bulk.sum(1, keepdims=True), 1
+        )
+        factors = scales * vectors * np.where(bulk, np.sqrt(level), roots)[:, None]
+        lower = np.linalg.qr(factors.swapaxes(1, 2), mode="r").swapaxes(1, 2)
+        return self._replace(roots=lower * np.sign(lower.diagonal(axis1=1, axis2=2))[:, None])
 
     def with_tails(self, share: float, widening: float) -> "Mixture":
         """The mixture with a share of each component's weight moved to a wider copy."""

@@ -23,7 +23,6 @@ _SCORING_STEPS = 2
 _LARGEST_PULL = 10.0  # squared standard deviations; one outlier must not raise a whole region
 _OUTLIER = 100.0  # the same, for the overall level from which those steps start
 _TRIMMED = 0.005  # of the held-out variances at each end, which are mostly extrapolations
-_LEAST_SHARING = 3  # columns, for a common scale to be better known than each one's own
 
 
 @jax.tree_util.register_dataclass
@@ -153,17 +152,6 @@ def fit_log_variance(regress: Regression, squares: Array, *, steps: int = _SCORI
     level = xp.where(varies, _trimmed(fit.held_out), fit.intercept[None])
     shift = xp.log((squares * xp.exp(-level)).mean(axis=0))
     return replace(fit, intercept=fit.intercept + shift, held_out=level + shift[None])
-
-
-def fit_related_log_variances(regress: Regression, squares: np.ndarray) -> Fit:
-    """The same, but learning what the columns' scales share from all of them, if that is better."""
-    separate = fit_log_variance(regress, squares)
-    if squares.shape[1] < _LEAST_SHARING:
-        return separate
-    pooled = (squares / np.median(squares, axis=0)).mean(axis=1, keepdims=True)
-    common = fit_log_variance(regress, pooled)
-    shared = common + fit_log_variance(regress, squares * np.exp(-common.held_out))
-    return min(shared, separate, key=lambda fit: fit.held_out.sum())
 
 
 def _trimmed(levels: Array) -> Array:

@@ -4,8 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bayeskme as bk
-from bayeskme.calibration.summaries import learn_summaries
+from bayeskme.calibration import summaries as learned
+from bayeskme.calibration.layout import Layout
 from models.long_outputs import MODELS, PRIOR
+
+
+def learn_summaries(theta, x, observed):
+    rows = np.vstack([x.reshape(len(x), -1), observed.ravel()])
+    found = learned.learn_summaries(theta, rows, Layout.of({"x": observed}))
+    values = np.column_stack([found.values, found.misfit])
+    return values[:-1], values[-1]
 
 
 def runs(name, rng, size, length):
@@ -42,12 +50,10 @@ def test_parameters_seen_only_through_their_sum_are_not_told_apart(rng):
     np.testing.assert_allclose(linear_error(theta[1:], summaries), 0.5**0.5, rtol=0.15)
 
 
-def test_the_correlation_of_interleaved_pairs_is_found(rng):
+def test_the_correlation_of_two_channels_is_found(rng):
     rho = rng.uniform(-0.8, 0.8, (400, 1))
     first, noise = rng.normal(size=(2, 400, 200))
-    x = np.stack([first, 50 + 10 * (rho * first + np.sqrt(1 - rho**2) * noise)], -1).reshape(
-        400, -1
-    )
+    x = np.stack([first, 50 + 10 * (rho * first + np.sqrt(1 - rho**2) * noise)], -1)
     assert linear_error(rho[1:], learn_summaries(rho[1:], x[1:], x[0])[0]) < 200**-0.5
 
 

@@ -6,10 +6,13 @@ import pytest
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.calibration import smc
-from bayeskme.calibration.surrogate.likelihood import fit_likelihood
-from bayeskme.calibration.surrogate.outputs import repeat_layout
+from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.smc import Sampler
+from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
+from bayeskme.calibration.surrogate.outputs import informative_columns
 from bayeskme.calibration.surrogate.regression import Regressor
+from bayeskme.calibration.surrogate.sharing import fit_shared
+from bayeskme.calibration.surrogate.training import Training
 from bayeskme.numerics.mixture import fit_mixture, spread_labels
 from models.benchmark_tasks import TASKS
 
@@ -33,8 +36,10 @@ def test_sampler_weighs_separated_modes_and_gives_distinct_draws():
             *(np.log(w) + stats.norm.logpdf(t, m, 0.1).sum(1) for w, m in ((1, -2), (3, 2)))
         )
 
-    particles = smc.anneal(target, smc.cover(rng.normal(0, 2, (500, 2)), rng), 2000, rng)
-    draws = smc.refresh(target, particles, 4000, rng)
+    sampler = Sampler(rng)
+    draws = sampler.refresh(
+        target, sampler.from_points(target, rng.normal(0, 2, (500, 2)), 2000), 4000
+    )
     assert len(np.unique(draws, axis=0)) == 4000
     assert np.mean(draws[:, 0] > 0) == pytest.approx(0.75, abs=0.03)
     assert draws[draws[:, 0] > 0].std() == pytest.approx(0.1, rel=0.06)
@@ -64,16 +69,30 @@ def test_likelihood_learns_a_scale_and_a_correlation_that_move():
         [[np.exp(2 * a), np.exp(a) * 0.9 * b], [np.exp(a) * 0.9 * b, 1]] for a, b in grid
     ]
     exact = np.array([stats.multivariate_normal(cov=c).logpdf(observed) for c in covariances])
-    learned = fit_likelihood(theta, x, observed, rng, final=True).evaluate(grid)[0]
+    runs = Training(
+        theta, x, observed[None], (theta[:0], x[:0]), Layout.of({"x": observed}), True, rng
+    )
+    learned = LocationScaleLikelihood.fit(runs)(grid[None])[0]
     assert np.median(np.abs(learned - exact)) < 0.15
 
 
-def test_repeats_are_recognised_only_where_they_exist():
-    rng = np.random.default_rng(0)
-    theta = rng.uniform(-3, 3, (500, 5))
-    x = np.array([TASKS["slcp"]().simulator(rng, {"theta": t}) for t in theta])
-    np.testing.assert_array_equal(repeat_layout(theta, x), np.arange(8).reshape(4, 2))
-    assert repeat_layout(theta, theta[:, :4] + rng.normal(size=(500, 4))) is None
+def test_outputs_that_share_a_curve_are_learned_together(rng):
+    theta, fresh = rng.uniform(-2, 2, (2, 300, 2))
+    curves = lambda t: np.sin(2 * t).repeat(6, axis=1)  # noqa: E731
+    y = rng.normal(curves(theta))
+    regress = Regressor(theta, y, 100).fit
+    alone, shared = (
+        np.mean((f(fresh) - curves(fresh)) ** 2) for f in (regress(y), fit_shared(regress, y))
+    )
+    assert shared < 0.6 * alone
+
+
+def test_outputs_that_ignore_the_parameters_are_dropped_unless_they_cancel_noise(rng):
+    theta, x = rng.uniform(-1, 1, (800, 2)), rng.standard_t(2, (800, 40))
+    x[:, 0] = theta[:, 0] + x[:, 1]
+    x[:, 2] *= theta[:, 1]
+    x[:, 3] = x[:, 4] * np.sign(theta[:, 0])
+    assert np.flatnonzero(informative_columns(theta, x)).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_linear_gaussian_posterior():

@@ -255,8 +255,9 @@ def test_table_rows_outside_the_prior_are_left_out(rng):
 @pytest.mark.parametrize(
     ("observed", "options", "message"),
     [
-        (np.nan, {}, "`observed` has 1 missing"),
-        (pd.Series([pd.NA], dtype="Float64"), {}, "`observed` has 1 missing"),
+        (np.nan, {}, "`observed` is empty, or has no numbers"),
+        ([1.0, np.inf], {}, "`observed` has 1 infinite"),
+        (pd.Series([pd.NA], dtype="Float64"), {}, "`observed` is empty, or has no numbers"),
         ([1.0, 2.0], {}, r"shape \(2,\), but a run gives shape \(\)"),
         ({"y": 1, "z": 2}, {}, "has parts"),
         ("one", {}, "real numbers"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayeskme.calibration.named import runs
-from bayeskme.calibration.rounds import Approximation, Particles, run_rounds, split_budget
+from bayeskme.calibration.rounds import Approximation, Proposal, run_rounds, split_budget
 from bayeskme.calibration.smc import LogDensity
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import Regressor
@@ -76,22 +76,22 @@ def emulate(study: Study, scoring: Callable[[Emulator, np.ndarray], LogDensity])
     """
     rng = study.rng()
 
-    def refit(last: Particles | None, power: float = _FLATTENING) -> Particles:
+    def refit(last: Proposal | None, power: float = _FLATTENING) -> Proposal:
         theta, outputs = runs.successes(study)
         if last is not None:
-            rows = last.nearest_runs(study.least_runs)
+            rows = last.narrow.nearest_runs(study.least_runs)
             theta, outputs = study.prior.rounded(study.theta[rows]), study.outputs[rows]
         emulator = Emulator(theta, outputs, study.observed)
-        score = scoring(emulator, theta if last is None else study.prior.rounded(last.points))
-        likelihood = EmulatedLikelihood(emulator, score)
-        fit = Approximation(study, likelihood, theta, lambda rows: np.zeros(len(rows)))
-        return fit.particles(power, _PARTICLES, rng)
+        plausible = theta if last is None else study.prior.rounded(last.narrow.points)
+        likelihood = EmulatedLikelihood(emulator, scoring(emulator, plausible))
+        particles = Approximation(study, likelihood, theta).particles(power, _PARTICLES, rng)
+        return Proposal(particles, particles)
 
     # A last round of no runs narrows the emulator once more, even for a table of finished runs.
     last = run_rounds(
         study, [*split_budget(study.budget, study.least_runs, _ROUNDS), 0], refit, rng
     )
     with blas_threads():
-        posterior = refit(last, 1.0)
+        posterior = refit(last, 1.0).narrow
     # These methods expect the simulator to be wrong, so they have no hypothesis to reject.
     return Solution(posterior, len(posterior.source.fitted), 1.0, expects_misfit=True)

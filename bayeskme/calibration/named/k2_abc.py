@@ -36,7 +36,7 @@ class K2ABC:
     kernel: Kernel | None = None
 
     def __call__(self, study: Study) -> Solution:
-        rng, observed = study.rng(), _as_set(study)
+        rng, observed = study.rng(), study.observed[cells := _complete_rows(study)]
         given = None if self.kernel is None else require_kernel(self.kernel, "kernel")
         if (pairs := (len(study.theta) + study.budget) * len(observed) ** 2) > _MAX_PAIRS:
             raise ValueError(
@@ -45,15 +45,15 @@ class K2ABC:
             )
         runs.require_prior_runs(study, "k2_abc")
 
-        def quantiles(theta: np.ndarray, *samples: np.ndarray) -> np.ndarray:
-            sets = np.vstack(samples).reshape(-1, *observed.shape)
+        def quantiles(study: Study, theta: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+            sets = np.vstack([outputs, study.observed])[:, cells]
             rows = np.hstack(list(np.quantile(sets, _LEVELS, axis=1)))
             return comparable(rows[:-1], rows[-1])
 
         table = runs.tabulate(study, rng, quantiles)
         if table.out_of_reach:
             return uninformed(study, table, rng)
-        sets = study.outputs[~study.failed].reshape(-1, *observed.shape)
+        sets = study.outputs[~study.failed][:, cells]
         # A column that is constant in the observation has to take its scale from the runs.
         varies = np.ptp(observed, axis=0).all()
         kernel = given or default_kernel(observed if varies else np.vstack([observed, sets[:, 0]]))
@@ -64,14 +64,16 @@ class K2ABC:
         return Solution(draw, effective_size(weights), table.p_value)
 
 
-def _as_set(study: Study) -> np.ndarray:
-    shape = study.observed_shape
-    if not shape or shape[0] < 4:
+def _complete_rows(study: Study) -> np.ndarray:
+    """The flat positions of the observation's rows, without those that have a gap."""
+    table, *others = study.layout.tables
+    cells = table.positions[table.seen.all(axis=1)]
+    if others or len(cells) < 4:
         raise ValueError(
             "method='k2_abc' needs `observed` to be one array of at least 4 independent rows. "
             "For a dict, a series or a few summaries, use method='auto' or 'kernel_abc'."
         )
-    return study.observed.reshape(shape[0], -1)
+    return cells
 
 
 def _distances(kernel: Kernel, sets: np.ndarray, observed: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ def _herd(
     """Points herded from kernel ABC on the `recent` runs, and its effective sample size."""
     prior = study.prior
     theta, outputs = (table[-recent:] for table in runs.successes(study))
-    x, observed = np.split(summarized(theta, outputs, study.observed), [-1])
+    x, observed = np.split(summarized(study, theta, outputs), [-1])
     kernel = default_kernel(theta, scale=0.5)
     problem = Problem.of(x, Schema.numeric(x.shape[1]), Gram(kernel, theta, theta[:100]).dense())
     smoother = tuned_smoother(problem, None, None)

@@ -29,7 +29,7 @@ def tabulate(study: Study, rng: np.random.Generator, compare: Callable = summari
     if study.budget:
         study.run(study.prior.sample(study.budget, rng))
     theta, outputs = successes(study)
-    rows = compare(theta, outputs, study.observed)
+    rows = compare(study, theta, outputs)
     return Table(theta, rows, novelty_p_value(rows))
 
 

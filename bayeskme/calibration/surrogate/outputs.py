@@ -1,4 +1,4 @@
-"""What kind of thing each output is: its best scale, a small count, or one of several repeats."""
+"""What each output is like: its best scale, a small count, or no news of the parameters."""
 
 from functools import cache
 from typing import NamedTuple
@@ -7,8 +7,12 @@ import numpy as np
 import scipy
 
 from bayeskme.calibration.surrogate.regression import Regressor
-from bayeskme.numerics.robust import squash, standardize
+from bayeskme.numerics.randomness import subset
+from bayeskme.numerics.robust import squash, standardize, z_scores
+from bayeskme.regression.features import Monomials
 
+_CHANCE = 0.01  # of keeping any useless output
+_INTERACTING, _PAIRED_CELLS = 12, 2_500_000  # limits on the tests' memory
 _MAX_COUNT = 12  # typical counts above this are close enough to Gaussian
 
 
@@ -25,7 +29,7 @@ def warps(x: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     offset = np.where(whole, 0.375, np.where((rows == 0).any(axis=0), smallest / 2, 0))
     positive = np.where(usable, rows + offset, 1.0)
     reach = 3 * table.scale + 1e-300
-    squashed = squash((rows - observed.mean(axis=0)) / reach, 1.0)
+    squashed = squash((rows - observed[0]) / reach, 1.0)
     values = np.stack([rows, np.sqrt(positive), np.log(positive), squashed])
     barred = np.where(usable, 0, -np.inf)
     slopes = [
@@ -92,18 +96,36 @@ def small_counts(x: np.ndarray, observed: np.ndarray) -> np.ndarray:
     """Which outputs are whole numbers, at least 0, and small where they were observed."""
     rows = np.concatenate([x, observed])
     whole = ((rows == np.round(rows)) & (rows >= 0)).all(axis=0)
-    return whole & (observed.max(axis=0) <= _MAX_COUNT) & (np.median(x, axis=0) <= 2 * _MAX_COUNT)
+    return whole & (observed[0] <= _MAX_COUNT) & (np.median(x, axis=0) <= 2 * _MAX_COUNT)
 
 
-def repeat_layout(theta: np.ndarray, x: np.ndarray) -> np.ndarray | None:
-    """Columns as `(repeats, width)`, if the outputs look like repeats of one smaller draw."""
-    n, total = x.shape
-    design = np.column_stack([np.ones(n), standardize(theta).values])
-    design /= np.sqrt((design**2).sum(axis=0)) + 1e-300
-    for width in (w for w in range(1, total // 2 + 1) if total % w == 0):
-        for layout in (np.arange(total).reshape(-1, width), np.arange(total).reshape(width, -1).T):
-            # Between repeats, which one is larger is a coin toss whatever the parameters.
-            signs = np.sign(np.diff(x[:, layout], axis=1)).reshape(n, -1)
-            if np.abs(design.T @ signs).max() < 4.5:
-                return layout
-    return None
+def distinct_columns(outputs: np.ndarray) -> np.ndarray:
+    """The columns that vary and repeat no earlier one, whose evidence would count twice."""
+    first = np.sort(np.unique(outputs, axis=1, return_index=True)[1]) if outputs.size else []
+    return np.array([j for j in first if np.ptp(outputs[:, j]) > 0], int)
+
+
+def informative_columns(theta: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Which outputs depend on the parameters, or could cancel the noise of one that does.
+
+    The tests are correlations of ranks and their squares, so heavy tails cannot sway them. If most
+    outputs pass, or none, all are kept: little would be saved, and a weak one might be lost.
+    """
+    n, width = outputs.shape
+    theta, x = (z_scores(scipy.stats.rankdata(a, axis=0)).values for a in (theta, outputs))
+
+    def related(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        scores = np.abs(z_scores(left).values.T @ z_scores(right).values) / np.sqrt(n)
+        return scores.max(axis=0, initial=0) > -scipy.special.ndtri(_CHANCE / max(scores.size, 1))
+
+    terms = Monomials(lambda t: np.c_[np.ones(n), t], 2, theta.shape[1] <= _INTERACTING)(theta)
+    terms = np.c_[theta, terms]
+    kept = related(terms, np.c_[x, x**2]).reshape(2, -1).any(axis=0)
+    first, second = np.triu_indices(width, 1)
+    rows = subset(n, _PAIRED_CELLS // max(len(first), 1))
+    if 0 < kept.sum() <= width / 2:
+        kept |= related(x[:, kept], x)
+        n = len(rows)
+        moving = related(theta[rows], x[rows][:, first] * x[rows][:, second])
+        kept[first[moving]] = kept[second[moving]] = True
+    return kept if 0 < kept.sum() <= width / 2 else np.ones(width, bool)

@@ -14,8 +14,10 @@ import numpy as np
 
 from bayeskme.calibration.surrogate import outputs
 from bayeskme.calibration.surrogate.regression import Regressor
+from bayeskme.calibration.surrogate.sharing import fit_shared
+from bayeskme.calibration.surrogate.training import OBSERVED, Training
 from bayeskme.numerics.mixture import Mixture
-from bayeskme.regression.location_scale import Fit, LocationScale, fit_related_log_variances
+from bayeskme.regression.location_scale import Fit, LocationScale, fit_log_variance
 from bayeskme.regression.shapes import Student, fit_shape
 
 
@@ -50,39 +52,40 @@ class Noise(NamedTuple):
         return typical + jacobian, typical
 
 
-class Likelihood(NamedTuple):
-    """A likelihood for one observation, whose rows are independent repeats."""
+class LocationScaleLikelihood(NamedTuple):
+    """The model, with the warped `queries` whose likelihoods it gives."""
 
     curves: Fit  # the means, log variances and angles
     limits: np.ndarray  # on each prediction: scales are not extrapolated
     leverage: Callable[[np.ndarray], np.ndarray]
     noise: Noise
-    observed: np.ndarray
+    queries: np.ndarray
     score: float  # the held-out log likelihood of all runs
     typical: np.ndarray  # how typical each run's held-out residuals are
 
-    def evaluate(self, theta: np.ndarray) -> np.ndarray:
-        """The log likelihood, and how typical the observation's residuals are."""
-        predicted = np.clip(self.curves(theta), *self.limits)
-        width = self.observed.shape[1]
+    @staticmethod
+    def fit(runs: Training) -> "LocationScaleLikelihood":
+        """To outputs that all vary."""
+        return _fit(_warp(runs), runs.rng, runs.final)
+
+    def __call__(self, theta: np.ndarray, queries: np.ndarray = OBSERVED) -> np.ndarray:
+        predicted = self._predict(theta.reshape(-1, theta.shape[2])).reshape(*theta.shape[:2], -1)
+        if len(queries) == 1:
+            return self.noise.log_prob(self.queries[queries], predicted[0])[0][None]
+        predicted = np.broadcast_to(predicted, (len(queries), *predicted.shape[1:]))
+        values = self.queries[queries].repeat(theta.shape[1], axis=0)
+        return self.noise.log_prob(values, predicted.reshape(len(values), -1))[0].reshape(
+            len(queries), -1
+        )
+
+    def typical_at(self, theta: np.ndarray) -> np.ndarray:
+        """How typical the observation's residuals are at each θ."""
+        return self.noise.log_prob(self.queries[OBSERVED], self._predict(theta))[1]
+
+    def _predict(self, theta: np.ndarray) -> np.ndarray:
+        predicted, width = np.clip(self.curves(theta), *self.limits), self.queries.shape[1]
         predicted[:, width : 2 * width] += np.log1p(self.leverage(theta))
-        return np.sum([self.noise.log_prob(row[None], predicted) for row in self.observed], axis=0)
-
-
-def fit_likelihood(
-    theta: np.ndarray, x: np.ndarray, observed: np.ndarray, rng: np.random.Generator, *, final: bool
-) -> Likelihood:
-    """Fit to outputs that vary, pooling repeated draws if that predicts the runs better."""
-    plain = _fit(theta, x, observed[None], rng, final)
-    layout = outputs.repeat_layout(theta, x)
-    if layout is None:
-        return plain
-    repeats, width = layout.shape
-    pooled = _fit(
-        theta.repeat(repeats, axis=0), x[:, layout].reshape(-1, width), observed[layout], rng, final
-    )
-    pooled = pooled._replace(typical=pooled.typical.reshape(-1, repeats).sum(axis=1))
-    return max(plain, pooled, key=lambda likelihood: likelihood.score)
+        return predicted
 
 
 class _Runs(NamedTuple):
@@ -99,11 +102,11 @@ class _Runs(NamedTuple):
     inflation: np.ndarray  # the log of each held-out error's variance over the noise's
 
 
-def _fit(
-    theta: np.ndarray, x: np.ndarray, observed: np.ndarray, rng: np.random.Generator, final: bool
-) -> Likelihood:
-    runs = _warp(theta, x, observed, final)
-    regress, fit_scale = partial(runs.regressor.fit, runs.values), partial(_fit_scale, runs)
+def _fit(runs: _Runs, rng: np.random.Generator, final: bool) -> LocationScaleLikelihood:
+    regress, fit_scale = (
+        partial(fit_shared, runs.regressor.fit, runs.values),
+        partial(_fit_scale, runs),
+    )
     mean, scale, _, _ = LocationScale.fit(runs.values, regress(), fit_scale, regress)
     best, predicted = _fit_noise(runs, mean, scale, 15 if final else 4, rng)
     rival = best
@@ -118,13 +121,12 @@ def _fit(
     return best
 
 
-def _warp(theta: np.ndarray, x: np.ndarray, observed: np.ndarray, final: bool) -> _Runs:
+def _warp(runs: Training) -> _Runs:
+    theta, x, observed = runs.theta, runs.outputs, runs.queries
     n, columns = len(x), np.arange(x.shape[1])
     options, slopes = outputs.warps(x, observed)
     pilot = options[np.isfinite(slopes[1, 0]).astype(int), :n, columns].T
-    regressor = Regressor(
-        theta, pilot, int(np.clip(n // 3, 10, (200 if n < 2000 else 400) if final else 100))
-    )
+    regressor = Regressor(theta, pilot, runs.num_landmarks)
     countable = outputs.small_counts(x, observed)
     warp = np.where(countable, 1, outputs.choose_warps(regressor, options[:, :n], slopes[:, :n]))
     values, target = np.split(options[warp, :, columns].T, [n])
@@ -138,12 +140,12 @@ def _warp(theta: np.ndarray, x: np.ndarray, observed: np.ndarray, final: bool) -
 def _fit_scale(runs: _Runs, squares: np.ndarray) -> Fit:
     floor = runs.rounding**2 / 12 + (1e-7 * runs.values.std(axis=0)) ** 2
     squares = squares * np.exp(-runs.inflation) + floor + 1e-200
-    return fit_related_log_variances(partial(runs.regressor.fit, caution=2), squares)
+    return fit_log_variance(partial(fit_shared, partial(runs.regressor.fit, caution=2)), squares)
 
 
 def _fit_noise(
     runs: _Runs, mean: Fit, scale: Fit, max_components: int, rng: np.random.Generator
-) -> tuple[Likelihood, np.ndarray]:
+) -> tuple[LocationScaleLikelihood, np.ndarray]:
     """The likelihood around this mean and scale, and its held-out predictions for the runs."""
     scale, bare = replace(scale, held_out=scale.held_out + runs.inflation), scale.held_out
     spread = runs.values + runs.rounding * rng.uniform(-0.5, 0.5, runs.x.shape)
@@ -169,7 +171,9 @@ def _fit_noise(
     limits = np.quantile(np.hstack([mean.held_out, bare, angle.held_out]), [0.001, 0.999], axis=0)
     limits[:, : len(counted)] = [[-np.inf], [np.inf]]
     score = density.sum() + runs.log_slopes[:, ~counted].sum()
-    return Likelihood(curves, limits, runs.leverage, noise, runs.observed, score, typical), held_out
+    return LocationScaleLikelihood(
+        curves, limits, runs.leverage, noise, runs.observed, score, typical
+    ), held_out
 
 
 def _scoring_step(noise: Noise, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -230,7 +234,11 @@ def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, 
         angle = np.clip(fit.held_out, -3, 3)
         rho = np.tanh(angle)
         score = rho + (a * b * (1 + rho**2) - rho * (a**2 + b**2)) / (1 - rho**2)
-        fit = regressor.fit(angle + np.clip(score / (1 + rho**2), -5, 5), 1 + rho**2, caution=2)
+        fit = fit_shared(
+            partial(regressor.fit, caution=2),
+            angle + np.clip(score / (1 + rho**2), -5, 5),
+            1 + rho**2,
+        )
     return pairs, replace(fit, held_out=np.clip(fit.held_out, -3, 3))
 
 

@@ -1,0 +1,84 @@
+"""Did the intervals cover on held-out runs? If not, widen them until they do."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy
+
+from bayeskme.calibration.surrogate.ensemble import Ensemble
+from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
+from bayeskme.calibration.surrogate.weighing import Contrasts
+
+PROB = 0.9
+_FALSE_ALARMS = 0.02  # over all parameters together
+_POWERS = 0.8 ** np.arange(30)
+_USUAL = 0.95  # the quantile of held-out runs' disagreement that is put down to chance
+
+
+def coverage(sets: Sequence[Contrasts], weights: np.ndarray) -> np.ndarray:
+    """How often each parameter's interval holds the truth, and last the joint region.
+
+    The truth's rank among its decoys, weighted by their posterior, is uniform under a right one.
+    """
+    hits = []
+    for contrasts in sets:
+        logs = contrasts.log_posteriors(weights)
+        values = np.concatenate([contrasts.theta, -logs[..., None]], axis=2)
+        gaps = values - contrasts.at_truth(values.transpose(2, 0, 1)).T[:, None]
+        below, tied = (
+            np.einsum("rd,rdp->rp", np.exp(logs), 1.0 * s) for s in (gaps < 0, gaps == 0)
+        )
+        low = np.append(np.full(contrasts.theta.shape[2], (1 - PROB) / 2), 0)
+        # The rank is spread evenly over the truth's own mass.
+        ends = [np.clip((end - below) / (tied + 1e-12), 0, 1) for end in (low, low + PROB)]
+        hits.append(contrasts.emphasis @ (ends[1] - ends[0]))
+    return np.sum(hits, axis=0) / sum(s.emphasis.sum() for s in sets)
+
+
+def covering_power(ensemble: Ensemble) -> tuple[np.ndarray, float]:
+    """The coverage as it stands, and the likelihood's power at which it is as it should be."""
+    sets, weights = ensemble.contrasts, ensemble.weights
+    found, runs = coverage(sets, weights), max(round(sum(s.emphasis.sum() for s in sets)), 1)
+    failing, usual = scipy.stats.binom.ppf(np.array([_FALSE_ALARMS, 0.5]) / len(found), runs, PROB)
+    if found.min() >= (failing - 0.5) / runs:
+        return found, 1.0
+    enough = (
+        p for p in _POWERS if coverage(sets, p * weights).min() >= min(usual / runs, PROB - 0.02)
+    )
+    return found, next(enough, _POWERS[-1])
+
+
+def agreeing_power(ensemble: Ensemble) -> float:
+    """The power at which the likelihoods disagree about the observation no more than about runs.
+
+    Unlike models read a misfit in unlike ways, so where they agree it has done no harm. Their
+    disagreement is the Bhattacharyya distance of their posteriors, which grows with the power.
+    """
+    rivals = ensemble.rivals
+    distances = []
+    for trial in ensemble.trials:
+        logs = np.concatenate([trial.observed[:, None], trial.contrasts.logs], axis=1)
+        own = logs[rivals] * ensemble.own_weights[rivals, None, None]
+        together = np.tensordot(ensemble.weights, logs, 1)[None]
+        own, together = (scipy.special.log_softmax(a, axis=2) for a in (own, together))
+        distances.append(-scipy.special.logsumexp((own + together) / 2, axis=2))
+    observed = np.mean([d[:, 0] for d in distances], axis=0)
+    usual = np.quantile(np.hstack([d[:, 1:] for d in distances]), _USUAL, axis=1)
+    return float(min(1, ((usual + 1) / (observed + 1e-12)).min()))
+
+
+def typicality(ensemble: Ensemble, particles: np.ndarray) -> tuple[float, float]:
+    """The share of runs with residuals as odd as the observation's, and the power that suits those.
+
+    Residuals that are too large by some factor overstate the likelihood by the same one, as in a
+    quasi-likelihood.
+    """
+    shares, power = [], 1.0
+    for weight, fit in zip(ensemble.weights, ensemble.likelihoods.values(), strict=True):
+        if weight and isinstance(fit, LocationScaleLikelihood):
+            observed, runs = fit.typical_at(particles), np.sort(fit.typical)
+            shares.append((1 + runs.searchsorted(observed, "right").mean()) / (1 + len(runs)))
+            if np.median(observed) < runs[0]:
+                expected = fit.queries.shape[1] / 2
+                power = min(power, expected / (expected + np.median(runs) - np.median(observed)))
+    return min(1.0, len(shares) * min(shares)) if shares else 1.0, power
