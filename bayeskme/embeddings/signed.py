@@ -14,12 +14,12 @@ def quantiles(points: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np
     found = np.empty((*levels.shape, points.shape[1]))
     for j, column in enumerate(points.T):
         values, position = np.unique(column, return_inverse=True)
-        for i, row in enumerate(weights):
-            # Sorting is the monotone rearrangement of a distribution function that may dip.
-            cumulative = np.sort(np.bincount(position, row).cumsum())
-            found[:, i, j] = values[
-                np.minimum(cumulative.searchsorted(levels[:, i]), len(values) - 1)
-            ]
+        # Sorting is the monotone rearrangement of a distribution function that may dip.
+        places = [
+            np.sort(np.bincount(position, row).cumsum()).searchsorted(own)
+            for row, own in zip(weights, levels.T, strict=True)
+        ]
+        found[..., j] = values.take(places, mode="clip").T
     return found
 
 

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, cast
 import equinox as eqx
 import numpy as np
 
-from bayeskme.embeddings import signed
 from bayeskme.embeddings.arguments import require_given
 from bayeskme.embeddings.conditioning.extrapolation import (
     Conditioned,
@@ -120,9 +119,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
             raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
         self._require_numeric()
         z = self._queries(x_new)
-        found = self._residual_model.values(
-            z, self.mean_at(z), lambda e, w: signed.quantiles(e, w, levels.reshape(-1, 1))
-        )
+        found = self._residual_model.quantiles(z, self.mean_at(z), levels.ravel())
         return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
 
     @broadcasting()
@@ -131,11 +128,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         checks.require_concrete(self, x_new, key, what="`sample`")
         z, rng = self._queries(x_new), generator(key)
         checks.count(num_draws, "num_draws")
-        draws = self._residual_model.values(
-            z,
-            self.mean_at(z),
-            lambda e, w: signed.draws(e, w, rng.random((num_draws, len(w)))),
-        )
+        draws = self._residual_model.draws(z, self.mean_at(z), num_draws, rng)
         if self.schema_y.categorical.any():
             columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
             draws = np.column_stack(list(columns)).reshape(draws.shape)
@@ -295,6 +288,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         """The standardised numeric outputs, and the map from a target to its slopes on them."""
         shares = self.smoother.shares
         y = Problem.of(self.x, self.schema_x, self.y[:, ~self.schema_y.categorical], shares).targets
+        # The map itself is needed, where `LeastSquares` would only apply it.
         return y, np.linalg.pinv((y.T * shares) @ y, rtol=1e-10, hermitian=True) @ (y.T * shares)
 
     def _linear_part(self, targets: Array) -> Array:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from bayeskme.embeddings import signed
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import Schema
 from bayeskme.regression.features import principal_features
@@ -34,11 +35,46 @@ class ResidualModel:
         self.model = LocationScale.fit(y, location, lambda squares: scale(squares + 1e-300))
         self.residuals = np.where(self.continuous, self.model.residuals, y)
 
-    def values(self, z: np.ndarray, means: np.ndarray, pick: Callable) -> np.ndarray:
-        """`means` + scale · `pick(residuals, weights)` at z, within the range Y was seen in."""
+    def quantiles(self, z: np.ndarray, means: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Each column's quantiles about its `means` at z; shape `(len(levels), *means.shape)`."""
+        return self._values(z, means, partial(self._residual_quantiles, levels[:, None]))
+
+    def draws(
+        self, z: np.ndarray, means: np.ndarray, size: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draws of all columns together; shape `(size, *means.shape)`."""
+
+        def pick(weights: np.ndarray) -> np.ndarray:
+            uniforms = rng.random((size, len(weights)))
+            if self.y.shape[1] == 1:
+                return self._residual_quantiles(uniforms, weights)
+            return signed.draws(self.residuals, weights, uniforms)
+
+        return self._values(z, means, pick)
+
+    def _residual_quantiles(self, levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        wider = _predictive_levels(levels, weights)
+        columns = zip(self.residuals.T, self.continuous, strict=True)
+        found = [signed.quantiles(e[:, None], weights, wider if c else levels) for e, c in columns]
+        return np.concatenate(found, axis=2)
+
+    def _values(self, z: np.ndarray, means: np.ndarray, pick: Callable) -> np.ndarray:
+        """`means` + scale · `pick(weights)` at z, within the range Y was seen in."""
         blocks = np.array_split(z, min(len(z), -(-len(z) * len(self.y) // _BLOCK_ENTRIES)))
         weights = (self.smoother.weights(self.smoother.sections(block)) for block in blocks)
-        picked = np.concatenate([pick(self.residuals, w) for w in weights], axis=1)
+        picked = np.concatenate([pick(w) for w in weights], axis=1)
         values = np.where(self.continuous, means + self.model.at(z)[1] * picked, picked)
         whole = (self.y == self.y.round()).all(axis=0)
         return np.where(whole, values.round(), values).clip(self.y.min(axis=0), self.y.max(axis=0))
+
+
+def _predictive_levels(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The levels at which to read each row of weights, for a new value to fall below at `levels`.
+
+    A new value falls below the k-th of n with probability k / (n + 1), so plain quantiles lie too
+    far in. Here n is the weights' effective size, which is small where the noise varies with x.
+    """
+    share = np.minimum((weights**2).sum(axis=1), 1)  # of one effective row
+    # Past the outermost of those rows lie only residuals from elsewhere.
+    low, high = np.minimum(levels, share / 2), np.maximum(levels, 1 - share / 2)
+    return np.clip(levels + (levels - 0.5) * share, low, high)
