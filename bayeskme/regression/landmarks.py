@@ -31,14 +31,15 @@ def traceable_nystrom(kernel: Pairwise, x: Array, size: int, tolerance: float) -
 def _pivots(matrix: Array, uniforms: np.ndarray, tolerance: float) -> tuple[Array, Array]:
     """One row for each uniform, drawn by its unexplained variance, and whether it was needed."""
     xp, diagonal = namespace(matrix), matrix.diagonal()
-    floor = tolerance * diagonal.mean()
+    floor, times = tolerance * diagonal.mean(), np.matmul if xp is np else matmul
 
     def draw(factor: Array, residual: Array, uniform: Array) -> tuple[Array, Array, Array]:
         # A pivot that is nearly explained would only amplify rounding.
-        chances = xp.where(residual > floor, residual, 0).cumsum()
-        pivot, needed = (chances < uniform * chances[-1]).sum(), residual.mean() > floor
-        column = matrix[pivot] - matmul(factor[:, pivot], factor)
-        return pivot, needed, needed * column / xp.maximum(residual[pivot], floor) ** 0.5
+        chances = (residual * (residual > floor)).cumsum()
+        pivot = chances.searchsorted(uniform * chances[-1])
+        needed = residual.sum() > floor * len(residual)
+        column = matrix[pivot] - times(factor[:, pivot], factor)
+        return pivot, needed, column * (needed / xp.maximum(residual[pivot], floor) ** 0.5)
 
     def step(state: tuple[Array, Array], inputs: tuple[Array, Array]) -> tuple[tuple, tuple]:
         (factor, residual), (rank, uniform) = state, inputs
