@@ -19,13 +19,13 @@ _LEAST_BATCHES = 16  # of each sample, so that permutations far outnumber the re
 _WITHIN, _SERIAL = "rows within groups", "blocks of consecutive rows"
 
 
-def read_units(groups: Any, rows: int, name: str = "groups") -> np.ndarray:
+def read_units(groups: Any, rows: int) -> np.ndarray:
     """Each row's unit, from labels, a length of consecutive blocks, or None for single rows."""
     if groups is None:
         return np.arange(rows)
     if isinstance(groups, numbers.Integral):
-        return np.arange(rows) * max(rows // checks.count(groups, name), 1) // rows
-    return read_groups({name: (groups, rows)})[0]
+        return np.arange(rows) * max(rows // checks.count(groups, "groups"), 1) // rows
+    return read_groups({"groups": (groups, rows)})[0]
 
 
 class Slots(NamedTuple):

@@ -142,7 +142,10 @@ def stein_factor(kernel: Kernel, rows: Array) -> Array:
 
 
 def _minimize_on_simplex(curvature: Array, gain: Array) -> Array:
-    """Minimise αᵀDα - 2αᵀg over α ≥ 0 with Σα ≤ 1, by solving on every face, which traces."""
+    """Minimise αᵀDα - 2αᵀg over α ≥ 0 with Σα ≤ 1, by solving on every face.
+
+    Unlike `quadrature`'s active-set solver it traces, but it suits only a few coordinates.
+    """
     xp, size = namespace(curvature, gain), len(gain)
     scale = xp.abs(curvature).max() + 1e-30
     # A last coordinate holds the plain mean's share, so that the shares sum to 1.

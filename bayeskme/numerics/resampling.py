@@ -1,6 +1,6 @@
-"""The resampling behind every test, and the p-value that it gives.
+"""The resampling behind every test, the p-value that it gives, and resampling by weight.
 
-Each scheme returns one column per resample. Column 0 is the data as observed. Where there are
+A test's scheme returns one column per resample. Column 0 is the data as observed. Where there are
 few enough distinct resamples, each appears exactly once.
 """
 
@@ -65,6 +65,15 @@ def sign_flips(size: int, count: int, key: Key) -> Resamples:
         return 1 - 2 * flipped.astype(np.float32)
 
     return Resamples(draw(key, (size, total), flip), exhaustive)
+
+
+def systematic_picks(cumulative: Array, size: int, offset: float) -> Array:
+    """Systematic resampling: `size` sorted indices, from the running sum of non-negative weights.
+
+    The picks are evenly spaced in that sum, and the first is `offset`, in [0, 1), of a step in.
+    """
+    xp, levels = namespace(cumulative), (np.arange(size) + offset) / size * cumulative[-1]
+    return xp.minimum(xp.searchsorted(cumulative, levels, "right"), len(cumulative) - 1)
 
 
 def quadratic_forms(grams: Array, columns: Array) -> Array:

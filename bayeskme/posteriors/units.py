@@ -1,11 +1,11 @@
 """A weighted sample whose independent units are rows, or groups of rows."""
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.partition import cell_sums
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.randomness import subset
 
@@ -48,8 +48,8 @@ class Units(eqx.Module):
             return values
         sizes = np.array(self.sizes)
         if is_traced(values):
-            labels = np.repeat(np.arange(len(sizes)), sizes)
-            return jax.ops.segment_sum(values.T, labels, len(sizes)).T / sizes
+            return cell_sums(values.T, np.repeat(np.arange(len(sizes)), sizes)).T / sizes
+        # The rows are in order already, so this saves the sorted copy that `cell_sums` makes.
         return np.add.reduceat(values, np.cumsum(sizes) - sizes, axis=-1) / sizes
 
     def spread_over_rows(self, shares: Array) -> Array:

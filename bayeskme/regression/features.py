@@ -165,10 +165,5 @@ class Concatenation:
     maps: Sequence[FeatureMap]
 
     def __call__(self, rows: Array) -> Array:
-        return self.with_blocks(rows)[0]
-
-    def with_blocks(self, rows: Array) -> tuple[Array, np.ndarray]:
-        """The features, and for each the number of the map that it came from."""
         parts = [features(rows) for features in self.maps]
-        blocks = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
-        return namespace(parts).hstack(parts), blocks
+        return namespace(parts).hstack(parts)

@@ -1,7 +1,8 @@
 """The one search for settings: lengthscales, penalties and amplitudes.
 
 A method states its objective as a plain function and says where to look. Settings are positive,
-so every space is searched on a log scale.
+so every space is searched on a log scale. The best of a short, fixed list is no search: a method
+takes that with `min`.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ class Lattice(NamedTuple):
     """
 
     start: Sequence[float]
-    factors: Sequence[float]
+    factors: Sequence[float] | np.ndarray
     gain: float = 0.0
     reach: int = 4
     sweeps: int = _SWEEPS

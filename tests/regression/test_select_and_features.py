@@ -40,11 +40,11 @@ def test_nystrom_features_reproduce_the_kernel(make):
     np.testing.assert_allclose(features @ features.T, kernel.gram(x), atol=1e-6)
 
 
-def test_maps_concatenate_into_blocks():
+def test_maps_concatenate():
     rows, schema = read({"dose": [1.0, 2, 6], "site": ["a", "b", "a"], "same": [3, 3, 3]}, "x")
     trend = Trend.of(rows, schema)
-    features, blocks = Concatenation([intercept, trend, Monomials(trend)]).with_blocks(rows)
-    assert np.bincount(blocks).tolist() == [1, 4, 10]
+    features = Concatenation([intercept, trend, Monomials(trend)])(rows)
+    assert features.shape == (3, 1 + 4 + 10)
     np.testing.assert_allclose(features[:, 1:5].var(axis=0), [1, 1, 1, 0])
     np.testing.assert_allclose(features[:, 6], features[:, 1] * features[:, 2])
 

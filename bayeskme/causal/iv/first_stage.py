@@ -101,6 +101,7 @@ class ControlFunction(NamedTuple):
         return columns - self.values @ self.slopes(columns)
 
     def slopes(self, columns: np.ndarray) -> np.ndarray:
+        # Not `LeastSquares`, which would keep residuals that differ by a millionth as two controls.
         return np.linalg.pinv(self.values.T @ self.values, rtol=1e-8) @ (self.values.T @ columns)
 
 

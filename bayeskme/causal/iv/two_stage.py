@@ -39,6 +39,7 @@ def two_stage(
     basis = kernel_basis(kernels[0], treatment.rows, _RANK)
     raw = basis(treatment.rows)
     phi, psi, y = (outside(span, a) for a in (raw, features(kernels[1], instrument, _RANK), y))
+    # The published estimator's two samples, whose roles differ, unlike those of folds.
     first, second = np.array_split(generator(0).permutation(len(y)), 2)
     path, penalty = stage((psi[first], phi[first]), (psi[second], phi[second]))
     predicted = psi[second] @ path.coefficients(penalty)[0]

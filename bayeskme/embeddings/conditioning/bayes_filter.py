@@ -198,6 +198,7 @@ def bayes_filter(
 
 
 def _factor(kernel: Kernel, rows: np.ndarray) -> np.ndarray:
+    """The rows' own features. Tuning never traces, so it takes the faster factorisation."""
     return pivoted_cholesky(Gram(kernel, rows), tolerance=_TOLERANCE, max_rank=_MAX_RANK).factor
 
 

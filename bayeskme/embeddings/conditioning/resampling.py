@@ -5,6 +5,7 @@ import numpy as np
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.resampling import systematic_picks
 from bayeskme.numerics.robust import standardize
 
 _OFFSET = 0.382  # an uneven start, so that no pick lands on the boundary between two equal weights
@@ -14,9 +15,7 @@ _MEDIAN_ROWS = 512  # as many as the median heuristic reads
 def systematic_rows(points: Array, weights: Array, size: int) -> Array:
     """`size` indices, with repeats, by systematic resampling in an order that the contents fix."""
     xp, order = namespace(points, weights), standardize(points).row_order()
-    cumulative = xp.asarray(weights)[order].cumsum()
-    picks = xp.searchsorted(cumulative, (np.arange(size) + _OFFSET) / size * cumulative[-1])
-    return xp.asarray(order)[picks]
+    return xp.asarray(order)[systematic_picks(xp.asarray(weights)[order].cumsum(), size, _OFFSET)]
 
 
 def distinct_rows(points: np.ndarray, weights: np.ndarray, size: int) -> tuple[Array, Array]:

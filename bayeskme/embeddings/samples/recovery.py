@@ -10,6 +10,7 @@ from bayeskme.interop.supports import Support
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import to_host
+from bayeskme.numerics.resampling import systematic_picks
 
 _LEAST_MASS = 0.01  # dividing by less would magnify the weights' errors over a hundredfold
 
@@ -80,8 +81,8 @@ class Proposals:
 
     def anchors(self, size: int) -> np.ndarray:
         """A systematic resample of the points, in random order."""
-        levels = (self.rng.permutation(size) + self.rng.random()) / size
-        return self.points[np.minimum(self.cumulative.searchsorted(levels), len(self.points) - 1)]
+        order = self.rng.permutation(size)
+        return self.points[systematic_picks(self.cumulative, size, self.rng.random())[order]]
 
     def near(self, centres: np.ndarray, size: int, least: float, most: float) -> np.ndarray:
         """`size` moved copies of the centres; steps are from `least` to `most` times the spread."""
