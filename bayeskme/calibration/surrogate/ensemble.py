@@ -1,7 +1,7 @@
 """Several unlike likelihoods, fitted to the same runs and weighed on runs that none has seen."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _HELD_OUT = {False: 64, True: 192}  # runs, by whether the fit is final; as many
 _SHORT = 16  # values; a shorter output has too few steps to learn a rule for them
 _MAX_RAW = 128  # outputs in a location-scale model, whose time grows with their square
 _BLUR = 3.0  # nats that matching must gain: it blurs, in tails that held-out runs hardly test
+_REACH = 0.25  # of the runs' range: how far outwards one round can follow a rising likelihood
 _PATIENCE = 2  # rounds of being no rival, after which a likelihood waits for the final fit
 _REFITTED = 200  # runs; with more, a round can spare the held-out ones
 
@@ -36,6 +37,7 @@ class Ensemble(NamedTuple):
     trials: Sequence[Trial]
     contrasts: Sequence[Contrasts]  # each trial's, with the hardest decoys that it needed
     tilt: np.ndarray
+    box: tuple[np.ndarray, np.ndarray]  # beyond it the likelihood may fall, but not rise
 
     @property
     def rivals(self) -> np.ndarray:
@@ -43,6 +45,12 @@ class Ensemble(NamedTuple):
         return self.gains >= min(self.gains.max() / 2, self.gains.max())
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
+        logs, inside = self._extrapolated(theta), theta.clip(*self.box)
+        if (beyond := (inside != theta).any(axis=1)).any():
+            logs[beyond] = np.minimum(logs[beyond], self._extrapolated(inside[beyond]))
+        return logs
+
+    def _extrapolated(self, theta: np.ndarray) -> np.ndarray:
         total = theta @ self.tilt
         for weight, likelihood in zip(self.weights, self.likelihoods.values(), strict=True):
             if weight:
@@ -60,7 +68,7 @@ class Learner:
         self.compress = len(study.observed) > 2 * study.prior.width
         self.stepwise = self.compress and _SHORT < values <= steps.MAX_VALUES
         self.stepwise &= len(study.layout.largest.positions) > 1
-        self._steps: steps.StepModel | None = None
+        self._steps: dict[int, steps.StepModel] = {}  # by the fold that it never sees
         self._idle = dict.fromkeys(_NAMES, 0)
 
     def fit(self, rows: np.ndarray, *, final: bool) -> Ensemble:
@@ -70,32 +78,34 @@ class Learner:
         folds, most = deal_folds(len(good), _FOLDS)[good.searchsorted(rows)], _HELD_OUT[final]
         # Few runs take turns at being held out. Of many, a tenth is worth the time.
         total = max(most, len(rows) // 10) if final else most
-        turns = -(-total * _FOLDS // len(rows)) if final and not self.stepwise else 1
+        least = _HELD_OUT[False] if self.stepwise else total  # each turn trains another network
+        turns = -(-least * _FOLDS // len(rows)) if final else 1
         columns, distant, trials = self._useful_columns(rows), np.setdiff1d(good, rows), []
         awake = [name for name in _NAMES if final or self._idle[name] < _PATIENCE]
         for fold in np.unique(folds)[:turns]:
             held = self.rng.permutation(rows[folds == fold])[:total]
             kept = rows[folds != fold] if self.stepwise else np.setdiff1d(rows, held)
             runs = self._training(kept, held, distant, final)
-            step = self._step_likelihood(runs, held) if self.stepwise else None
+            step = self._step_likelihood(runs, held, fold) if self.stepwise else None
             likelihoods = self._likelihoods(runs, columns, step, awake)
             for part in np.array_split(np.arange(len(held)), -(-len(held) // most)):
                 decoys = np.r_[held[part], self.rng.permutation(kept)][:most]
                 trials.append((likelihoods, self._theta(decoys), 1 + part))
         names = [name for name in trials[0][0] if all(name in trial[0] for trial in trials)]
         tried = [Trial.among_runs([fits[n] for n in names], *rest) for fits, *rest in trials]
-        ensemble = self._weighed(names, tried)
+        ensemble = self._weighed(names, tried, self._theta(rows))
         for name, rival in zip(names, ensemble.rivals, strict=True):
             self._idle[name] = 0 if rival else self._idle[name] + 1
         if not final and len(rows) > _REFITTED:
             return ensemble
         used = [name for name, weight in zip(names, ensemble.weights, strict=True) if weight]
+        step = cast("steps.StepLikelihood | None", trials[0][0].get("steps"))
         refitted = self._likelihoods(
             self._training(rows, rows[:0], distant, final), columns, step, used
         )
         return ensemble._replace(likelihoods=ensemble.likelihoods | refitted)
 
-    def _weighed(self, names: list[str], trials: list[Trial]) -> Ensemble:
+    def _weighed(self, names: list[str], trials: list[Trial], theta: np.ndarray) -> Ensemble:
         def alone(sets: list[Contrasts]) -> np.ndarray:
             fits = (best_weights([s.only([k]) for s in sets]) for k in range(len(names)))
             return np.array([(weights[0], loss) for weights, loss in fits]).T
@@ -111,7 +121,9 @@ class Learner:
         sets += filter(None, near)
         own, losses = alone(sets)
         likelihoods = dict(zip(names, trials[0].likelihoods, strict=True))
-        ensemble = Ensemble(likelihoods, first, own, gains, trials, hardest, first[:0])
+        reach = _REACH * np.ptp(theta, axis=0)
+        box = theta.min(axis=0) - reach, theta.max(axis=0) + reach
+        ensemble = Ensemble(likelihoods, first, own, gains, trials, hardest, first[:0], box)
         losses += _BLUR * (np.array(names) == "matches")
         weights = weigh(sets, np.where(ensemble.rivals, losses, np.inf), gains)
         tilt = best_tilt([trial.contrasts for trial in trials], weights)
@@ -148,9 +160,10 @@ class Learner:
             )
         return fits
 
-    def _step_likelihood(self, runs: Training, held: np.ndarray) -> steps.StepLikelihood:
-        self._steps = self._steps or steps.StepModel(runs)
-        return self._steps.train(runs, self._theta(held))
+    def _step_likelihood(self, runs: Training, held: np.ndarray, fold: int) -> steps.StepLikelihood:
+        if fold not in self._steps:
+            self._steps[fold] = steps.StepModel(runs)
+        return self._steps[fold].train(runs, self._theta(held))
 
     def _training(
         self, rows: np.ndarray, held: np.ndarray, distant: np.ndarray, final: bool

@@ -13,6 +13,7 @@ from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS, _ZOOMS, _LEAST_ROUND = 7, 3, 10
 _NARROW, _WIDE = 0.5, 0.2  # the likelihood's powers in the proposals
+_KEPT = 0.8  # of scarce runs, so that each round still drops the furthest
 _PARTICLES, _PROPOSERS = 2048, 384
 _MAX_PARAMETERS = 100  # the fits' time grows with their cube
 _SLOPE, _MARGIN = 2.0, 1.0  # of the penalty, in the log odds of a run being one that was ruled out
@@ -28,23 +29,25 @@ def solve(study: Study) -> Solution:
             f"{prior.width:,}. Fix some of them, or use method='kernel_abc' or `bk.minimum_mmd`."
         )
     learner = Learner(study, rng)
+    # From scarce runs, a likelihood is already flattened by its own error.
+    sharpness = 1 / _NARROW if len(study.theta) + study.budget < 2 * _ample(study) else 1
 
     def refit(last: Proposal | None) -> Proposal | None:
         if not len(rows := _near(study, last)):
             return None
-        if last and not study.budget and len(rows) > 0.8 * len(last.narrow.source.fitted):
+        if last and not study.budget and len(rows) > _KEPT * len(last.narrow.source.fitted):
             return last  # a table of finished runs cannot be narrowed any further
         ensemble = learner.fit(rows, final=False)
-        power = check.agreeing_power(ensemble)
-        wide = _approximation(study, ensemble, rows, rng).particles(power * _WIDE, _PROPOSERS, rng)
-        doubt = check.typicality(
-            ensemble, prior.rounded((narrow := wide.at(power * _NARROW, rng)).points)
-        )[1]
-        return (
-            Proposal(narrow, wide)
-            if doubt > _NARROW
-            else Proposal(*[wide.at(power * doubt, rng)] * 2)
+        power, source = (
+            sharpness * check.agreeing_power(ensemble),
+            _approximation(study, ensemble, rows, rng),
         )
+        wide = source.particles(power * _WIDE, _PROPOSERS, rng)
+        narrow = wide.at(power * _NARROW, rng)
+        fitting = check.typicality(ensemble, prior.rounded(narrow.points))[1]
+        if fitting < narrow.power:
+            narrow = wide = source.particles(fitting, _PROPOSERS, rng)
+        return Proposal(narrow, wide)
 
     last = run_rounds(study, _schedule(study), refit, rng)
     study.report("fitting the posterior")
@@ -123,6 +126,11 @@ def _fewest(study: Study) -> int:
     return 2 * study.prior.width + 8
 
 
+def _ample(study: Study) -> int:
+    """The runs from which every parameter's effect, and the outputs' covariance, can be learned."""
+    return max(study.least_runs, 8 * min(len(study.observed), MAX_OUTPUTS))
+
+
 def _can_learn(study: Study, rows: np.ndarray) -> bool:
     return len(rows) >= _fewest(study) and np.ptp(study.outputs[rows], axis=0).any()
 
@@ -134,8 +142,7 @@ def _near(study: Study, last: Proposal | None) -> np.ndarray:
         return rows[:0]
     if last is None:
         return rows
-    ample = max(study.least_runs, 8 * min(len(study.observed), MAX_OUTPUTS))
-    least = max(min(ample, len(rows) // 2), 2 * _fewest(study), len(rows) // 8)
+    least = max(min(_ample(study), int(_KEPT * len(rows))), 2 * _fewest(study), len(rows) // 8)
     near = np.sort(last.narrow.nearest_runs(least))
     return near if _can_learn(study, near) else rows
 
