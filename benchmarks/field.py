@@ -4,8 +4,10 @@
 `names=a,b` picks some of them. `references=DIR` reads exact draws from `DIR/<name>.npy`.
 """
 
+import sys
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
@@ -144,7 +146,8 @@ def _neural(problems, name, runs, rounds):
     proposal, z = prior, prior.sample((runs // rounds,))
     for remaining in reversed(range(rounds)):
         x = torch.tensor(np.array([run(each) for each in z.double().numpy()]), dtype=torch.float32)
-        inference.append_simulations(z, x, proposal=proposal).train()
+        with redirect_stdout(sys.stderr):  # keeps sbi's reports out of the table
+            inference.append_simulations(z, x, proposal=proposal).train()
         proposal = inference.build_posterior().set_default_x(observed)
         z = proposal.sample((runs // rounds if remaining else _DRAWS,), show_progress_bars=False)
     return watch.read()
