@@ -14,6 +14,7 @@ from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.ledger import Ledger, rows_of
 from bayeskme.calibration.methods import NAMED
 from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.pitfalls import require_resolution, warn_of_own_seed
 from bayeskme.calibration.records import numeric
 from bayeskme.calibration.result import Calibration
 from bayeskme.calibration.runs import Run, Runs
@@ -25,6 +26,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 _QUIET_SECONDS = 3  # work that is over sooner shows no progress bar
+_SPREAD_DRAWS = 200  # enough to know a standard deviation to 5%
 _MIN_RUNS = 10  # the default method needs this many for one parameter
 
 
@@ -73,6 +75,8 @@ def calibrate(
     observation = Observation(observed, summary, observation_noise)
     prior, simulator = resolve(prior, simulator, observed)
     runner, space = Runner(simulator, executor, batch_size), read_prior(prior)
+    warn_of_own_seed(simulator)
+    require_resolution(simulator, space.examples)
     given, store = _read_runs(runs, space), None
     if checkpoint is not None:
         plan = {"method": name, "num_simulations": budget, "given": len(given)}
@@ -94,7 +98,12 @@ def calibrate(
             study.start_from(*ledger.given())
         if not budget:
             ledger.require_success()
-        return Calibration(study, chosen, name, ledger, observation, key)
+        fit = Calibration(study, chosen, name, ledger, observation, key)
+        if not fit.solution.point_estimate:
+            require_resolution(
+                simulator, space.examples, lambda: fit.sample(_SPREAD_DRAWS, key=key)
+            )
+        return fit
 
 
 def _choose_method(method: str | Method) -> tuple[str, Method]:

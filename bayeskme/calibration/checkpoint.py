@@ -35,7 +35,8 @@ class Checkpoint:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"`checkpoint` must be the path of a file, not {path!r}.")
         self.path, theta = Path(path).expanduser().resolve(), prior.sample(_PROBES, generator(0))
-        self._header = json.dumps(plan), observed, prior.values(theta), prior.log_prob(theta)
+        probes = prior.values(theta)  # a vague site's are clipped, so their density is not theta's
+        self._header = json.dumps(plan), observed, probes, prior.log_prob(prior.coordinates(probes))
         self.earlier: list[Run] = []  # made under other settings
         self.replayed: dict[int, Run] = {}
         if not self.path.exists():

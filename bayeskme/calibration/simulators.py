@@ -12,7 +12,9 @@ import numpy as np
 
 from bayeskme.calibration.records import Record, to_record
 from bayeskme.calibration.runs import Run
+from bayeskme.interop.distributions import is_distribution
 from bayeskme.interop.models import forward, output_sites, without
+from bayeskme.interop.priors import as_model
 from bayeskme.numerics import checks
 from bayeskme.numerics.programs import Program
 
@@ -97,8 +99,13 @@ def resolve(prior: Any, simulator: Any, observed: Any) -> tuple[Any, Any]:
     if simulator is not None and (simulator is prior or _takes_no_arguments(simulator)):
         names = list(observed) if isinstance(observed, Mapping) else None
         simulator = NumPyroSimulator(simulator, names)
-    if isinstance(simulator, NumPyroSimulator) and prior is simulator.model:
-        prior = without(prior, simulator.outputs)
+    if not isinstance(simulator, NumPyroSimulator):
+        return prior, simulator
+    # An output is never a parameter, whether or not the prior is the very same function.
+    if isinstance(prior, Mapping) and (both := [n for n in simulator.outputs if n in prior]):
+        raise ValueError(f"`prior` has sites {both}, which are the model's outputs. Remove them.")
+    if callable(prior) and not is_distribution(prior):
+        prior = without(as_model(prior), simulator.outputs)
     return prior, simulator
 
 
