@@ -8,30 +8,26 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import scipy
 
 from bayeskme.calibration.checks import is_out_of_range, misspecification_p_value
-from bayeskme.calibration.execution import Runner
+from bayeskme.calibration.export import export
 from bayeskme.calibration.failures import known_to_run
-from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE, Ledger, predictive_runs
+from bayeskme.calibration.ledger import POSTERIOR, Ledger
 from bayeskme.calibration.observation import Observation
 from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive
-from bayeskme.calibration.records import Record, from_record
-from bayeskme.calibration.runs import Runs, read_outputs, stack
+from bayeskme.calibration.predictive import nearby_outputs, new_outputs
+from bayeskme.calibration.records import from_record
+from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.study import Method, SelfCheck, Study
 from bayeskme.calibration.tables import table
 from bayeskme.embeddings.embedding import Embedding, embed
-from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
-from bayeskme.numerics.robust import whitening
 
 _LEVEL = 0.01  # of the test of fit
 _DRAWS = 2000  # behind the embedding and the printed summary
-_ATTEMPTS = 20  # at replacing failed predictive runs
 _MAX_OVERDRAW = 50  # draws made for each one kept, before the posterior counts as failing
-_CATEGORY_GAP = 10  # posterior standard deviations, so that another category is never near
 
 
 class MisfitWarning(UserWarning):
@@ -134,27 +130,11 @@ class Calibration(Summarized):
         They are shaped like the observation, with draws on a new first axis. A run that fails is
         replaced. `nearby_outputs` costs no runs.
         """
-        size, simulator = checks.count(num_draws, "num_draws"), self._ledger.runner.simulator
-        if simulator is None:
-            raise ValueError("New runs need a `simulator`; `nearby_outputs` reuses finished ones.")
-        runner, rng = Runner(simulator, executor, None), generator(key, POSTERIOR)
-        records: list[Record] = []
-        for attempt in range(_ATTEMPTS):
-            values = self.study.prior.values(self._draw(size - len(records), rng))
-            runs = predictive_runs(runner, values, key, attempt)
-            records += filter(None, (self._observation.usable(r.output, rng) for r in runs.rows))
-            if len(records) == size:
-                return stack(records, np.zeros(size, bool))
-            if not records and (attempt + 1) * size >= _ATTEMPTS:
-                break
-        reason = runs.first_traceback or "The output has NaN."
-        raise ValueError(f"`simulator` keeps failing at posterior draws:\n\n{reason}")
+        return new_outputs(self, num_draws, key, executor)
 
     def nearby_outputs(self, num_draws: int, *, key: Key) -> Any:
         """Approximate predictive draws: the finished run nearest to each of `sample`'s draws."""
-        size = checks.count(num_draws, "num_draws")
-        indices = self._nearest(self._draw(size, generator(key, POSTERIOR)))
-        return stack([self._ledger.measured(index) for index in indices], np.zeros(size, bool))
+        return nearby_outputs(self, num_draws, key)
 
     def to_arviz(self, num_draws: int = 2000, *, key: Key = 0, predictive: Any = None) -> Any:
         """Groups `posterior`, `prior`, `observed_data` and `posterior_predictive`, in one chain.
@@ -162,23 +142,7 @@ class Calibration(Summarized):
         The last holds `nearby_outputs`, so exporting costs no runs. For exact draws, pass
         `predictive=fit.posterior_predictive(n, key=0)`.
         """
-        prior = self.study.prior
-        theta = self._draw(checks.count(num_draws, "num_draws"), generator(key, POSTERIOR))
-        if predictive is None:
-            records = [self._ledger.measured(index) for index in self._nearest(theta)]
-        else:
-            records = [record or {} for record in read_outputs(predictive, "predictive")]
-        observed, outputs = self._observation.tabulate(records)
-        groups = {
-            "posterior": prior.values(theta),
-            "prior": prior.values(prior.sample(num_draws, generator(key, PREDICTIVE))),
-            "observed_data": observed,
-            "posterior_predictive": outputs,
-        }
-        data = to_arviz(groups)
-        source = "the finished run nearest to each draw" if predictive is None else "given"
-        data.posterior_predictive.attrs["source"] = source
-        return data
+        return export(self, num_draws, key, predictive)
 
     def plot(self, ax: Any = None) -> Any:
         """Each parameter's prior against its posterior."""
@@ -261,12 +225,3 @@ class Calibration(Summarized):
             "The posterior lies where `simulator` always fails. Narrow the prior to where it runs, "
             "or mend it; see `runs.first_traceback`."
         )
-
-    def _nearest(self, theta: np.ndarray) -> np.ndarray:
-        """The ledger's numbers of the successful runs nearest to these draws."""
-        prior, good = self.study.prior, np.flatnonzero(~self.study.failed)
-        metric = whitening(prior.jittered(prior.coordinates(self._typical), generator(0)))
-        metric[prior.discrete] *= _CATEGORY_GAP
-        tree = scipy.spatial.KDTree(prior.rounded(self.study.theta[good]) @ metric)
-        rows = good[tree.query(prior.rounded(theta) @ metric)[1]]
-        return self._ledger.numbers(len(self._original.theta))[rows]
