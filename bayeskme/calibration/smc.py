@@ -6,7 +6,7 @@ right costs nothing, however many there are, and no gradient is needed of a like
 walls and discrete parameters.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from bayeskme.numerics.mixture import Mixture, fit_mixture, spread_labels
 LogDensity = Callable[[np.ndarray], np.ndarray]
 _MAX_STAGES, _MAX_SWEEPS = 80, 60
 _POINTS_PER_COLUMN, _MAX_COMPONENTS, _FITTED_POINTS = 16, 12, 1000  # of a mixture
+_EM_STEPS = 4  # a proposal need only be roughly right
+_KINSHIP = 2.0  # distinct particles share ancestors, so about two are worth one independent draw
+_USEFUL = 1 / 3  # of the best chart's step; a shorter one mixes over nine times more slowly
 _TAIL_SHARE = 0.15  # of a proposal, so that its tails are wider than the target's
 _JUMPS = 0.15  # the share of proposals that start afresh, and so can change mode
 _ACCEPTANCE = 0.3  # near the optimum for a random walk, and the step is adapted towards it
@@ -40,10 +43,11 @@ def outline(points: np.ndarray, rng: np.random.Generator) -> Mixture:
     """A mixture that is shaped like the points. One broad component reaches beyond their edge."""
     points = points[rng.permutation(len(points))[:_FITTED_POINTS]]
     size = np.clip(len(points) // (_POINTS_PER_COLUMN * points.shape[1]), 1, _MAX_COMPONENTS)
-    whole = fit_mixture(points, np.zeros(len(points))).denoised(len(points))
+    worth = effective_size(np.unique(points.sum(axis=1), return_counts=True)[1]) / _KINSHIP
+    whole = fit_mixture(points, np.zeros(len(points))).denoised(worth)
     if size == 1:
         return whole
-    parts = fit_mixture(points, spread_labels(points, size, rng), 4).denoised(len(points))
+    parts = fit_mixture(points, spread_labels(points, size, rng), _EM_STEPS).denoised(worth)
     weights = np.append((1 - _TAIL_SHARE) * parts.weights, _TAIL_SHARE)
     return Mixture(weights, *map(np.concatenate, zip(parts[1:], whole[1:], strict=True)))
 
@@ -129,18 +133,17 @@ class Sampler:
     ) -> None:
         """Metropolis sweeps in place. Each half proposes about its guide's mixture."""
         rng, halves = self.rng, np.array_split(np.arange(len(points)), 2)
-        memory, mixtures = np.ones(len(points)), {}
+        memory, mixtures, turn = np.ones(len(points)), dict[int, list[Mixture]](), -1
         for sweep in range(_MAX_SWEEPS):
-            # After a turn each, the chart that allows the longer steps gets three turns in four.
-            turn = (
-                sweep % len(self.charts) if sweep % 4 < len(self.charts) else self._steps.argmax()
-            )
+            last, turn = turn, self._turn(sweep, mixtures)
             chart = self.charts[turn]
             if turn not in mixtures:
                 mixtures[turn] = [cover(chart.forward(guide)[0], rng) for guide in guides]
             steps = np.minimum(self._steps[turn] * rng.lognormal(0, 0.5, len(points)), 1)
             steps[jumps := rng.random(len(points)) < _JUMPS] = 1
-            charted, odds = chart.forward(points)
+            if turn != last:
+                here, slopes = chart.forward(points)
+            charted, odds = here.copy(), slopes.copy()
             for half, mixture in zip(halves, mixtures[turn], strict=True):
                 charted[half], log_ratio = _crank_nicolson(mixture, charted[half], steps[half], rng)
                 odds[half] -= log_ratio
@@ -150,11 +153,19 @@ class Sampler:
                 odds = powers @ (proposed - values) + log_jacobian - odds
             accepted = (-rng.exponential(size=len(points)) < odds) & np.isfinite(odds)
             points[accepted], values[:, accepted] = candidates[accepted], proposed[:, accepted]
+            here[accepted], slopes[accepted] = charted[accepted], log_jacobian[accepted]
             memory[accepted] *= np.sqrt(1 - steps[accepted] ** 2)
             rate = (accepted[~jumps].sum() + _ACCEPTANCE) / ((~jumps).sum() + 1)
             self._steps[turn] = min(self._steps[turn] * np.exp(3 * (rate - _ACCEPTANCE)), 2)
             if memory.mean() <= forgotten:
                 return
+
+    def _turn(self, sweep: int, tried: Collection[int]) -> int:
+        """The chart with the longest steps; every third sweep another, if it may be of use."""
+        best, other = int(self._steps.argmax()), sweep // 3 % max(len(self.charts) - 1, 1)
+        other = (best + 1 + other) % len(self.charts)
+        useful = other not in tried or self._steps[other] > _USEFUL * self._steps[best]
+        return other if sweep % 3 == 2 and useful else best
 
 
 def _crank_nicolson(

@@ -21,6 +21,7 @@ from bayeskme.numerics.programs import digest
 _BATCH = 1024  # rows per compiled call, so that nothing recompiles
 # Optimising programs that seldom run, and above all random numbers, takes longer than it saves.
 _QUICK = {"xla_backend_optimization_level": 0}
+_LIGHT = {"xla_backend_optimization_level": 1}  # the density runs as fast as at higher levels
 
 
 class Site(NamedTuple):
@@ -69,7 +70,7 @@ class Prior:
 
     def _compile(self) -> None:
         self._draw = jax.jit(jax.vmap(self._draw_one), compiler_options=_QUICK)
-        self._evaluate = jax.jit(jax.vmap(self._evaluate_one, (0, None)))
+        self._evaluate = jax.jit(jax.vmap(self._evaluate_one, (0, None)), compiler_options=_LIGHT)
         self._flatten = jax.jit(jax.vmap(self._flatten_one), compiler_options=_QUICK)
         self._last: _Points | None = None
 

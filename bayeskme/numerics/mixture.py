@@ -6,6 +6,8 @@ import numpy as np
 
 from bayeskme.numerics.distances import squared_distances
 
+_MOST_NOISE = 2 / 3  # a direction a third as wide as the rest is real, however few the rows
+
 
 class Mixture(NamedTuple):
     weights: np.ndarray
@@ -19,7 +21,7 @@ class Mixture(NamedTuple):
 
     def log_joint(self, x: np.ndarray) -> np.ndarray:
         """The log density of each component and row, times the component's weight."""
-        whitened = np.linalg.inv(self.roots) @ (x.T - self.means[:, :, None])
+        whitened = np.linalg.inv(self.roots) @ (np.ascontiguousarray(x.T) - self.means[:, :, None])
         scales = np.log(self.roots.diagonal(axis1=1, axis2=2) * np.sqrt(2 * np.pi)).sum(axis=1)
         return (np.log(self.weights) - scales)[:, None] - np.einsum(
             "kdn,kdn->kn", whitened, whitened
@@ -39,17 +41,24 @@ class Mixture(NamedTuple):
     def deviations(self, parts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A centred draw from each of these components."""
         noise = rng.standard_normal((len(parts), self.means.shape[1]))
-        return (noise @ self.roots.swapaxes(1, 2))[parts, np.arange(len(parts))]
+        for part, root in enumerate(self.roots):
+            rows = np.flatnonzero(parts == part)
+            noise[rows] = noise[rows] @ root.T
+        return noise
 
-    def denoised(self, rows: int) -> "Mixture":
+    def denoised(self, rows: float) -> "Mixture":
         """Without the correlations that chance alone would give a fit to so many rows.
 
         Eigenvalues of a correlation matrix within the Marchenko-Pastur bulk become their mean.
         """
         scales = np.linalg.norm(self.roots, axis=2, keepdims=True)
         vectors, roots, _ = np.linalg.svd(self.roots / scales)
-        noise = np.sqrt(self.means.shape[1] / (rows * self.weights))[:, None]
-        bulk = np.abs(roots / np.median(roots, axis=1, keepdims=True) - 1) < np.minimum(noise, 0.5)
+        noise = np.minimum(np.sqrt(self.means.shape[1] / (rows * self.weights)), _MOST_NOISE)[
+            :, None
+        ]
+        # The law's roots span 1 ± noise, and their median is near 1 - noise² / 6.
+        centre = np.median(roots, axis=1, keepdims=True) / (1 - noise**2 / 6)
+        bulk = np.abs(roots / centre - 1) < noise
         level = (bulk * roots**2).sum(axis=1, keepdims=True) / np.maximum(
             bulk.sum(1, keepdims=True), 1
         )
@@ -69,7 +78,7 @@ class Mixture(NamedTuple):
 
 def fit_mixture(x: np.ndarray, labels: np.ndarray, iterations: int = 50) -> Mixture:
     """EM from a first assignment of the rows to components 0, 1, ..."""
-    n, width = x.shape
+    (n, width), columns = x.shape, np.ascontiguousarray(x.T)
     shares = (labels == np.unique(labels)[:, None]).astype(float)
     overall = np.atleast_2d(np.cov(x.T))
     overall += np.diag(1e-9 * overall.diagonal() + (1e-14 * np.abs(x).max(axis=0)) ** 2 + 1e-200)
@@ -78,7 +87,7 @@ def fit_mixture(x: np.ndarray, labels: np.ndarray, iterations: int = 50) -> Mixt
         shares = shares[shares.sum(axis=1) > 0.5]
         counts = shares.sum(axis=1)
         means = shares @ x / counts[:, None]
-        offsets = x.T - means[:, :, None]
+        offsets = columns - means[:, :, None]
         scatter = (offsets * shares[:, None]) @ offsets.swapaxes(1, 2)
         # A weak prior, heavier for a component with few rows, stops it from collapsing.
         prior = (1e-3 + (width / counts) ** 2)[:, None, None] * overall
