@@ -28,9 +28,10 @@ def warn_of_own_seed(simulator: Any) -> None:
     function = inspect.unwrap(simulator.fn if isinstance(simulator, JaxSimulator) else simulator)
     bound = 0
     while isinstance(function, partial):
-        function, bound = function.func, bound + len(function.args)
+        bound += len(function.args)
+        function = function.func
     if not inspect.isroutine(function):
-        function = function.__call__
+        function, bound = inspect.unwrap(type(function).__call__), bound + 1
     code, bound = getattr(function, "__code__", None), bound + inspect.ismethod(function)
     if code is None or code.co_argcount <= bound or _reads(code, code.co_varnames[bound]):
         return

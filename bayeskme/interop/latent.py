@@ -60,7 +60,8 @@ def _probit(low: Array, high: Array, given: Array, is_latent: Array) -> tuple[Ar
 
 def _location_and_scale(fn: Any, support: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Of the site's coordinates, which are logarithms if it is positive. Any guess is valid."""
-    shift, scale = 0.0, 1.0
+    shift: Array = 0.0
+    scale: Array = 1.0
     if fn.event_shape == ():
         if hasattr(fn, "loc") and hasattr(fn, "scale"):
             shift, scale = fn.loc, fn.scale

@@ -63,7 +63,7 @@ class Mixture(NamedTuple):
             bulk.sum(1, keepdims=True), 1
         )
         factors = scales * vectors * np.where(bulk, np.sqrt(level), roots)[:, None]
-        lower = np.linalg.qr(factors.swapaxes(1, 2), mode="r").swapaxes(1, 2)
+        lower = np.asarray(np.linalg.qr(factors.swapaxes(1, 2), mode="r")).swapaxes(1, 2)
         return self._replace(roots=lower * np.sign(lower.diagonal(axis1=1, axis2=2))[:, None])
 
     def with_tails(self, share: float, widening: float) -> "Mixture":
