@@ -13,6 +13,7 @@ from bayeskme.numerics.randomness import Key, generator
 
 _HARMFUL = 2**0.5  # a widening for misfit that discounts half of the data
 _BEYOND = 0.1  # of the posterior, which may rest on extrapolation
+_SMALL_ERROR, _LARGE_ERROR = 0.5, 1.0  # at 1, learning is as uncertain as the parameters are
 _SETTLED, _UNSETTLED = 1.0, 10.0  # nats; 0.5 is a shift of one standard deviation
 
 
@@ -27,7 +28,8 @@ class SelfCheck(NamedTuple):
         misfit_widening: the same for an observation that the likelihoods cannot explain alike.
         outputs_at_fault: the observation's oddest statistics, in words.
         beyond_runs: the share of the posterior that lies beyond the runs that it was learned from.
-        movement: how far the posterior moved in the last round, in nats.
+        learning_error: the error that finite runs leave in a mean, in posterior sds.
+        movements: how far the posterior moved in each round, in nats; the latest is last.
     """
 
     weights: dict[str, float]
@@ -37,7 +39,8 @@ class SelfCheck(NamedTuple):
     misfit_widening: float
     outputs_at_fault: list[str]
     beyond_runs: float
-    movement: float
+    learning_error: float
+    movements: tuple[float, ...]
 
     @property
     def harmful_misfit(self) -> bool:
@@ -47,7 +50,8 @@ class SelfCheck(NamedTuple):
     @property
     def more_runs_would_help(self) -> bool:
         """Whether the posterior was still moving, or failed a check that more runs can mend."""
-        return self.movement > _SETTLED or bool(self.problems)
+        moving = self.movements[-1] > _SETTLED or self.learning_error > _SMALL_ERROR
+        return moving or bool(self.problems)
 
     @property
     def problems(self) -> list[str]:
@@ -57,7 +61,10 @@ class SelfCheck(NamedTuple):
             f"posterior was widened {self.widening:.2g} times.": self.widening > 1,
             f"{self.beyond_runs:.0%} of the posterior lies beyond the runs that it was learned "
             "from.": self.beyond_runs > _BEYOND,
-            "The posterior was still moving fast in the last round.": self.movement > _UNSETTLED,
+            "The posterior was still moving fast in the last round.": self.movements[-1]
+            > _UNSETTLED,
+            "Other runs would give another posterior: its means are uncertain by "
+            f"{self.learning_error:.2g} standard deviations.": self.learning_error > _LARGE_ERROR,
         }
         return [reason for reason, holds in reasons.items() if holds]
 

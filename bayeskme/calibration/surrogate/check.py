@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-from bayeskme.calibration.surrogate.ensemble import Ensemble
+from bayeskme.calibration.surrogate.ensemble import FOLDS, Ensemble
 from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.weighing import Contrasts
+from bayeskme.numerics.robust import z_scores
 
 PROB = 0.9
 _FALSE_ALARMS = 0.02  # over all parameters together
@@ -46,6 +47,23 @@ def covering_power(ensemble: Ensemble) -> tuple[np.ndarray, float]:
         p for p in _POWERS if coverage(sets, p * weights).min() >= min(usual / runs, PROB - 0.02)
     )
     return found, next(enough, _POWERS[-1])
+
+
+def learning_error(ensemble: Ensemble, particles: np.ndarray) -> float:
+    """The standard error of the worst posterior mean, in posterior standard deviations.
+
+    It is a jackknife over the folds that were held out. To first order, a change in the log
+    likelihood moves a mean by its covariance with that parameter.
+    """
+    scores, whole = z_scores(particles).values, ensemble(particles)
+    changes = np.array([ensemble.of_turn(trial)(particles) - whole for trial in ensemble.trials])
+    shifts = np.nan_to_num(changes, posinf=0, neginf=0) @ scores / len(scores)
+    return float(np.sqrt((FOLDS - 1) * (shifts**2).mean(axis=0).max()))
+
+
+def divergence(old: np.ndarray | float, new: np.ndarray) -> float:
+    """About the KL divergence between two posteriors, from their log likelihoods at one's draws."""
+    return float(np.var(np.nan_to_num(new - old, posinf=1e9, neginf=-1e9)) / 2)
 
 
 def agreeing_power(ensemble: Ensemble) -> float:

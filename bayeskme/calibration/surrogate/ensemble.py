@@ -1,6 +1,7 @@
 """Several unlike likelihoods, fitted to the same runs and weighed on runs that none has seen."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,11 +18,11 @@ from bayeskme.calibration.surrogate.weighing import Contrasts, Trial, best_tilt,
 from bayeskme.numerics.folds import deal_folds
 
 _NAMES = "outputs", "summaries", "steps", "scores", "exponential", "matches"
-_FOLDS = 6
+FOLDS = 6
 _HELD_OUT = {False: 64, True: 192}  # runs, by whether the fit is final; as many decoys each
 _SHORT = 16  # values; a shorter output has too few steps to learn a rule for them
 _MAX_RAW = 128  # outputs in a location-scale model, whose time grows with their square
-_BLUR = 3.0  # nats that matching must gain: it blurs, in tails that held-out runs hardly test
+_BLUR = 3.0  # nats that inexact matching must gain: held-out runs hardly test its tails
 _REACH = 0.25  # of the runs' range: how far outwards one round can follow a rising likelihood
 _PATIENCE = 2  # rounds of being no rival, after which a likelihood waits for the final fit
 _REFITTED = 200  # runs; with more, a round can spare the held-out ones
@@ -50,12 +51,22 @@ class Ensemble(NamedTuple):
             logs[beyond] = np.minimum(logs[beyond], self._extrapolated(inside[beyond]))
         return logs
 
+    def of_turn(self, trial: Trial) -> "Ensemble":
+        """The same weights, on the likelihoods that were fitted without that trial's runs."""
+        return self._replace(
+            likelihoods=dict(zip(self.likelihoods, trial.likelihoods, strict=True))
+        )
+
     def _extrapolated(self, theta: np.ndarray) -> np.ndarray:
         total = theta @ self.tilt
         for weight, likelihood in zip(self.weights, self.likelihoods.values(), strict=True):
             if weight:
                 total += weight * likelihood(theta[None])[0]
         return np.nan_to_num(total, nan=-np.inf, neginf=-np.inf)
+
+
+def _averaged(fits: Sequence[Likelihood], theta: np.ndarray, *queries: np.ndarray) -> np.ndarray:
+    return np.mean([fit(theta, *queries) for fit in fits], axis=0)
 
 
 class Learner:
@@ -75,11 +86,11 @@ class Learner:
         """From these successful runs."""
         # A run's fold never changes, since the step model remembers what it was trained on.
         good = np.flatnonzero(~self.study.failed)
-        folds, most = deal_folds(len(good), _FOLDS)[good.searchsorted(rows)], _HELD_OUT[final]
+        folds, most = deal_folds(len(good), FOLDS)[good.searchsorted(rows)], _HELD_OUT[final]
         # Few runs take turns at being held out. Of many, a tenth is worth the time.
         total = max(most, len(rows) // 10) if final else most
         least = _HELD_OUT[False] if self.stepwise else total  # each turn trains another network
-        turns = -(-least * _FOLDS // len(rows)) if final else 1
+        turns = -(-least * FOLDS // len(rows)) if final else 1
         columns, distant, trials = self._useful_columns(rows), np.setdiff1d(good, rows), []
         awake = [name for name in _NAMES if final or self._idle[name] < _PATIENCE]
         for fold in np.unique(folds)[:turns]:
@@ -103,11 +114,15 @@ class Learner:
         refitted = self._likelihoods(
             self._training(rows, rows[:0], distant, final), columns, step, used
         )
+        if step is not None:  # every turn's network has seen most runs, and their errors differ
+            refitted["steps"] = partial(
+                _averaged, [*{id(t[0]): t[0]["steps"] for t in trials}.values()]
+            )
         return ensemble._replace(likelihoods=ensemble.likelihoods | refitted)
 
     def _weighed(self, names: list[str], trials: list[Trial], theta: np.ndarray) -> Ensemble:
-        def alone(sets: list[Contrasts]) -> np.ndarray:
-            fits = (best_weights([s.only([k]) for s in sets]) for k in range(len(names)))
+        def alone(sets: list[Contrasts], shares: np.ndarray | None = None) -> np.ndarray:
+            fits = (best_weights([s.only([k]) for s in sets], shares) for k in range(len(names)))
             return np.array([(weights[0], loss) for weights, loss in fits]).T
 
         own, losses = alone([trial.contrasts for trial in trials])
@@ -119,12 +134,14 @@ class Learner:
         near = [t.nearer(first, ~self.study.prior.discrete, self.rng) for t in trials]
         hardest = [nearer or far for nearer, far in zip(near, sets, strict=True)]
         sets += filter(None, near)
-        own, losses = alone(sets)
+        own, losses = alone(sets, np.ones(1))
         likelihoods = dict(zip(names, trials[0].likelihoods, strict=True))
         reach = _REACH * np.ptp(theta, axis=0)
         box = theta.min(axis=0) - reach, theta.max(axis=0) + reach
         ensemble = Ensemble(likelihoods, first, own, gains, trials, hardest, first[:0], box)
-        losses += _BLUR * (np.array(names) == "matches")
+        losses += [
+            _BLUR * (isinstance(f, MatchLikelihood) and not f.exact) for f in trials[0].likelihoods
+        ]
         weights = weigh(sets, np.where(ensemble.rivals, losses, np.inf), gains)
         tilt = best_tilt([trial.contrasts for trial in trials], weights)
         return ensemble._replace(weights=weights, tilt=tilt)

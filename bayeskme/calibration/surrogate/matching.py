@@ -23,15 +23,17 @@ class MatchLikelihood(NamedTuple):
 
     chances: Fit
     floor: float
+    exact: bool  # whether the observation's matches all equal it
 
     @staticmethod
     def fit(runs: Training) -> "MatchLikelihood":
         n, rows = len(runs.theta), squash(standardize(runs.rows).values)
         distances = squared_distances(rows[:n], rows[n:], np.ones(())).round(9)
         # Stone's rate for nearest neighbours: the count grows, and its share of the runs falls.
-        matches = 1.0 * (distances <= np.sort(distances, axis=0)[int(n**0.6)])
+        radii = np.sort(distances, axis=0)[int(n**0.6)]
+        matches = 1.0 * (distances <= radii)
         regressor = Regressor(runs.theta, matches[:, :1], min(_LANDMARKS, n // 3))
-        return MatchLikelihood(regressor.process.fit(matches), 1 / n)
+        return MatchLikelihood(regressor.process.fit(matches), 1 / n, not radii[0])
 
     def __call__(self, theta: np.ndarray, queries: np.ndarray = OBSERVED) -> np.ndarray:
         fit, rows = self.chances, theta.reshape(-1, theta.shape[2])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bayeskme.calibration.misfit import outputs_at_fault
-from bayeskme.calibration.rounds import Approximation, Proposal, run_rounds, split_budget
+from bayeskme.calibration.rounds import Approximation, run_rounds, split_budget
 from bayeskme.calibration.study import SelfCheck, Solution, Study
 from bayeskme.calibration.surrogate import check
 from bayeskme.calibration.surrogate.ensemble import Ensemble
@@ -67,15 +67,10 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
         misfit_widening=min(fitting, agreeing) ** -0.5,
         outputs_at_fault=faults,
         beyond_runs=_beyond(source, seen),
-        movement=_movement(ensemble, steering.last, seen),
+        learning_error=check.learning_error(ensemble, seen),
+        movements=(*steering.movements, steering.movement(ensemble, seen)),
     )
     return Solution(posterior, float(len(rows)), min(2 * p_value, 2 * odd, 1.0), check=report)
-
-
-def _movement(ensemble: Ensemble, last: Proposal | None, particles: np.ndarray) -> float:
-    """About the KL divergence from the last round's posterior: half the log ratio's variance."""
-    earlier = 0 if last is None else last.narrow.source.likelihood(particles)
-    return float(np.var(np.nan_to_num(ensemble(particles) - earlier, posinf=1e9)) / 2)
 
 
 def _uninformed(study: Study) -> Solution:

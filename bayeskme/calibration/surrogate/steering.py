@@ -35,6 +35,7 @@ class Steering:
         self.study, self.rng = study, study.rng()
         self.learner = Learner(study, self.rng)
         self.last: Proposal | None = None
+        self.movements: list[float] = []  # of the posterior at each refit, in nats
         # The runs that a line in every parameter needs, with some to spare; and those from which
         # every parameter's effect, and the outputs' covariance, can be learned.
         self.fewest = 2 * study.prior.width + 8
@@ -55,8 +56,15 @@ class Steering:
             fitting = check.typicality(ensemble, self.study.prior.rounded(narrow.points))[1]
             if fitting < narrow.power:
                 narrow = wide = source.particles(fitting, _PROPOSERS, rng)
+        self.movements.append(narrow.power * self.movement(ensemble, narrow.points))
         self.last = Proposal(narrow, wide)
         return self.last
+
+    def movement(self, ensemble: Ensemble, particles: np.ndarray) -> float:
+        """How far this posterior is from the last one, in nats."""
+        seen = self.study.prior.rounded(particles)
+        earlier = 0.0 if self.last is None else self.last.narrow.source.likelihood(seen)
+        return check.divergence(earlier, ensemble(seen))
 
     def zoom(self) -> None:
         """Refit with no new runs for as long as that narrows them, as a table of runs needs."""
