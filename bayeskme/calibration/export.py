@@ -3,8 +3,8 @@
 from typing import Any
 
 from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE
+from bayeskme.calibration.outputs import beside_given, beside_observed, read_predictive
 from bayeskme.calibration.predictive import nearest_runs
-from bayeskme.calibration.runs import read_outputs
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
@@ -15,17 +15,16 @@ def export(fit: Any, num_draws: int, key: Key, predictive: Any) -> Any:
     prior = fit.study.prior
     theta = fit._draw(checks.count(num_draws, "num_draws"), generator(key, POSTERIOR))
     if predictive is None:
-        records = nearest_runs(fit, theta)
+        outputs = beside_observed(fit._observation, nearest_runs(fit, theta))
     else:
-        records = [record or {} for record in read_outputs(predictive, "predictive")]
-    observed, outputs = fit._observation.tabulate(records)
+        outputs = beside_given(fit._observation, read_predictive(predictive))
     groups = {
         "posterior": prior.values(theta),
         "prior": prior.values(prior.sample(num_draws, generator(key, PREDICTIVE))),
-        "observed_data": observed,
-        "posterior_predictive": outputs,
+        "observed_data": {name: output.observed for name, output in outputs.items()},
+        "posterior_predictive": {name: output.draws for name, output in outputs.items()},
     }
-    data = to_arviz(groups)
+    data = to_arviz(groups, outputs={name: output.axes for name, output in outputs.items()})
     source = "the finished run nearest to each draw" if predictive is None else "given"
     data.posterior_predictive.attrs["source"] = source
     return data

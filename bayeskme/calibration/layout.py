@@ -1,5 +1,7 @@
 """The structure of an output, read from the observed one: its steps and channels."""
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ class Table(NamedTuple):
 
     positions: np.ndarray  # -1 where nothing was seen
     channels: tuple[str, ...]
+    rows: tuple[str, ...] = ()  # each step's date or name, if it has one
 
     @property
     def seen(self) -> np.ndarray:
@@ -31,15 +34,20 @@ class Layout(NamedTuple):
     tables: tuple[Table, ...]
 
     @staticmethod
-    def of(parts: Record) -> "Layout":
-        """Parts of equal length are the channels of one table; NaN is a value that was not seen."""
+    def of(parts: Record, rows: Mapping[str, tuple[str, ...]] | None = None) -> "Layout":
+        """Parts of equal length are the channels of one table; NaN is a value that was not seen.
+
+        `rows` has the words for each part's rows.
+        """
         tables, start = [], 0
         for group in by_length(parts):
             seen = ~np.isnan(as_table(group))
             positions = np.where(seen, start + seen.cumsum().reshape(seen.shape) - 1, -1)
             names = [_channel(n, at) for n, a in group.items() for at in np.ndindex(a.shape[1:])]
             if (used := np.flatnonzero(seen.any(axis=0))).size:
-                tables.append(Table(positions[:, used], tuple(names[j] for j in used)))
+                words = {(rows or {}).get(name, ()) for name in group}
+                steps = words.pop() if len(words) == 1 else ()
+                tables.append(Table(positions[:, used], tuple(names[j] for j in used), steps))
             start += seen.sum()
         shapes = [as_table(group).shape for group in by_length(parts)]
         if list(parts) == [UNNAMED]:
@@ -55,7 +63,8 @@ class Layout(NamedTuple):
     def labels(self) -> list[str]:
         """A name for each flat value."""
         return [
-            table.channels[j] + f" at row {step}" * (len(table.positions) > 1)
+            table.channels[j]
+            + f" at {table.rows[step] if table.rows else f'row {step}'}" * (len(table.seen) > 1)
             for table in self.tables
             for step, j in np.argwhere(table.seen)
         ]
@@ -71,7 +80,8 @@ def by_length(parts: Record) -> list[Record]:
 
 def as_table(group: Record) -> np.ndarray:
     """Parts of one length, side by side."""
-    return np.hstack([a.reshape(len(a) if a.ndim else 1, -1) for a in group.values()], dtype=float)
+    columns = [a.reshape(len(a) if a.ndim else 1, math.prod(a.shape[1:])) for a in group.values()]
+    return np.hstack(columns, dtype=float)
 
 
 def _channel(name: str, at: tuple[int, ...]) -> str:

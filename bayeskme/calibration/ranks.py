@@ -156,9 +156,7 @@ def simulation_based_calibration(
             kept = np.arange(len(fit.study.theta)) != held_out[i]
             ledger, study = fit._ledger, fit.study.replace(datasets[i], kept)
         with warnings.catch_warnings(action="ignore", category=MisfitWarning):
-            other = Calibration(
-                study, fit.method, fit.method_name, ledger, ledger.observation, seed
-            )
+            other = Calibration(study, fit.method, fit.method_name, ledger, fit._observation, seed)
         pooled = np.vstack([prior.coordinates(other.sample(draws, key=seed)), truths[i]])
         columns = np.column_stack([*scalars(prior.values(pooled)).values()])
         points = comparable(*np.split(prior.jittered(pooled, rng), [-1]))
@@ -184,7 +182,7 @@ def _rank_of_last(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _new_ledger(fit: Calibration, executor: Executor | None, key: Key) -> Ledger:
     runner = Runner(fit._ledger.runner.simulator, executor, None)
-    return Ledger(fit.study.prior, fit._ledger.observation, runner, key, [], None)
+    return Ledger(fit.study.prior, fit._observation, runner, key, [], None)
 
 
 def _truths(

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from bayeskme.calibration.export import export
 from bayeskme.calibration.failures import known_to_run
 from bayeskme.calibration.ledger import POSTERIOR, Ledger
 from bayeskme.calibration.observation import Observation
-from bayeskme.calibration.plots import plot_marginals, plot_pairs, plot_predictive
+from bayeskme.calibration.plots import plot_marginals, plot_pairs
 from bayeskme.calibration.predictive import nearby_outputs, new_outputs
+from bayeskme.calibration.predictive_plots import plot_predictive
 from bayeskme.calibration.records import from_record
+from bayeskme.calibration.restating import restated
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.study import Method, SelfCheck, Study
-from bayeskme.calibration.tables import table
+from bayeskme.calibration.tables import ParameterTable
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks
@@ -28,6 +30,7 @@ from bayeskme.numerics.randomness import Key, generator
 _LEVEL = 0.01  # of the test of fit
 _DRAWS = 2000  # behind the embedding and the printed summary
 _MAX_OVERDRAW = 50  # draws made for each one kept, before the posterior counts as failing
+_SHOWN_ROUNDS = 3  # of movement; enough to see whether it is dying down
 
 
 class MisfitWarning(UserWarning):
@@ -114,23 +117,38 @@ class Calibration(Summarized):
         """The posterior for another observation, from the same runs and no new ones.
 
         It is wider than a new calibration, the more so away from where the runs were steered.
+        Other values may be unseen in it than in the first.
         """
         observation = self._ledger.observation.like(observed)
         other = copy.copy(self)
         for cached in ("embedding", "_typical"):
             vars(other).pop(cached, None)
-        other._solve(self._original.replace(observation.flat), observation)
+        other._solve(restated(self._original, self._ledger, observation), observation)
         return other
 
     def posterior_predictive(
-        self, num_draws: int, *, key: Key, executor: Executor | None = None
+        self,
+        num_draws: int,
+        *,
+        key: Key,
+        simulator: Any = None,
+        executor: Executor | None = None,
+        noise: bool = True,
     ) -> Any:
-        """Outputs of `num_draws` NEW runs at posterior draws, with any observation noise.
+        """Outputs of `num_draws` NEW runs at posterior draws, with draws on a new first axis.
 
-        They are shaped like the observation, with draws on a new first axis. A run that fails is
-        replaced. `nearby_outputs` costs no runs.
+        They are shaped like the observation, and a run that fails is replaced. `nearby_outputs`
+        costs no runs.
+
+        Args:
+            key: row i is run at row i of `sample(num_draws, key=key)`, with random numbers that
+                depend on the key and i alone. So two simulators' rows differ by an effect.
+            simulator: another one to run, such as an intervention or a longer horizon. Its outputs
+                may have any names and shapes. A run of it that fails stays, as a row of NaN.
+            executor: where to make the runs, as in `calibrate`.
+            noise: whether to add any `observation_noise` to the outputs that were observed.
         """
-        return new_outputs(self, num_draws, key, executor)
+        return new_outputs(self, num_draws, key, simulator, executor, noise)
 
     def nearby_outputs(self, num_draws: int, *, key: Key) -> Any:
         """Approximate predictive draws: the finished run nearest to each of `sample`'s draws."""
@@ -140,9 +158,14 @@ class Calibration(Summarized):
         """Groups `posterior`, `prior`, `observed_data` and `posterior_predictive`, in one chain.
 
         The last holds `nearby_outputs`, so exporting costs no runs. For exact draws, pass
-        `predictive=fit.posterior_predictive(n, key=0)`.
+        `predictive=fit.posterior_predictive(num_draws, key=0)`. Dates and other labels are the
+        coordinates of the rows.
         """
         return export(self, num_draws, key, predictive)
+
+    def to_frame(self) -> Any:
+        """Every parameter's mean, sd and 90% interval, or its values' probabilities, in pandas."""
+        return self._table.to_frame()
 
     def plot(self, ax: Any = None) -> Any:
         """Each parameter's prior against its posterior."""
@@ -153,20 +176,21 @@ class Calibration(Summarized):
         return plot_pairs(self, ax)
 
     def plot_predictive(self, ax: Any = None, *, predictive: Any = None) -> Any:
-        """The observation against a ribbon of `nearby_outputs`, or of the given `predictive`."""
+        """The observation against the spread of `nearby_outputs`, or of the given `predictive`."""
         return plot_predictive(self, ax, predictive=predictive)
 
     def _summary(self) -> Summary:
-        point = self.solution.point_estimate
-        columns: dict[str, Callable] = {"mean": np.mean, "sd": np.std}
-        columns |= {f"{q:.0%}": partial(np.quantile, q=q) for q in (0.05, 0.95)}
+        point, table = self.solution.point_estimate, self._table
         notes = [self._verdict] * (self.fits or self._harmless)
         if check := self.check:
             more = "would help" if check.more_runs_would_help else "would change little"
             notes.append(
                 f"On {check.held_out} held-out runs, 90% intervals covered "
-                f"{check.coverage[:-1].mean():.0%}. More runs {more}."
+                f"{check.coverage[:-1].mean():.0%}."
             )
+            # The result of `given` made no runs, so it had no rounds.
+            moved = _movement(check.movements) if self.study is self._original else ""
+            notes.append(f"{moved}More runs {more}.")
         if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
             notes.append(f"First failure: {reason:.200}")
         if point:
@@ -175,10 +199,15 @@ class Calibration(Summarized):
             f"{'Point estimate' if point else 'Posterior'} by {self.method_name!r} from "
             f"{len(self.runs):,} runs ({self.num_failed:,} failed); effective sample size "
             f"{self.effective_sample_size:,.0f}",
-            table=table(self._typical, {"estimate": np.mean} if point else columns),
+            table=table.columns,
+            facts=table.facts,
             notes=notes,
             problems=self._problems,
         )
+
+    @property
+    def _table(self) -> ParameterTable:
+        return ParameterTable(self.study.prior, self._typical, self.solution.point_estimate)
 
     @property
     def _problems(self) -> list[str]:
@@ -225,3 +254,15 @@ class Calibration(Summarized):
             "The posterior lies where `simulator` always fails. Narrow the prior to where it runs, "
             "or mend it; see `runs.first_traceback`."
         )
+
+
+def _movement(movements: tuple[float, ...]) -> str:
+    """The last rounds in words. The first only leaves the prior, which says nothing of settling."""
+    latest = [f"{nats:.2f}" for nats in movements[1:][-_SHOWN_ROUNDS:]]
+    if not latest:
+        return ""
+    rounds = f"{len(latest)} rounds" if len(latest) > 1 else "round"
+    return (
+        f"The last {rounds} moved the posterior by {', then '.join(latest)} nats (0.5 is a shift "
+        "of one standard deviation). "
+    )

@@ -64,7 +64,8 @@ def _unobserved(model: Callable[[], Any], outputs: Sequence[str]) -> Callable[[]
             fn, shape = message["fn"], jnp.shape(message["value"])
             batch = jnp.broadcast_shapes(fn.batch_shape, shape[: len(shape) - fn.event_dim])
             message.update(fn=fn.expand(batch), value=None, is_observed=False)
-            message["kwargs"]["rng_key"] = numpyro.prng_key()
+            if message["kwargs"]["rng_key"] is None:
+                message["kwargs"]["rng_key"] = numpyro.prng_key()
 
     return numpyro.handlers.substitute(model, substitute_fn=forget)
 

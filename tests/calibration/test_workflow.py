@@ -54,7 +54,7 @@ def test_result_matches_the_closed_form_and_spends_only_the_budget(counted):
     exact = fit.posterior_predictive(500, key=0)
     assert stats.kstest(exact["y"], stats.norm(0.8, 0.45**0.5).cdf).statistic < 0.12
     exported = fit.to_arviz(500, predictive=exact).posterior_predictive["y"]
-    np.testing.assert_array_equal(exported[0], exact["y"])
+    np.testing.assert_array_equal(np.ravel(exported), exact["y"])
 
 
 def test_steered_runs_serve_observations_near_and_far():

@@ -20,7 +20,7 @@ from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.simulators import JaxSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.inputs import Schema, read, read_vector
 from bayeskme.numerics.randomness import Key, generator
 
 _DRAWS = 4000
@@ -62,6 +62,10 @@ class InputCalibration(Calibration):
 
     def __init__(self, fit: Calibration, name: str) -> None:
         vars(self).update(vars(fit), method_name=name, fits=True, fit_p_value=1.0)
+
+    def given(self, observed: Any) -> Calibration:
+        """The posterior for other measurements at the same inputs. None may be missing."""
+        return super().given(read_vector(observed, "observed", len(self.study.observed)))
 
     def predict(
         self,
