@@ -42,7 +42,7 @@ def _statistics(values: np.ndarray) -> dict[str, np.ndarray]:
     statistics = {"mean of": shape.centre, "spread of": shape.scale}
     squares = shape.values**2
     statistics["skewness of"] = (squares * shape.values).mean(axis=0)
-    statistics["kurtosis of"] = (squares**2).mean(axis=0)
+    statistics["kurtosis of"] = np.log((squares**2).mean(axis=0) + 1e-9)
     slopes = autoregression(values[..., None], min(_LAGS, values.shape[1] // _STEPS_PER_LAG))[0]
     lags = enumerate(slopes[..., 0].T, 1)
     return statistics | {f"dependence at lag {lag} in": slope for lag, slope in lags}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.numerics.mixture import Mixture, fit_mixture, spread_labels
+from bayeskme.numerics.resampling import systematic_picks
 
 LogDensity = Callable[[np.ndarray], np.ndarray]
 _MAX_STAGES, _MAX_SWEEPS = 80, 60
@@ -185,10 +186,7 @@ def _crank_nicolson(
 
 def resample(weights: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     """Systematic resampling: `size` indices in order, in proportion to non-negative weights."""
-    cumulative = np.cumsum(weights)
-    return cumulative.searchsorted(
-        (np.arange(size) + rng.random()) / size * cumulative[-1], "right"
-    )
+    return systematic_picks(np.cumsum(weights), size, rng.random())
 
 
 def effective_size(weights: np.ndarray) -> float:

@@ -11,13 +11,14 @@ import numpy as np
 
 from bayeskme.calibration.features import describe, linear_response
 from bayeskme.calibration.layout import Layout
-from bayeskme.numerics.robust import squash, z_scores
+from bayeskme.numerics.robust import squash, whitening, z_scores
 from bayeskme.regression.blocks import select_block_penalties
 from bayeskme.regression.features import intercept
 from bayeskme.regression.ridge import LeastSquares, Ridge
 
 MAX_OUTPUTS = 32  # beyond this, methods that compare whole outputs compare summaries instead
-_UPDATES = 8
+_UPDATES = 12
+_SPARSITY = 1.0  # a block that chance could have favoured only adds noise, and reacts to misfit
 _NEW = 0.3  # the spread of a square that the earlier summaries must leave unexplained
 _ARTEFACT = 4.0  # times the leave-one-out corrections, for a summary to count as new
 
@@ -75,11 +76,14 @@ def learn_summaries(
     def predict(target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # The mean is not left out: that alone would make a weak summary a copy of -θ.
         target = (target - target.mean()) / target.std()
-        ridge = select_block_penalties(start, target, numbers, 1e-6, 1e7, iterations=_UPDATES)[0]
+        ridge = select_block_penalties(
+            start, target, numbers, 1e-6, 1e7, iterations=_UPDATES, sparsity=_SPARSITY
+        )[0]
         fitted = ridge.predict(target, centred)
         return fitted, np.append(target - ridge.held_out_residuals(target), fitted[n:])
 
-    table = z_scores(squash(z_scores(theta).values))
+    # Whitened, or the errors of two correlated parameters would swamp their narrow difference.
+    table = z_scores(squash((theta - theta.mean(axis=0)) @ whitening(theta)))
     theta, summaries = table.values[:, table.scale > 0], Summaries(nothing, nothing, features)
     room = min(2 * theta.shape[1], max(MAX_OUTPUTS - 1, theta.shape[1]))
     for target in theta.T:

@@ -8,7 +8,7 @@ Any regression can supply the two curves.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -45,6 +45,13 @@ class Fit:
         return Fit(self.basis, *parts, flat=self.flat and other.flat)  # type: ignore[misc]
 
 
+def side_by_side(*fits: Fit) -> Fit:
+    """Fits on one basis as one, which evaluates that basis once."""
+    parts = zip(*((fit.intercept, fit.slopes, fit.held_out) for fit in fits), strict=True)
+    intercept, slopes, held_out = map(np.hstack, parts)
+    return Fit(fits[0].basis, intercept, slopes, held_out)
+
+
 Regression = Callable[[Array], Fit]  # from `(n, k)` targets, at fixed settings
 
 
@@ -63,15 +70,8 @@ def smoother_fit(smoother: Smoother, targets: Array) -> Fit:
     return Fit(basis, centre, slopes, targets - smoother.approximation.residuals(targets))
 
 
-class Shape(Protocol):
-    """A distribution of the standardised residuals z."""
-
-    def log_prob(self, z: Array) -> Array: ...
-    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray: ...
-
-
 class LocationScale(NamedTuple):
-    """Y given x. With no `shape`, z follows the `residuals` themselves."""
+    """Y given x. With no `shape` from `shapes`, z follows the `residuals` themselves."""
 
     mean: Fit
     log_variance: Fit  # a column for each of Y's, or one for all
@@ -135,14 +135,14 @@ def log_squares(squares: Array) -> Array:
     return xp.log(squares + floor + xp.finfo(squares.dtype).tiny)
 
 
-def fit_log_variance(regress: Regression, squares: Array, *, steps: int = _SCORING_STEPS) -> Fit:
+def fit_log_variance(regress: Regression, squares: Array) -> Fit:
     """The log variance of residuals with these squares.
 
     Regressing log squares is robust but wasteful, so it only starts a Gaussian's Fisher scoring
     (Harvey, 1976). The level is set so that held-out residuals have variance 1.
     """
     xp, fit = namespace(squares), regress(log_squares(squares))
-    for _ in range(0 if fit.flat else steps):
+    for _ in range(0 if fit.flat else _SCORING_STEPS):
         level = _trimmed(fit.held_out)
         ratios = squares * xp.exp(-level)
         shift = xp.log(xp.minimum(ratios, _OUTLIER).mean(axis=0, keepdims=True))

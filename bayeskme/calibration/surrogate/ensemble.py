@@ -1,8 +1,9 @@
 """Several unlike likelihoods, fitted to the same runs and weighed on runs that none has seen."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -28,7 +29,8 @@ _PATIENCE = 2  # rounds of being no rival, after which a likelihood waits for th
 _REFITTED = 200  # runs; with more, a round can spare the held-out ones
 
 
-class Ensemble(NamedTuple):
+@dataclass(frozen=True)
+class Ensemble:
     """A log likelihood for the observation: Σ weights · the likelihoods' own, plus tilt · θ."""
 
     likelihoods: dict[str, Likelihood]
@@ -53,8 +55,8 @@ class Ensemble(NamedTuple):
 
     def of_turn(self, trial: Trial) -> "Ensemble":
         """The same weights, on the likelihoods that were fitted without that trial's runs."""
-        return self._replace(
-            likelihoods=dict(zip(self.likelihoods, trial.likelihoods, strict=True))
+        return replace(
+            self, likelihoods=dict(zip(self.likelihoods, trial.likelihoods, strict=True))
         )
 
     def _extrapolated(self, theta: np.ndarray) -> np.ndarray:
@@ -118,7 +120,7 @@ class Learner:
             refitted["steps"] = partial(
                 _averaged, [*{id(t[0]): t[0]["steps"] for t in trials}.values()]
             )
-        return ensemble._replace(likelihoods=ensemble.likelihoods | refitted)
+        return replace(ensemble, likelihoods=ensemble.likelihoods | refitted)
 
     def _weighed(self, names: list[str], trials: list[Trial], theta: np.ndarray) -> Ensemble:
         def alone(sets: list[Contrasts], shares: np.ndarray | None = None) -> np.ndarray:
@@ -144,7 +146,7 @@ class Learner:
         ]
         weights = weigh(sets, np.where(ensemble.rivals, losses, np.inf), gains)
         tilt = best_tilt([trial.contrasts for trial in trials], weights)
-        return ensemble._replace(weights=weights, tilt=tilt)
+        return replace(ensemble, weights=weights, tilt=tilt)
 
     def _likelihoods(
         self,

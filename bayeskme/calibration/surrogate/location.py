@@ -17,8 +17,17 @@ from bayeskme.calibration.surrogate.regression import Regressor
 from bayeskme.calibration.surrogate.sharing import fit_shared
 from bayeskme.calibration.surrogate.training import OBSERVED, Training
 from bayeskme.numerics.mixture import Mixture
-from bayeskme.regression.location_scale import Fit, LocationScale, fit_log_variance
+from bayeskme.regression.location_scale import Fit, LocationScale, fit_log_variance, side_by_side
 from bayeskme.regression.shapes import Student, fit_shape
+
+_COMPONENTS = {False: 4, True: 15}  # at most, in the residuals' shape, by whether the fit is final
+_SCORING_STEPS, _CORRELATION_STEPS = 3, 6
+_CAUTION = (
+    2.0  # standard errors by which a process must win, for a scale's or angle's noisy targets
+)
+_MOVING = 6.0  # the z-score at which a correlation moves with θ; there are very many pairs to try
+_EXTREME = 0.001  # of the predicted scales and angles at each end, beyond which they are held
+_LARGEST_Z, _LARGEST_ANGLE, _LARGEST_SCORE = 4.0, 3.0, 5.0  # so that one run cannot set an angle
 
 
 class Noise(NamedTuple):
@@ -108,14 +117,14 @@ def _fit(runs: _Runs, rng: np.random.Generator, final: bool) -> LocationScaleLik
         partial(_fit_scale, runs),
     )
     mean, scale, _, _ = LocationScale.fit(runs.values, regress(), fit_scale, regress)
-    best, predicted = _fit_noise(runs, mean, scale, 15 if final else 4, rng)
+    best, predicted = _fit_noise(runs, mean, scale, _COMPONENTS[final], rng)
     rival = best
     # Least squares wastes the sharp edges of a non-Gaussian shape; Fisher scoring uses them.
-    for _ in range(3 if final and isinstance(best.noise.shape, Mixture) else 0):
+    for _ in range(_SCORING_STEPS if final and isinstance(best.noise.shape, Mixture) else 0):
         targets = _scoring_step(rival.noise, runs.values, predicted)
         mean = runs.regressor.fit(targets, np.exp(-scale.held_out))
         rival, predicted = _fit_noise(
-            runs, mean, fit_scale((runs.values - mean.held_out) ** 2), 15, rng
+            runs, mean, fit_scale((runs.values - mean.held_out) ** 2), _COMPONENTS[final], rng
         )
         best = max(best, rival, key=lambda likelihood: likelihood.score)
     return best
@@ -140,7 +149,9 @@ def _warp(runs: Training) -> _Runs:
 def _fit_scale(runs: _Runs, squares: np.ndarray) -> Fit:
     floor = runs.rounding**2 / 12 + (1e-7 * runs.values.std(axis=0)) ** 2
     squares = squares * np.exp(-runs.inflation) + floor + 1e-200
-    return fit_log_variance(partial(fit_shared, partial(runs.regressor.fit, caution=2)), squares)
+    return fit_log_variance(
+        partial(fit_shared, partial(runs.regressor.fit, caution=_CAUTION)), squares
+    )
 
 
 def _fit_noise(
@@ -154,13 +165,7 @@ def _fit_noise(
         runs.x, mean.held_out, z, runs.log_slopes - scale.held_out / 2, runs.countable
     )
     pairs, angle = _fit_correlations(runs.regressor, z * ~counted)
-    curves = Fit(
-        mean.basis,
-        *(
-            np.hstack([getattr(f, name) for f in (mean, scale, angle)])
-            for name in ("intercept", "slopes", "held_out")
-        ),
-    )
+    curves = side_by_side(mean, scale, angle)
     held_out = curves.held_out
     noise, seen = Noise(~counted, pairs, counts=counts), np.where(counted, runs.values, spread)
     if not counted.all():
@@ -168,7 +173,9 @@ def _fit_noise(
             shape=fit_shape(noise.standardize(seen, held_out)[0], max_components, rng)
         )
     density, typical = noise.log_prob(seen, held_out)
-    limits = np.quantile(np.hstack([mean.held_out, bare, angle.held_out]), [0.001, 0.999], axis=0)
+    limits = np.quantile(
+        np.hstack([mean.held_out, bare, angle.held_out]), [_EXTREME, 1 - _EXTREME], axis=0
+    )
     limits[:, : len(counted)] = [[-np.inf], [np.inf]]
     score = density.sum() + runs.log_slopes[:, ~counted].sum()
     return LocationScaleLikelihood(
@@ -214,7 +221,7 @@ def _fit_counts(
 
 def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, Fit]:
     """Find disjoint pairs whose correlation moves with the parameters, and fit atanh ρ."""
-    n, z = len(z), np.clip(z, -4, 4)
+    n, z = len(z), np.clip(z, -_LARGEST_Z, _LARGEST_Z)
     first, second = np.triu_indices(z.shape[1], 1)
     products = z[:, first] * z[:, second]
     products = (products - products.mean(axis=0)) / (products.std(axis=0) + 1e-300)
@@ -222,7 +229,7 @@ def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, 
     terms = (terms - terms.mean(axis=0)) / (terms.std(axis=0) + 1e-12)
     strength = np.abs(terms.T @ products).max(axis=0) / np.sqrt(n)
     chosen: list[list[int]] = []
-    for k in np.argsort(-strength)[: np.sum(strength > 6)]:
+    for k in np.argsort(-strength)[: np.sum(strength > _MOVING)]:
         if not np.isin([first[k], second[k]], chosen).any():
             chosen.append([first[k], second[k]])
     pairs = np.array(chosen, dtype=int).reshape(-1, 2)
@@ -230,16 +237,16 @@ def _fit_correlations(regressor: Regressor, z: np.ndarray) -> tuple[np.ndarray, 
     fit = Fit(
         regressor.basis, np.zeros(len(pairs)), np.zeros((regressor.basis.size, len(pairs))), 0 * a
     )
-    for _ in range(6 if chosen else 0):
-        angle = np.clip(fit.held_out, -3, 3)
+    for _ in range(_CORRELATION_STEPS if chosen else 0):
+        angle = np.clip(fit.held_out, -_LARGEST_ANGLE, _LARGEST_ANGLE)
         rho = np.tanh(angle)
         score = rho + (a * b * (1 + rho**2) - rho * (a**2 + b**2)) / (1 - rho**2)
         fit = fit_shared(
-            partial(regressor.fit, caution=2),
-            angle + np.clip(score / (1 + rho**2), -5, 5),
+            partial(regressor.fit, caution=_CAUTION),
+            angle + np.clip(score / (1 + rho**2), -_LARGEST_SCORE, _LARGEST_SCORE),
             1 + rho**2,
         )
-    return pairs, replace(fit, held_out=np.clip(fit.held_out, -3, 3))
+    return pairs, replace(fit, held_out=np.clip(fit.held_out, -_LARGEST_ANGLE, _LARGEST_ANGLE))
 
 
 def _unroot(values: np.ndarray) -> np.ndarray:

@@ -101,7 +101,7 @@ def small_counts(x: np.ndarray, observed: np.ndarray) -> np.ndarray:
 
 def distinct_columns(outputs: np.ndarray) -> np.ndarray:
     """The columns that vary and repeat no earlier one, whose evidence would count twice."""
-    first = np.sort(np.unique(outputs, axis=1, return_index=True)[1]) if outputs.size else []
+    first = np.sort(np.unique(outputs, axis=1, return_index=True)[1]) if outputs.size else ()
     return np.array([j for j in first if np.ptp(outputs[:, j]) > 0], int)
 
 
@@ -115,17 +115,16 @@ def informative_columns(theta: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     theta, x = (z_scores(scipy.stats.rankdata(a, axis=0)).values for a in (theta, outputs))
 
     def related(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        scores = np.abs(z_scores(left).values.T @ z_scores(right).values) / np.sqrt(n)
+        scores = np.abs(z_scores(left).values.T @ z_scores(right).values) / np.sqrt(len(left))
         return scores.max(axis=0, initial=0) > -scipy.special.ndtri(_CHANCE / max(scores.size, 1))
 
     terms = Monomials(lambda t: np.c_[np.ones(n), t], 2, theta.shape[1] <= _INTERACTING)(theta)
     terms = np.c_[theta, terms]
-    kept = related(terms, np.c_[x, x**2]).reshape(2, -1).any(axis=0)
+    kept = np.logical_or(*related(terms, np.c_[x, x**2]).reshape(2, -1))
     first, second = np.triu_indices(width, 1)
     rows = subset(n, _PAIRED_CELLS // max(len(first), 1))
     if 0 < kept.sum() <= width / 2:
         kept |= related(x[:, kept], x)
-        n = len(rows)
         moving = related(theta[rows], x[rows][:, first] * x[rows][:, second])
         kept[first[moving]] = kept[second[moving]] = True
     return kept if 0 < kept.sum() <= width / 2 else np.ones(width, bool)
