@@ -50,7 +50,7 @@ class SelfCheck(NamedTuple):
     @property
     def more_runs_would_help(self) -> bool:
         """Whether the posterior was still moving, or failed a check that more runs can mend."""
-        moving = self.movements[-1] > _SETTLED or self.learning_error > _SMALL_ERROR
+        moving = sum(self.movements[-1:]) > _SETTLED or self.learning_error > _SMALL_ERROR
         return moving or bool(self.problems)
 
     @property
@@ -61,7 +61,7 @@ class SelfCheck(NamedTuple):
             f"posterior was widened {self.widening:.2g} times.": self.widening > 1,
             f"{self.beyond_runs:.0%} of the posterior lies beyond the runs that it was learned "
             "from.": self.beyond_runs > _BEYOND,
-            "The posterior was still moving fast in the last round.": self.movements[-1]
+            "The posterior was still moving fast in the last round.": sum(self.movements[-1:])
             > _UNSETTLED,
             "Other runs would give another posterior: its means are uncertain by "
             f"{self.learning_error:.2g} standard deviations.": self.learning_error > _LARGE_ERROR,

@@ -61,7 +61,7 @@ def learning_error(ensemble: Ensemble, particles: np.ndarray) -> float:
     return float(np.sqrt((FOLDS - 1) * (shifts**2).mean(axis=0).max()))
 
 
-def divergence(old: np.ndarray | float, new: np.ndarray) -> float:
+def divergence(old: np.ndarray, new: np.ndarray) -> float:
     """About the KL divergence between two posteriors, from their log likelihoods at one's draws."""
     return float(np.var(np.nan_to_num(new - old, posinf=1e9, neginf=-1e9)) / 2)
 

@@ -11,6 +11,7 @@ _LAGS = 6
 _NEIGHBOURS = 3  # other channels that a value sees; with more channels, all share one network
 _LEVEL_MEMORIES, _ENERGY_MEMORIES = (0.8, 0.95), (0.0, 0.5, 0.8)  # of running averages
 _LEAST_ENERGY = 0.02  # of the observed variance, under the logarithm
+_LEAST_VARIANCE = 0.02  # of a direction among the contexts; few steps leave more doubt
 _REACH = 4.0  # observed standard deviations, beyond which values are drawn in
 _POINT, _OPEN = 1e-4, 30.0  # the widths that stand for a continuous value, and for "or beyond"
 
@@ -38,9 +39,20 @@ class Encoder:
         self.mean, self.size = own.mean(axis=0), np.abs(own - own.mean(axis=0)).sum(axis=0)
         self.size = np.where(self.size > 0, self.size, len(own) * values.std(axis=0) + 1e-300)
         self.groups = own.shape[1] if own.shape[1] <= 1 + _NEIGHBOURS else 1
+        # A network learns slowly from collinear lags, so contexts are whitened as the observed are.
+        context = self._steps(observed[None]).context[0]
+        self.offsets = context.mean(axis=1, keepdims=True)
+        spread = (centred := context - self.offsets).swapaxes(1, 2) @ centred / context.shape[1]
+        doubt = _LEAST_VARIANCE + context.shape[2] / context.shape[1] / 4
+        values, axes = np.linalg.eigh(spread + doubt * np.eye(context.shape[2]))
+        self.whitener = np.float32(axes / np.sqrt(values[:, None]) @ axes.swapaxes(1, 2))
 
     def __call__(self, outputs: np.ndarray) -> Steps:
         """Arrays of shape `(runs, groups, steps, ...)`."""
+        steps = self._steps(outputs)
+        return steps._replace(context=(steps.context - self.offsets) @ self.whitener)
+
+    def _steps(self, outputs: np.ndarray) -> Steps:
         values = self.table.read(outputs)
         z = self._standardize(values)
         half = np.where(self.whole, 0.5, 0)

@@ -17,9 +17,13 @@ _HIDDEN, _LEARNED, _CODE = 40, 16, 8  # units in a layer, learned features, and 
 # Each component's distribution function is expit(z + c z³). At 0.0171 that is a normal's to four
 # decimals; the last, a logistic, gives heavy tails.
 _CUBICS = np.array([0.0171, 0.0171, 0.0171, 0], np.float32)
-_OUTPUTS = 3 * len(_CUBICS)
+# Each logit, centre and log scale has a term of its own; centres share one more, and so do scales.
+_MIXING = np.float32(
+    np.vstack([np.eye(3 * len(_CUBICS)) / 2, np.eye(3)[1:].repeat(len(_CUBICS), 1)])
+)
 _LEAST_MASS = 1e-30  # near float32's limit; it also bounds what one wild value can say
 _CODE_PENALTY = 0.03  # on the codes' overall size, so that they vanish where all steps are alike
+_LASSO = 0.1  # a third of the noise in a coefficient's gradient; more held real effects back
 _AVERAGING = 0.99  # a sum over hundreds of steps magnifies the jitter of single updates
 
 Weights = dict[str, Any]
@@ -49,8 +53,8 @@ def initial_weights(
         return gain * rng.standard_normal((groups, 1 + inputs, outputs)) / (1 + inputs) ** 0.5
 
     inputs = context + _CODE
-    coefficients = layer(parameters + _HIDDEN, (1 + inputs + _LEARNED) * _OUTPUTS, 0.0)
-    coefficients[:, 0, len(_CUBICS) : 2 * len(_CUBICS)] = np.linspace(-0.5, 0.5, len(_CUBICS))
+    coefficients = layer(parameters + _HIDDEN, (1 + inputs + _LEARNED) * len(_MIXING), 0.0)
+    coefficients[:, 0, len(_CUBICS) : 2 * len(_CUBICS)] = np.linspace(-1, 1, len(_CUBICS))
     weights = {
         "theta": [layer(parameters, _HIDDEN), layer(_HIDDEN, _HIDDEN), coefficients],
         "context": [layer(inputs, _HIDDEN), layer(_HIDDEN, _LEARNED)],
@@ -80,7 +84,7 @@ def _coefficients(weights: Weights, theta: Array) -> Array:
     theta = jnp.broadcast_to(theta, (len(first), *theta.shape))
     hidden = jax.nn.silu(_dense(second, jax.nn.silu(_dense(first, theta))))
     flat = _dense(last, jnp.concatenate([theta, hidden], axis=2))
-    return flat.reshape(*theta.shape[:2], -1, _OUTPUTS)
+    return flat.reshape(*theta.shape[:2], -1, len(_MIXING)) @ _MIXING
 
 
 def _features(weights: Weights, steps: Steps) -> Array:
@@ -130,6 +134,20 @@ def values_and_scores(weights: Weights, theta: Array, runs: Steps) -> tuple[Arra
     return values, pull_back(jnp.ones_like(values))[0]
 
 
+def _penalty(weights: Weights, size: Array) -> Array:
+    """A normal prior on the hidden layers, and a group lasso on the coefficients.
+
+    Each coefficient that is fitted to noise costs every posterior a little, so those of a feature
+    that does not matter are held at 0 together: its constant, its slopes in θ, or its curves.
+    """
+    *hidden, last = weights["theta"]
+    groups = jnp.split(last, [1, hidden[0].shape[1]], axis=1)
+    norms = sum(jnp.sqrt(g.shape[1] * ((g**2).sum(axis=1) + 1e-8)).sum() for g in groups)
+    squares = sum((layer**2).sum() for layer in (*hidden, *weights["context"]))
+    codes = jnp.sqrt((weights["codes"][0] ** 2).mean() + 1e-8)
+    return _LASSO * norms / jnp.sqrt(size) + squares / size + _CODE_PENALTY * codes
+
+
 def _optimizer() -> Any:
     import optax
 
@@ -148,12 +166,11 @@ def initial_state(weights: Weights) -> tuple:
 
 
 @jax.jit
-def descend(state: tuple, rates: Array, theta: Array, batches: Steps) -> tuple:
-    """One step of Adam for each learning rate and batch."""
+def descend(state: tuple, size: Array, rates: Array, theta: Array, batches: Steps) -> tuple:
+    """One step of Adam for each learning rate and batch, from a set of `size` examples."""
 
     def loss(weights: Weights, theta: Array, runs: Steps) -> Array:
-        size = jnp.sqrt((weights["codes"][0] ** 2).mean() + 1e-8)
-        return _CODE_PENALTY * size - _paired(weights, theta, runs).mean()
+        return _penalty(weights, size) - _paired(weights, theta, runs).mean()
 
     def step(state: tuple, inputs: tuple) -> tuple[tuple, None]:
         (weights, average, moments), (rate, *batch) = state, inputs

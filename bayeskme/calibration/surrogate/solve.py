@@ -58,6 +58,7 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
         posterior = source.particles(covering * fitting, _PARTICLES, rng)
     alike = posterior.nearest_runs(_PREDICTIVE_RUNS)
     odd, faults = outputs_at_fault(study.outputs[alike], study.observed, study.layout)
+    steering.record_movement(ensemble, seen, posterior.power)
     used = zip(ensemble.likelihoods, ensemble.weights, strict=True)
     report = SelfCheck(
         weights={name: float(weight) for name, weight in used if weight},
@@ -68,7 +69,7 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
         outputs_at_fault=faults,
         beyond_runs=_beyond(source, seen),
         learning_error=check.learning_error(ensemble, seen),
-        movements=(*steering.movements, steering.movement(ensemble, seen)),
+        movements=tuple(steering.movements),
     )
     return Solution(posterior, float(len(rows)), min(2 * p_value, 2 * odd, 1.0), check=report)
 

@@ -35,7 +35,8 @@ class Steering:
         self.study, self.rng = study, study.rng()
         self.learner = Learner(study, self.rng)
         self.last: Proposal | None = None
-        self.movements: list[float] = []  # of the posterior at each refit, in nats
+        self.movements: list[float] = []  # of the posterior with each round of runs, in nats
+        self._runs = 0
         # The runs that a line in every parameter needs, with some to spare; and those from which
         # every parameter's effect, and the outputs' covariance, can be learned.
         self.fewest = 2 * study.prior.width + 8
@@ -56,15 +57,17 @@ class Steering:
             fitting = check.typicality(ensemble, self.study.prior.rounded(narrow.points))[1]
             if fitting < narrow.power:
                 narrow = wide = source.particles(fitting, _PROPOSERS, rng)
-        self.movements.append(narrow.power * self.movement(ensemble, narrow.points))
+        self.record_movement(ensemble, narrow.points, narrow.power)
         self.last = Proposal(narrow, wide)
         return self.last
 
-    def movement(self, ensemble: Ensemble, particles: np.ndarray) -> float:
-        """How far this posterior is from the last one, in nats."""
-        seen = self.study.prior.rounded(particles)
-        earlier = 0.0 if self.last is None else self.last.narrow.source.likelihood(seen)
-        return check.divergence(earlier, ensemble(seen))
+    def record_movement(self, ensemble: Ensemble, particles: np.ndarray, power: float) -> None:
+        """Note how far new runs have moved the posterior, given draws from it at this power."""
+        if len(self.study.theta) > self._runs and self.last is not None:
+            seen = self.study.prior.rounded(particles)
+            earlier = self.last.narrow.source.likelihood(seen)
+            self.movements.append(power * check.divergence(earlier, ensemble(seen)))
+        self._runs = len(self.study.theta)
 
     def zoom(self) -> None:
         """Refit with no new runs for as long as that narrows them, as a table of runs needs."""

@@ -19,9 +19,9 @@ from bayeskme.numerics.robust import whitening
 MAX_VALUES = 20_000  # in a run; the sampler's time grows with them
 _KEPT_VALUES = 2_000_000  # of all runs, whose contexts are held at once
 _BATCH_RUNS, _BATCH_VALUES, _UPDATES = 32, 16, 125  # updates between looks at the held-out runs
-_RATE = 0.01
-_EPOCHS = {False: 5, True: 24}  # at most, by whether the fit is final
-_HALVINGS = {False: 1, True: 4}  # of the rate, after which training stops
+_RATE = 0.005
+_EPOCHS = {False: 6, True: 40}  # at most, by whether the fit is final
+_STALLS = {False: 2, True: 8}  # epochs that gain under a nat; every second one halves the rate
 _BLOCK = 64  # parameters in a compiled call
 
 
@@ -45,18 +45,34 @@ class StepModel:
         fit = StepLikelihood(weights, centre, metric, self.encoder, self.encoder(runs.queries))
         examples, inputs = self.encoder(runs.outputs[kept]), fit.inputs(runs.theta[kept])
         held = network.Steps(*(a[1:] for a in fit.queries))
-        best, rate = fit.paired(held_theta, held)[0].sum(), _RATE
-        state, last = in_float64(network.initial_state, weights), -np.inf
+        best = fit.paired(held_theta, held)[0].sum()
+        N = examples.centre.size
+        knobs = np.float32(
+            [
+                K[0] * (inputs.shape[1] / N) ** 0.5,
+                K[1] * (40 / N) ** 0.5,
+                K[2] / N**0.5,
+                K[3],
+                K[4] / N,
+            ]
+        )
+        state, stalls = in_float64(network.initial_state, weights), 0
+        size = np.float32(examples.centre.size)
         for epoch in range(_EPOCHS[runs.final]):
             # Adam's first steps are of full size whatever the gradient, so they are damped.
-            rates = rate * (np.ones(_UPDATES) if epoch else np.linspace(0, 1, _UPDATES))
+            rates = (
+                _RATE
+                / 2 ** (stalls // 2)
+                * (np.ones(_UPDATES) if epoch else np.linspace(0, 1, _UPDATES))
+            )
             batches = _batches(inputs, examples, runs.rng)
-            state = in_float64(network.descend, state, rates.astype(np.float32), *batches)
+            state = in_float64(network.descend, state, size, rates.astype(np.float32), *batches)
             trial = fit._replace(weights=state[1])
-            if (score := trial.paired(held_theta, held)[0].sum()) > best:
+            score = trial.paired(held_theta, held)[0].sum()
+            stalls += not score > best + 1
+            if score > best:
                 best, fit = score, trial
-            rate, last = rate if score > last + 1 else rate / 2, max(score, last)
-            if rate <= _RATE / 2 ** _HALVINGS[runs.final]:
+            if stalls == _STALLS[runs.final]:
                 break
         self.weights = fit.weights
         return fit
