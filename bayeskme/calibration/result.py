@@ -188,9 +188,7 @@ class Calibration(Summarized):
                 f"On {check.held_out} held-out runs, 90% intervals covered "
                 f"{check.coverage[:-1].mean():.0%}."
             )
-            # The result of `given` made no runs, so it had no rounds.
-            moved = _movement(check.movements) if self.study is self._original else ""
-            notes.append(f"{moved}More runs {more}.")
+            notes.append(f"{_movement(check.movements)}More runs {more}.")
         if reason := next((run.reason for run in self.runs.rows if run.traceback), ""):
             notes.append(f"First failure: {reason:.200}")
         if point:
@@ -257,8 +255,8 @@ class Calibration(Summarized):
 
 
 def _movement(movements: tuple[float, ...]) -> str:
-    """The last rounds in words. The first only leaves the prior, which says nothing of settling."""
-    latest = [f"{nats:.2f}" for nats in movements[1:][-_SHOWN_ROUNDS:]]
+    """The last rounds in words."""
+    latest = [f"{nats:.2f}" for nats in movements[-_SHOWN_ROUNDS:]]
     if not latest:
         return ""
     rounds = f"{len(latest)} rounds" if len(latest) > 1 else "round"

@@ -92,8 +92,8 @@ def typicality(ensemble: Ensemble, particles: np.ndarray) -> tuple[float, float]
     quasi-likelihood.
     """
     shares, power = [], 1.0
-    for weight, fit in zip(ensemble.weights, ensemble.likelihoods.values(), strict=True):
-        if weight and isinstance(fit, LocationScaleLikelihood):
+    for rival, fit in zip(ensemble.rivals, ensemble.likelihoods.values(), strict=True):
+        if rival and isinstance(fit, LocationScaleLikelihood):
             observed, runs = fit.typical_at(particles), np.sort(fit.typical)
             shares.append((1 + runs.searchsorted(observed, "right").mean()) / (1 + len(runs)))
             if np.median(observed) < runs[0]:

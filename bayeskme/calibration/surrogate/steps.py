@@ -46,16 +46,6 @@ class StepModel:
         examples, inputs = self.encoder(runs.outputs[kept]), fit.inputs(runs.theta[kept])
         held = network.Steps(*(a[1:] for a in fit.queries))
         best = fit.paired(held_theta, held)[0].sum()
-        N = examples.centre.size
-        knobs = np.float32(
-            [
-                K[0] * (inputs.shape[1] / N) ** 0.5,
-                K[1] * (40 / N) ** 0.5,
-                K[2] / N**0.5,
-                K[3],
-                K[4] / N,
-            ]
-        )
         state, stalls = in_float64(network.initial_state, weights), 0
         size = np.float32(examples.centre.size)
         for epoch in range(_EPOCHS[runs.final]):
