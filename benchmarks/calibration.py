@@ -10,41 +10,55 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from scipy.stats import norm
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.neural_network import MLPClassifier
 
 import bayeskme as bk
 from benchmarks.common import in_fresh_process, main, row, timed
 from models import epidemic
-from models.benchmark_tasks import TASKS, Task
+from models.benchmark_tasks import LONG_TASKS, TASKS, Task
 
 
-def c2st(reference, draws):
-    """The benchmark's classifier two-sample score: 0.5 is perfect."""
+def c2st(reference, draws, classifier="network"):
+    """The classifier two-sample score, where 0.5 is perfect.
+
+    The benchmark's own classifier is a network. Results since 2021 use a random forest.
+    """
     rows = (np.concatenate([reference, draws]) - reference.mean(0)) / reference.std(0, ddof=1)
     labels = np.repeat([0, 1], [len(reference), len(draws)])
-    classifier = MLPClassifier((10 * rows.shape[1],) * 2, max_iter=10_000, random_state=1)
+    model = {
+        "network": MLPClassifier((10 * rows.shape[1],) * 2, max_iter=10_000, random_state=1),
+        "forest": RandomForestClassifier(random_state=1),
+    }[classifier]
     folds = KFold(5, shuffle=True, random_state=1)
-    return cross_val_score(classifier, rows.astype(np.float32), labels, cv=folds).mean()
+    return cross_val_score(model, rows.astype(np.float32), labels, cv=folds).mean()
 
 
-def accuracy(data, runs=1000, tasks=None):
+def accuracy(data, runs=1000, tasks=None, classifier="network"):
     """C2ST on observations 1 to 3, beside the best published algorithm on the same ones"""
     folder = Path(data) / "sbibm"
     published = pd.read_csv(folder / "published.csv").query(f"simulations == {runs}")
     means = published[published.observation <= 3].groupby(["task", "algorithm"]).c2st.mean()
-    row("task", 1, 2, 3, "mean", "best published", "share of its excess")
+    row("task", 1, 2, 3, "mean", "best published in 2021")
     for name in tasks.split(",") if tasks else TASKS:
-        scores = []
-        for number in (1, 2, 3):
+        # A task with 100 outputs has the posterior of the short task that it is named after.
+        short, scores = name.rsplit("_", 1)[0] if name in LONG_TASKS else name, []
+        files = f"observation{name.removeprefix(short)}.csv", "reference.csv.bz2"
+        for number in "123":
             observed, reference = (
-                pd.read_csv(folder / name / str(number) / file).to_numpy()
-                for file in ("observation.csv", "reference.csv.bz2")
+                pd.read_csv(folder / short / number / f).to_numpy() for f in files
             )
-            fit = bk.calibrate(*TASKS[name](), observed[0], num_simulations=runs, progress=False)
-            scores.append(c2st(reference, fit.sample(10_000, key=0)["theta"]))
-        mean, best = np.mean(scores), means[name].min()
-        row(name, *scores, mean, f"{best:.3f} {means[name].idxmin()}", (mean - 0.5) / (best - 0.5))
+            task = (TASKS | LONG_TASKS)[name]()
+            fit = bk.calibrate(*task, observed[0], num_simulations=runs, progress=False)
+            scores.append(c2st(reference, fit.sample(10_000, key=0)["theta"], classifier))
+        known = classifier == "network" and name in means
+        row(
+            name,
+            *scores,
+            np.mean(scores),
+            f"{means[name].min():.3f} {means[name].idxmin()}" if known else "",
+        )
 
 
 def _queue(rng, params):

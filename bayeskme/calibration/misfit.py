@@ -7,7 +7,7 @@ from bayeskme.calibration.layout import Layout
 from bayeskme.numerics.robust import z_scores
 
 _LEAST_STEPS, _LAGS, _STEPS_PER_LAG = 8, 6, 10
-_NAMED = 3
+_NAMED, _USUAL = 3, 0.9
 
 
 def outputs_at_fault(
@@ -27,14 +27,13 @@ def outputs_at_fault(
     scores = z_scores(np.column_stack(columns)).values
     # Against the others alone, so that one far value cannot hide by widening the spread.
     oddness = np.abs(scores) / np.sqrt(np.maximum(1 - scores**2 / len(outputs), 1e-12))
-    # Single values are many and can have long tails, so they are ranked apart from the statistics.
+    # Single values are many and can have long tails, so they get a yardstick of their own.
     parts = [part for part in np.split(oddness, [rows.shape[1]], axis=1) if part.size]
-    p_value = len(parts) * min(np.mean((top := part.max(axis=1)) >= top[-1]) for part in parts)
-    usual = np.hstack([np.full(p.shape[1], np.quantile(p[:-1].max(axis=1), 0.9)) for p in parts])
-    excess = oddness[-1] / (usual + 1e-12)
+    relative = np.hstack([part / (np.quantile(part.max(axis=1), _USUAL) + 1e-12) for part in parts])
+    oddest, excess = relative.max(axis=1), relative[-1]
     worst = [j for j in np.argsort(-excess)[:_NAMED] if excess[j] >= min(1, excess.max())]
     words = [f"{names[j]} is too {'high' if scores[-1, j] > 0 else 'low'}" for j in worst]
-    return min(p_value, 1.0), words
+    return float(np.mean(oddest >= oddest[-1])), words
 
 
 def _statistics(values: np.ndarray) -> dict[str, np.ndarray]:

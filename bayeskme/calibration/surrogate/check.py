@@ -13,6 +13,7 @@ from bayeskme.numerics.robust import z_scores
 PROB = 0.9
 _FALSE_ALARMS = 0.02  # over all parameters together
 _POWERS = 0.8 ** np.arange(30)
+_SLACK = 1.0  # the distance of two normals 2.8 standard deviations apart
 _USUAL = 0.95  # the quantile of held-out runs' disagreement that is put down to chance
 
 
@@ -70,7 +71,8 @@ def agreeing_power(ensemble: Ensemble) -> float:
     """The power at which the likelihoods disagree about the observation no more than about runs.
 
     Unlike models read a misfit in unlike ways, so where they agree it has done no harm. Their
-    disagreement is the Bhattacharyya distance of their posteriors, which grows with the power.
+    disagreement is the mean Bhattacharyya distance of their posteriors from the weighed one, which
+    grows with the power.
     """
     rivals = ensemble.rivals
     distances = []
@@ -79,10 +81,10 @@ def agreeing_power(ensemble: Ensemble) -> float:
         own = logs[rivals] * ensemble.own_weights[rivals, None, None]
         together = np.tensordot(ensemble.weights, logs, 1)[None]
         own, together = (scipy.special.log_softmax(a, axis=2) for a in (own, together))
-        distances.append(-scipy.special.logsumexp((own + together) / 2, axis=2))
-    observed = np.mean([d[:, 0] for d in distances], axis=0)
-    usual = np.quantile(np.hstack([d[:, 1:] for d in distances]), _USUAL, axis=1)
-    return float(min(1, ((usual + 1) / (observed + 1e-12)).min()))
+        distances.append(-scipy.special.logsumexp((own + together) / 2, axis=2).mean(axis=0))
+    observed = np.mean([row[0] for row in distances])
+    usual = np.quantile(np.hstack([row[1:] for row in distances]), _USUAL)
+    return float(min(1, (usual + _SLACK) / (observed + 1e-12)))
 
 
 def typicality(ensemble: Ensemble, particles: np.ndarray) -> tuple[float, float]:

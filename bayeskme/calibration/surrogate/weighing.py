@@ -18,7 +18,6 @@ _TOO_EASY = 0.5  # the truth's mean probability, above which the decoys say litt
 _NEARER, _MOST_NEARER, _NEAR_DECOYS, _PROBES = 3.0, 10, 32, 12
 _LIMITS = 1e-6, 1.25  # of a weight; above 1 it sharpens a model that was too cautious
 _WORTH = 2.0  # nats over all held-out runs that each further likelihood must gain, as in AIC
-_MOST_TOTAL = 1.15
 _CHANCE_TILT = 0.1  # the chance of tilting a likelihood that needs no tilt
 _TOTAL_SPREAD = 0.1  # of the log of the weights' sum, which is 0 for calibrated likelihoods
 
@@ -132,8 +131,8 @@ def weigh(sets: Sequence[Contrasts], losses: np.ndarray, gains: np.ndarray) -> n
     weights = np.zeros(len(losses))
     shares = (known := np.maximum(gains[chosen], 1e-9)) / known.max()
     weights[chosen] = best_weights([s.only(chosen) for s in sets], shares)[0]
-    # All of them read the same data, so together they may not count it much more than once.
-    return weights * min(1, _MOST_TOTAL / (shares @ weights[chosen]))
+    # All of them read the same data, so together they may not count it more than once.
+    return weights / max(1, shares @ weights[chosen])
 
 
 def best_tilt(sets: Sequence[Contrasts], weights: np.ndarray) -> np.ndarray:
