@@ -17,6 +17,8 @@ from bayeskme.calibration.differentiable.network import (
 from bayeskme.calibration.inputs.calibrate import calibrate_under_shift, calibrate_with_discrepancy
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.result import InputCalibration
+from bayeskme.calibration.questions.learned import Learned
+from bayeskme.calibration.questions.rivals import SimulatorComparison, compare_simulators
 from bayeskme.calibration.ranks import RankCheck, simulation_based_calibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
 from bayeskme.calibration.runs import Runs
@@ -101,6 +103,7 @@ __all__ = [
     "IndependenceResult",
     "InputCalibration",
     "JaxSimulator",
+    "Learned",
     "MMDBootstrap",
     "MMDFactor",
     "MMDFit",
@@ -119,6 +122,7 @@ __all__ = [
     "Runs",
     "SelfCheck",
     "Shrunk",
+    "SimulatorComparison",
     "Sketch",
     "Solution",
     "StructuralCurve",
@@ -134,6 +138,7 @@ __all__ = [
     "calibrate_under_shift",
     "calibrate_with_discrepancy",
     "compare",
+    "compare_simulators",
     "conditional",
     "conditional_embedding_posterior",
     "conditional_independence_test",

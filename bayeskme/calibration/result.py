@@ -17,6 +17,8 @@ from bayeskme.calibration.observation import Observation
 from bayeskme.calibration.plots import plot_marginals, plot_pairs
 from bayeskme.calibration.predictive import nearby_outputs, new_outputs
 from bayeskme.calibration.predictive_plots import plot_predictive
+from bayeskme.calibration.questions.density import PosteriorDensity
+from bayeskme.calibration.questions.learned import Learned
 from bayeskme.calibration.records import from_record
 from bayeskme.calibration.restating import restated
 from bayeskme.calibration.runs import Runs
@@ -113,6 +115,22 @@ class Calibration(Summarized):
         size = checks.count(num_draws, "num_draws")
         return self.study.prior.values(self._draw(size, generator(key, POSTERIOR)))
 
+    def log_prob(self, params: Any) -> np.ndarray:
+        """The posterior's normalised log density, at a dict of values like those of `sample`.
+
+        It is in the prior's own values, with a probability for each discrete site.
+        """
+        return self._density.log_prob(params)
+
+    @property
+    def mode(self) -> dict[str, np.ndarray]:
+        """The value of each site at which `log_prob` is highest."""
+        return copy.deepcopy(self._density.mode)
+
+    def learned(self) -> Learned:
+        """How far the data narrowed each parameter and combination, and through which outputs."""
+        return Learned(self._density, self.reliable)
+
     def given(self, observed: Any) -> "Calibration":
         """The posterior for another observation, from the same runs and no new ones.
 
@@ -121,7 +139,7 @@ class Calibration(Summarized):
         """
         observation = self._ledger.observation.like(observed)
         other = copy.copy(self)
-        for cached in ("embedding", "_typical"):
+        for cached in ("embedding", "_typical", "_density"):
             vars(other).pop(cached, None)
         other._solve(restated(self._original, self._ledger, observation), observation)
         return other
@@ -232,6 +250,11 @@ class Calibration(Summarized):
     @cached_property
     def _typical(self) -> dict[str, np.ndarray]:
         return self.sample(_DRAWS, key=self._key)
+
+    @cached_property
+    def _density(self) -> PosteriorDensity:
+        rng = generator(self._key, POSTERIOR)
+        return PosteriorDensity(self.study, self.solution, self._draw, self._known_to_run, rng)
 
     @cached_property
     def _known_to_run(self) -> Callable[[np.ndarray], np.ndarray]:
