@@ -11,18 +11,18 @@ from scipy.special import expit
 
 import bayeskme as bk
 from benchmarks.common import main, row, timed
-from models.rivals import DEVELOPMENT, HELD_OUT, contested
+from models.rivals import DEVELOPMENT, VALIDATION, contested
 
 TOLERANCE = 0.1
 
 
-def probabilities(pairs: str = "held_out", repeats: int = 3, runs: int = 1000) -> None:
+def probabilities(pairs: str = "validation", repeats: int = 3, runs: int = 1000) -> None:
     """the first rival's probability, on data that leaves it between 5% and 95%"""
     warnings.simplefilter("ignore", bk.MisfitWarning)
     row("data", "rivals", "exact", "found", "95% interval", "error in nats", "reliable", "seconds")
     row(*["---"] * 8)
     results = []
-    for title, pair in {"held_out": HELD_OUT, "development": DEVELOPMENT}[pairs].items():
+    for title, pair in {"validation": VALIDATION, "development": DEVELOPMENT}[pairs].items():
         first = next(iter(pair))
         cases = itertools.islice(contested(pair, np.random.default_rng(0)), repeats)
         for key, (observed, exact) in enumerate(cases):

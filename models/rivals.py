@@ -143,8 +143,8 @@ DEVELOPMENT: dict[str, Pair] = {
 _ARMS, _TRIALS = np.repeat([-0.5, 0.5], 15), np.linspace(0, 1, 60)
 _DOSES = np.array([0.1, 0.2, 0.4, 0.7, 1, 1.5, 2, 3, 5, 8])
 
-# These played no part in choosing the method or its constants.
-HELD_OUT: dict[str, Pair] = {
+# No constant of the method was tuned on these.
+VALIDATION: dict[str, Pair] = {
     "two arms of 15": {
         "no effect": independent(lambda m, sd: (stats.norm, m, sd), 30, m=(-1, 3), sd=(0.5, 1.5)),
         "effect": independent(

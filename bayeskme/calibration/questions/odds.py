@@ -13,14 +13,15 @@ from bayeskme.calibration.features import describe
 from bayeskme.calibration.layout import Layout
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.randomness import subset
-from bayeskme.numerics.robust import whitening, z_scores
+from bayeskme.numerics.robust import squash, whitening, z_scores
 from bayeskme.regression.blocks import select_block_penalties, updated_penalties
 from bayeskme.regression.features import Nystrom, intercept
 from bayeskme.regression.logistic import LogisticFit, fit_logistic
-from bayeskme.regression.ridge import Ridge
+from bayeskme.regression.ridge import LeastSquares, Ridge
 
 _DISTINCT = 0.05  # the variance that a summary must add; rivals' summaries often nearly coincide
 _MOST_SUMMARIES, _LANDMARKS, _CANDIDATES = 30, 40, 500  # these bound the cost of a fit
+_OCTAVES, _LEAST_STEPS, _MOST_CHANNELS = (1, 2, 4), 16, 16  # of trends: half of the waves at most
 _REACH = 3.0  # the mean square distance, in the summaries' spreads, at which a run counts 1 / e
 _NEAREST = 0.2  # of the runs, which count at least that much however odd the observation is
 _PENALTIES = 1e-2, 1e6  # from nearly free, but finite where the runs separate, to dropped
@@ -56,8 +57,8 @@ def log_odds(
     first = np.arange(len(rows) - 1) < len(outputs[0])
     if not np.ptp(rows, axis=0).any():
         return Odds(np.log(first.sum() / (~first).sum()), 0.0)
-    blocks = describe(rows, layout)
-    summaries, linear = _shared_summaries(theta, blocks), np.hstack(blocks)
+    blocks = describe(rows, layout) + _trends(rows, layout)
+    (summaries, errors), linear = _shared_summaries(theta, blocks), np.hstack(blocks)
     blocks.append(_products(np.hstack(blocks[:3])))
     # The designs differ along the summaries whatever the rivals are, so those terms always stay.
     kept, weights = [intercept(rows)], np.ones(len(first))
@@ -68,6 +69,7 @@ def log_odds(
         distances = ((summaries[:-1] - summaries[-1]) ** 2).mean(axis=1)
         weights = np.exp(-distances / max(_REACH, np.quantile(distances, _NEAREST))) + _TINY
     scores, variance = _classify(kept, blocks, first, weights)
+    variance += np.sum((errors @ _bend(summaries, scores, weights)) ** 2)
     short = [weight[lead <= 0].sum() < 1 for lead, weight in _leads(scores, first, weights)]
     estimate, floor, ceiling = scores[-1], -np.inf, np.inf
     if weights @ scipy.special.expit(-np.abs(scores[:-1])) < _LEAST_OVERLAP:
@@ -79,6 +81,20 @@ def log_odds(
         floor, ceiling = usual[0] - most[1], most[0] - usual[1]
         estimate = (floor + ceiling) / 2  # a tail between the two kinds
     return Odds(estimate, variance, floor if short[1] else None, ceiling if short[0] else None)
+
+
+def _bend(summaries: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The score's gradient in the summaries at the observation, less that at the runs' centre.
+
+    The features' linear terms make up for an error in a summary only at the usual gradient.
+    """
+    slopes = []
+    for place in summaries[-1], np.average(summaries[:-1], axis=0, weights=weights):
+        offsets = summaries[:-1] - place
+        design = np.hstack([offsets, intercept(offsets), _products(offsets)])
+        fit = LeastSquares.of(design, weights, len(design))
+        slopes.append(fit.coefficients(scores[:-1])[: len(place)])
+    return slopes[0] - slopes[1]
 
 
 def _leads(scores: np.ndarray, first: np.ndarray, weights: np.ndarray) -> list[_Weighted]:
@@ -116,26 +132,49 @@ def _densities_at_zero(values: np.ndarray, weights: np.ndarray) -> tuple[float, 
     return normal, max(normal, np.log(weights[tail].sum() / scale) - abs(edge) / scale)
 
 
-def _shared_summaries(theta: tuple[np.ndarray, np.ndarray], blocks: list[np.ndarray]) -> np.ndarray:
+def _shared_summaries(
+    theta: tuple[np.ndarray, np.ndarray], blocks: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
     """The principal components of what the features predict of either set's parameters.
 
     Each prediction is applied to every row alike: leave-one-out values would give away the set.
+    Second comes how far one standard error in each prediction moves the observation's components.
     """
     features = np.hstack(blocks)
     numbers = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
-    predictions = []
+    predictions, errors = [], []
     for own, start in zip(theta, (0, len(theta[0])), strict=True):
         rows = slice(start, start + len(own))
         centred = features - features[rows].mean(axis=0)
         ridge = Ridge.from_features(centred[rows], float(features.shape[1]))
         for target in ((own - own.mean(axis=0)) @ whitening(own)).T:
-            tuned = select_block_penalties(ridge, target, numbers, iterations=_UPDATES)[0]
+            tuned, noise = select_block_penalties(ridge, target, numbers, iterations=_UPDATES)
+            errors.append(np.sqrt(noise * tuned.variance(centred[-1:])))
+            for _ in range(_UPDATES):
+                squares = tuned.coefficients(target)[0] ** 2 / noise
+                penalties = updated_penalties(tuned, squares, numbers, (_PRUNING, _TINY**2))
+                tuned = tuned.with_penalty(penalties.clip(max=1 / _TINY))
             predictions.append(tuned.predict(target, centred))
     # On the scale of the parameters' spread, one that the output says little about drops out.
     scaled = np.transpose(predictions) - np.mean(predictions, axis=1)
     variances, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
     leading = np.flatnonzero(variances > _DISTINCT)[-_MOST_SUMMARIES:]
-    return scaled @ axes[:, leading] / np.sqrt(variances[leading])
+    metric = axes[:, leading] / np.sqrt(variances[leading])
+    return scaled @ metric, np.array(errors) * metric
+
+
+def _trends(rows: np.ndarray, layout: Layout) -> list[np.ndarray]:
+    """Each channel's slowest cosine waves, in octaves.
+
+    A weak trend over noisy trials does not stand out among the principal components.
+    """
+    blocks, scaled = [], squash(z_scores(rows).values)
+    for table in layout.tables:
+        steps, channels = table.positions.shape
+        if steps >= _LEAST_STEPS and channels <= _MOST_CHANNELS:
+            waves = scipy.fft.dct(table.read(scaled), axis=1)
+            blocks += [waves[:, k : 2 * k].reshape(len(rows), -1) for k in _OCTAVES]
+    return [z_scores(block).values for block in blocks]
 
 
 def _products(columns: np.ndarray) -> np.ndarray:
@@ -173,7 +212,7 @@ def _classify(
             for _ in range(2):  # the second is on the quadratic approximation, at little cost
                 pull = ridge.features.T @ (ridge.trend.weights * (design @ start))
                 pull += ridge.penalty * start
-                penalties = updated_penalties(ridge, start**2, numbers, (charge, 1e-30))
+                penalties = updated_penalties(ridge, start**2, numbers, (charge, _TINY**2))
                 ridge = ridge.with_penalty(np.where(numbers, penalties, 0).clip(*_PENALTIES))
                 start = ridge.inverse.solve(pull)
         return fit_logistic(design, labels, ridge.penalty, weights=weights, start=start)
