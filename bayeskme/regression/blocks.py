@@ -12,7 +12,7 @@ def updated_penalties(
     ridge: FeatureRidge,
     squares: np.ndarray,
     blocks: np.ndarray,
-    prior: tuple[float, float] = (0.0, _TINY),
+    prior: tuple[np.ndarray | float, float] = (0.0, _TINY),
 ) -> np.ndarray:
     """MacKay's step: each feature gets its block's degrees of freedom over its sum of `squares`.
 

@@ -146,9 +146,11 @@ def test_odds_use_what_no_parameter_predicts(rng):
     assert stats.chi2.sf(np.sum(np.square(errors) / variances), 6) > 0.001
 
 
-def test_outputs_that_never_vary_favour_neither_rival():
+def test_outputs_that_never_vary():
     fit = bk.calibrate({"m": dist.Normal()}, lambda rng, params: 1.0, 1.0, num_simulations=50)
     assert bk.compare_simulators({"a": fit, "b": fit}).probabilities == {"a": 0.5, "b": 0.5}
+    other = bk.calibrate({"m": dist.Normal()}, lambda rng, params: 2.0, 1.0, num_simulations=50)
+    assert bk.compare_simulators({"a": fit, "b": other}).interval()["a"][0] > 0.99
 
 
 def test_the_exact_evidence_of_the_pairs_matches_a_closed_form():

@@ -77,7 +77,9 @@ def log_odds(
         # discriminant has lighter tails, if it parts the sets as well.
         options = scores, _discriminant(linear, first, weights)
         leads = max((_leads(option, first, weights) for option in options), key=_separation)
-        usual, most = np.transpose([_densities_at_zero(*lead) for lead in leads])
+        # Leaving a run out moves its score by about this much, so no spread is known to be less.
+        least = abs(sum(_moments(*lead)[0] for lead in leads)) / min(map(len, theta)) + _TINY
+        usual, most = np.transpose([_densities_at_zero(*lead, least) for lead in leads])
         floor, ceiling = usual[0] - most[1], most[0] - usual[1]
         estimate = (floor + ceiling) / 2  # a tail between the two kinds
     return Odds(estimate, variance, floor if short[1] else None, ceiling if short[0] else None)
@@ -122,13 +124,16 @@ def _separation(leads: list[_Weighted]) -> float:
     return means.sum() / spreads.sum()
 
 
-def _densities_at_zero(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+def _densities_at_zero(
+    values: np.ndarray, weights: np.ndarray, least: float
+) -> tuple[float, float]:
     """The log of the weight per unit at 0, under a normal fit and with an exponential tail."""
-    normal = np.log(weights.sum()) + scipy.stats.norm.logpdf(0, *_moments(values, weights))
+    mean, spread = _moments(values, weights)
+    normal = np.log(weights.sum()) + scipy.stats.norm.logpdf(0, mean, max(spread, least))
     order = np.argsort(values)
     tail = order[: 2 + weights[order].cumsum().searchsorted(_TAIL * weights.sum())]
     edge = values[tail].max()
-    scale = np.average(edge - values[tail], weights=weights[tail]) + _TINY
+    scale = max(np.average(edge - values[tail], weights=weights[tail]), least)
     return normal, max(normal, np.log(weights[tail].sum() / scale) - abs(edge) / scale)
 
 
