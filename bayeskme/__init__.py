@@ -6,6 +6,7 @@ from types import ModuleType
 from bayeskme import kernels
 from bayeskme.calibration import methods
 from bayeskme.calibration.calibrate import calibrate
+from bayeskme.calibration.campaign import Campaign, Request
 from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
 from bayeskme.calibration.differentiable.factor import MMDFactor, mmd_factor
@@ -84,6 +85,7 @@ __all__ = [
     "BayesFilter",
     "BayesRule",
     "Calibration",
+    "Campaign",
     "Comparison",
     "ConditionalEmbedding",
     "Conditioned",
@@ -119,6 +121,7 @@ __all__ = [
     "QuantileEffects",
     "RankCheck",
     "RegressionPosterior",
+    "Request",
     "Runs",
     "SelfCheck",
     "Shrunk",

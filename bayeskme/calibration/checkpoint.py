@@ -1,84 +1,211 @@
-"""Finished runs on disk, as NetCDF. docs/checkpoints.md describes the format."""
+"""Finished runs and open requests on disk. docs/checkpoints.md describes the format."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.records import Record, is_text, numeric, to_record
+from bayeskme.calibration import journal
+from bayeskme.calibration.journal import Entry
+from bayeskme.calibration.migration import FORMAT, drawn_from, read_version_1
+from bayeskme.calibration.records import Record, is_text, numeric
 from bayeskme.calibration.runs import Run, Runs
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import generator
 
-FORMAT, VERSION = "bayeskme-checkpoint", 1
+VERSION = 2
+_FIRST_LINE = f"{FORMAT} {VERSION}\n".encode()
 _PROBES = 512
 
 
-class Stored(NamedTuple):
-    """What a file holds. A run's index is its place in the plan, or -1 if it predates the plan."""
-
-    runs: list[Run]
-    indices: np.ndarray
-    plan: str
-    observed: Record
-    probes: Record  # draws from the prior
-    probe_log_prob: np.ndarray
-
-
 class Checkpoint:
-    """A file that belongs to one prior and one observation."""
+    """What a file holds, by run id, and the way to add to it. With no path it is only in memory.
 
-    def __init__(self, path: Any, prior: Prior, observed: Record, plan: Mapping[str, Any]) -> None:
-        if not isinstance(path, str | os.PathLike):
+    `plans` holds the settings of each call that made runs, by the first id that it used.
+    """
+
+    def __init__(self, path: Any, prior: Prior | None = None, observed: Record | None = None):
+        if not isinstance(path, str | os.PathLike | None):
             raise TypeError(f"`checkpoint` must be the path of a file, not {path!r}.")
-        self.path, theta = Path(path).expanduser().resolve(), prior.sample(_PROBES, generator(0))
-        probes = prior.values(theta)  # a vague site's are clipped, so their density is not theta's
-        self._header = json.dumps(plan), observed, probes, prior.log_prob(prior.coordinates(probes))
-        self.earlier: list[Run] = []  # made under other settings
-        self.replayed: dict[int, Run] = {}
-        if not self.path.exists():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.save({})  # a path that cannot be written fails before any run
-            return
-        stored = _read(self.path)
-        _require_same_problem(stored, prior, observed, self.path)
-        if all(run.traceback for run in stored.runs):
-            return  # the simulator was broken, and may have been mended since
-        for index, run in zip(stored.indices, stored.runs, strict=True):
-            if index >= 0 and stored.plan == self._header[0]:
-                self.replayed[int(index)] = run
-            else:
-                self.earlier.append(run)
+        self.path = None if path is None else Path(path).expanduser().resolve()
+        self.runs: dict[int, Run] = {}
+        self.answered: set[int] = set()  # the runs' ids, even where their outputs were not read
+        self.requests: dict[int, Entry] = {}
+        self.plans: dict[int, Entry | None] = {}
+        self.next_id = 0
+        self._prior, self._observed = prior, observed or {}
+        self._problem: Entry | None = None
+        self._writer, self._version = "", 0  # 0 until there is a file
+        self._read = self._skimmed = len(_FIRST_LINE)  # bytes seen with, and without, outputs
 
-    def save(self, finished: Mapping[int, Run]) -> None:
-        """Replace the file in one step, so that a kill leaves either the old or the new one."""
-        numbered = sorted({**self.replayed, **finished}.items())
-        runs = self.earlier + [run for _, run in numbered]
-        indices = np.array([-1] * len(self.earlier) + [index for index, _ in numbered], np.int64)
-        partial = self.path.with_name(self.path.name + ".partial")
-        _encode(Stored(runs, indices, *self._header)).to_netcdf(partial, engine="h5netcdf")
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(self.path)
+    @property
+    def rows(self) -> list[Run]:
+        return [self.runs[number] for number in sorted(self.runs)]
+
+    def refresh(self, *, outputs: bool = True) -> None:
+        """Read what has been added since. Skipping the runs' outputs is far quicker."""
+        if self.path is None:
+            return
+        if self._version < VERSION:
+            before, self._version = self._version, _version(self.path)
+            if self._version == 1 and not before:
+                problem, runs = read_version_1(self.path)
+                self._apply({"problem": problem})
+                self._apply(_batch(dict(enumerate(runs))))
+        if self._version < VERSION:
+            return
+        start, skip = (self._read, None) if outputs else (self._skimmed, lambda e: "runs" in e)
+        for entry, end in journal.read(self.path, start, skip):
+            self._apply(entry, outputs)
+            self._read, self._skimmed = end if outputs else self._read, end
+
+    @contextmanager
+    def writing(self, seconds: float, *, outputs: bool = True) -> Iterator[None]:
+        """Be the only writer, with all that the others wrote. They are waited for so long."""
+        self.refresh(outputs=outputs)  # most of the reading need not keep others waiting
+        with ExitStack() as stack:
+            if self.path is not None:
+                with self._explaining():
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(journal.lock(self.path, seconds))
+                self.refresh(outputs=outputs)
+                if not self._version:
+                    with self._explaining():
+                        journal.create(self.path, [_FIRST_LINE])
+                    self._version = VERSION
+                if self._problem is None and self._prior is not None:
+                    self.add({"problem": _describe(self._prior, self._observed)})
+            yield
+
+    def add_runs(self, runs: Mapping[int, Run]) -> None:
+        self.add(_batch(runs))
+
+    def add(self, entry: Entry) -> None:
+        """Store an entry, within `writing`. It is on the disk when this returns."""
+        if self.path is not None:
+            entry = entry | {"writer": f"process {os.getpid()} on {platform.node()}"}
+            with self._explaining():
+                if self._version == 1:
+                    self._migrate(self.path)
+                end = journal.append(self.path, entry)
+            self._read, self._skimmed = end if self._read == self._skimmed else self._read, end
+        self._apply(entry)
+
+    def _apply(self, entry: Entry, outputs: bool = True) -> None:
+        self._writer = entry.get("writer", "")
+        if "problem" in entry:
+            if self._prior is not None and self._problem is None:
+                _require_same_problem(
+                    entry["problem"], self._prior, self._observed, self.path, self._version
+                )
+            self._problem = entry["problem"]
+        if "plan" in entry:
+            self.plans[entry["first"]] = entry["plan"]
+        for row in chain(entry.get("requests", ()), entry.get("runs", ())):
+            self.next_id = max(self.next_id, row["id"] + 1)
+        self.requests.update((row["id"], row) for row in entry.get("requests", ()))
+        for row in entry.get("runs", ()):
+            self.answered.add(row["id"])
+            if outputs:
+                self.runs[row["id"]] = Run(*(row[field] for field in Run._fields))
+        for number in entry.get("withdrawn", ()):
+            self.answered.discard(number)
+            self.runs.pop(number, None)
+
+    def _migrate(self, path: Path) -> None:
+        """Keep the original under another name, then put its runs in its place as version 2."""
+        original = path.read_bytes()
+        names = (path.with_name(f"{path.name}.v1{f'.{n}' if n else ''}") for n in count())
+        kept = next(name for name in names if not name.exists() or name.read_bytes() == original)
+        journal.create(kept, [original])
+        problem = self._prior and _describe(self._prior, self._observed)
+        entries = [{"problem": problem}, *(_batch({i: r}) for i, r in self.runs.items())]
+        journal.create(path, chain([_FIRST_LINE], map(journal.encode, entries)))
+        self._version = VERSION
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            last = f" (last written by {self._writer})" if self._writer else ""
+            raise ValueError(
+                f"`checkpoint` {self.path} is in use by another writer{last}. Wait for it to "
+                "end, or give a new path. To share runs among processes, use `bk.Campaign`."
+            ) from None
+        except OSError as error:
+            message = (
+                f"`checkpoint` {self.path} could not be written: {error.strerror or error}. What "
+                "it held before is safe. Free some space, or give a path that can be written."
+            )
+            raise OSError(*filter(None, [error.errno, message])) from error
 
 
 def load_runs(path: str | os.PathLike) -> Runs:
     """The runs in a checkpoint, to inspect, or to pass as `runs=` with any prior or observation."""
-    return Runs.from_rows(_read(Path(path).expanduser()).runs)
+    if not Path(path).expanduser().exists():
+        raise ValueError(f"`checkpoint` {path} cannot be read: there is no such file.")
+    stored = Checkpoint(path)
+    stored.refresh()
+    return Runs.from_rows(stored.rows)
 
 
-def _require_same_problem(stored: Stored, prior: Prior, observed: Record, path: Path) -> None:
-    # Densities at the stored points identify the prior, whatever JAX's random numbers become.
-    same_prior = {n: v.shape[1:] for n, v in stored.probes.items()} == {
-        site.name: site.shape for site in prior.sites
-    } and np.allclose(
-        prior.log_prob(prior.coordinates(stored.probes)), stored.probe_log_prob, 1e-6, 1e-5
+def _version(path: Path) -> int:
+    """0 if there is nothing in the file yet, and 1 for all that may be NetCDF."""
+    if path.is_dir():
+        raise ValueError(f"`checkpoint` {path} is a folder. Give the path of a file.")
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        line = file.readline(len(_FIRST_LINE) + 8)
+    name, _, number = line.decode("ascii", "replace").strip().partition(" ")
+    if name != FORMAT:
+        return int(bool(line))
+    if line != _FIRST_LINE:
+        raise ValueError(
+            f"`checkpoint` {path} has format version {number}, and this bayeskme reads up to "
+            f"{VERSION}. Upgrade bayeskme."
+        )
+    return VERSION
+
+
+def _batch(runs: Mapping[int, Run]) -> Entry:
+    """A finite output is not stored as failed, since another `summary` may well accept it."""
+    sound = (
+        run._replace(traceback="") if run.traceback and not run.lost else run
+        for run in runs.values()
     )
-    same_observed = numeric(observed).keys() == numeric(stored.observed).keys() and all(
-        np.array_equal(array, stored.observed.get(name, ()), equal_nan=not is_text(array))
+    return {"runs": [{"id": i, **run._asdict()} for i, run in zip(runs, sound, strict=True)]}
+
+
+def _describe(prior: Prior, observed: Record) -> Entry:
+    probes = prior.values(prior.sample(_PROBES, generator(0)))
+    # A vague site's values are clipped, so their density is not that of the draws' coordinates.
+    log_prob = prior.log_prob(prior.coordinates(probes))
+    return {"observed": observed, "probes": probes, "log_prob": log_prob}
+
+
+def _require_same_problem(
+    stored: Entry, prior: Prior, observed: Record, path: Any, version: int
+) -> None:
+    # Densities at the stored points identify the prior, whatever JAX's random numbers become.
+    same_prior = {n: v.shape[1:] for n, v in stored["probes"].items()} == {
+        site.name: site.shape for site in prior.sites
+    }
+    if same_prior:
+        theta = prior.coordinates(stored["probes"])
+        values, fixed = prior.values(theta), [site.name for site in prior.sites if site.fixed]
+        same_prior = np.allclose(prior.log_prob(theta), stored["log_prob"], 1e-6, 1e-5) and all(
+            np.allclose(values[name], stored["probes"][name], 1e-6, 0) for name in fixed
+        )
+        same_prior = same_prior or (version == 1 and drawn_from(stored["probes"], prior))
+    same_observed = numeric(observed).keys() == numeric(stored["observed"]).keys() and all(
+        np.array_equal(array, stored["observed"].get(name, ()), equal_nan=not is_text(array))
         for name, array in observed.items()
     )
     if not (same_prior and same_observed):
@@ -86,99 +213,3 @@ def _require_same_problem(stored: Stored, prior: Prior, observed: Record, path: 
             f"`checkpoint` {path} was made for another {'observation' if same_prior else 'prior'}. "
             "Give a new path; to reuse its runs, also pass `runs=bk.load_runs(old_path)`."
         )
-
-
-def _encode(stored: Stored) -> Any:
-    import xarray
-
-    reasons = [run.traceback for run in stored.runs]
-    variables: dict[str, Any] = {
-        "index": ("run", stored.indices),
-        "error": ("run", np.array([bool(reason) for reason in reasons], np.int8)),
-        "probe_log_prob": ("probe", stored.probe_log_prob),
-    }
-
-    def add(label: str, rows: list[str], array: np.ndarray) -> None:
-        variables[label] = rows + [f"{label}_dim_{k}" for k in range(array.ndim - len(rows))], array
-
-    for j, (name, probes) in enumerate(stored.probes.items()):
-        values = np.array([run.parameters[name] for run in stored.runs], probes.dtype)
-        add(f"parameter_{j}", ["run"], values.reshape(-1, *probes.shape[1:]))
-        add(f"probe_{j}", ["probe"], probes)
-    for j, array in enumerate(stored.observed.values()):
-        add(f"observed_{j}", [], array)
-    outputs = list(dict.fromkeys(name for run in stored.runs for name in run.output or ()))
-    for j, name in enumerate(outputs):
-        values, shapes = _pad([(run.output or {}).get(name) for run in stored.runs])
-        add(f"output_{j}", ["run"], values)
-        add(f"shape_{j}", ["run"], shapes)
-    names = {"parameters": [*stored.probes], "outputs": outputs, "observed": [*stored.observed]}
-    attributes = {
-        "format": FORMAT,
-        "version": VERSION,
-        "names": json.dumps(names),
-        "plan": stored.plan,
-        "first_traceback": json.dumps(next(filter(None, reasons), "")),
-    }
-    return xarray.Dataset(variables, attrs=attributes)
-
-
-def _read(path: Path) -> Stored:
-    import xarray
-
-    try:
-        data = xarray.load_dataset(path, engine="h5netcdf", mask_and_scale=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"`checkpoint` {path} cannot be read as a checkpoint: {error}") from None
-    if data.attrs.get("format") != FORMAT:
-        raise ValueError(f"`checkpoint` {path} is some other NetCDF file. Give a new path.")
-    if data.attrs["version"] > VERSION:
-        raise ValueError(
-            f"`checkpoint` {path} has format version {data.attrs['version']}, and this bayeskme "
-            f"reads up to {VERSION}. Upgrade bayeskme."
-        )
-    names, reason = json.loads(data.attrs["names"]), json.loads(data.attrs["first_traceback"])
-
-    def group(prefix: str, kind: str) -> Record:
-        return {name: data[f"{prefix}_{j}"].to_numpy() for j, name in enumerate(names[kind])}
-
-    parameters = group("parameter", "parameters")
-    outputs, shapes = group("output", "outputs"), group("shape", "outputs")
-
-    def output(i: int) -> Record:
-        parts = {n: _unpad(outputs[n][i, ...], s[i]) for n, s in shapes.items() if s[i, 0] >= 0}
-        return to_record(parts, "checkpoint")
-
-    runs = [
-        Run(
-            {name: values[i, ...] for name, values in parameters.items()},
-            output(i) or None,
-            reason if error else "",
-        )
-        for i, error in enumerate(data["error"].to_numpy())
-    ]
-    observed = to_record(group("observed", "observed"), "checkpoint")
-    header = data.attrs["plan"], observed, group("probe", "parameters")
-    return Stored(runs, data["index"].to_numpy(), *header, data["probe_log_prob"].to_numpy())
-
-
-def _pad(arrays: Sequence[np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:
-    """The arrays in one block, and each one's rank (-1 if absent) followed by its lengths."""
-    present = {i: array for i, array in enumerate(arrays) if array is not None}
-    rank = max(array.ndim for array in present.values())
-    shapes = np.full((len(arrays), 1 + rank), -1)
-    shapes[list(present)] = [(a.ndim, *a.shape, *[1] * (rank - a.ndim)) for a in present.values()]
-    dtype = np.result_type(*{array.dtype for array in present.values()})
-    block = np.zeros((len(arrays), *shapes[:, 1:].max(axis=0)), dtype)
-    for i, array in present.items():
-        lengths = shapes[i, 1:].tolist()
-        block[i, ...][_corner(lengths)] = array.reshape(lengths)
-    return block, shapes
-
-
-def _corner(lengths: Any) -> Any:
-    return (*map(slice, lengths), ...)
-
-
-def _unpad(block: np.ndarray, shape: np.ndarray) -> np.ndarray:
-    return block[_corner(shape[1:])].reshape(shape[1 : 1 + shape[0]])

@@ -1,15 +1,18 @@
 """The account of one calibration's runs: each is seeded, made once, checked and kept."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 
-from bayeskme.calibration.checkpoint import Checkpoint
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.observation import MismatchError, Observation
 from bayeskme.calibration.records import Record, is_finite
+from bayeskme.calibration.resumption import Plan, job_of
 from bayeskme.calibration.runs import Run, Runs
+from bayeskme.calibration.simulators import Job
+from bayeskme.calibration.triage import Triage
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
 
@@ -32,12 +35,13 @@ def rows_of(values: Record) -> list[Record]:
 def predictive_runs(runner: Runner, values: Record, key: Key, *stream: int) -> Runs:
     """New runs at these parameters, which are no part of a calibration's account."""
     seed, runs = seeds(key, (PREDICTIVE, *stream)), dict[int, Run]()
-    runner.run({i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__)
+    with closing(runner):
+        runner.run({i: (row, seed(i)) for i, row in enumerate(rows_of(values))}, runs.__setitem__)
     return Runs.from_rows([runs[i] for i in sorted(runs)])
 
 
 class Ledger:
-    """Runs that were `given`, then new ones in the order that the method asked for them."""
+    """Runs that were `given`, then new ones in the order that they were asked for or added."""
 
     def __init__(
         self,
@@ -46,17 +50,20 @@ class Ledger:
         runner: Runner,
         key: Key,
         given: Sequence[Run],
-        checkpoint: Checkpoint | None,
+        plan: Plan | None,
     ) -> None:
         self.prior, self.observation, self.runner = prior, observation, runner
+        self.path = plan and plan.checkpoint.path
         self.on_progress: Callable[[Run], object] = lambda run: None
-        self._checkpoint, self._key = checkpoint, key
+        self.unsaved: dict[int, Run] = {}
+        self._plan, self._key = plan, key
         self._seed, self._noise = seeds(key, (SIMULATOR, len(given))), seeds(key, (NOISE,))
         self._runs: dict[int, Run] = dict(enumerate(given))
         self._vectors: dict[int, np.ndarray] = {}
         self._mismatches: list[MismatchError] = []
         self._outside = np.empty(0, int)
-        self._given = self._asked = self._saved = len(given)
+        self._confirmed: set[tuple] = set()
+        self._given = self._asked = len(given)
 
     @property
     def runs(self) -> Runs:
@@ -64,31 +71,42 @@ class Ledger:
 
     def given(self) -> tuple[np.ndarray, np.ndarray]:
         """The coordinates and outputs of the given runs, less any that the prior rules out."""
-        theta = self.prior.coordinates(self.runs.parameters)
-        inside = np.isfinite(self.prior.log_prob(theta))
-        if not inside.any():
+        theta, outputs = self._take_in(range(self._given))
+        if not len(theta):
             raise ValueError(
                 "No row of `runs` has parameters inside the prior's support. Check their units."
             )
-        self._outside = np.flatnonzero(~inside)
-        for index in range(self._given):
-            self._enter(index, self._runs[index])
-        theta = self.prior.jittered(theta[inside], generator(self._key, JITTER))
-        return theta, self._outputs(range(self._given))[inside]
+        if self._mismatches:
+            self.require_success()
+        return theta, outputs
+
+    def add(self, runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
+        """Enter runs that were made elsewhere, and return what `given` would for them."""
+        indices = self._next(len(runs))
+        self._runs.update(zip(indices, runs, strict=True))
+        return self._take_in(indices)
 
     def simulate(self, theta: np.ndarray) -> np.ndarray:
         """The outputs at these coordinates, from the checkpoint where it has them."""
         if not len(theta):
             return np.empty((0, len(self.observation.flat)))
-        indices = range(self._asked, self._asked + len(theta))
-        self._asked = indices.stop
+        indices = self._next(len(theta))
         wanted = dict(zip(indices, rows_of(self.prior.values(theta)), strict=True))
-        self._replay(wanted, theta)
+        if self._plan is not None:
+            stored = self._plan.replay({i - self._given: row for i, row in wanted.items()})
+            for number, run in stored.items():
+                run = self._runs[self._given + number] = self.judge(self._given + number, run)
+                self.on_progress(run)
+            if len(stored) < len(wanted):
+                self._plan.begin()
         jobs = {i: (values, self._seed(i)) for i, values in wanted.items() if i not in self._runs}
+        triage = Triage(self, jobs, self._confirmed)
         try:
-            self.runner.run(jobs, self._finish, self._save)
+            triage.make()
         finally:
-            self._save()
+            self.save()
+        self._runs.update(triage.held)  # not stored: the simulator may be simply broken
+        self.require_success()
         return self._outputs(indices)
 
     def require_success(self) -> None:
@@ -97,9 +115,10 @@ class Ledger:
             return
         if self._mismatches:
             raise self._mismatches[0]
+        first = self._runs[min(self._runs)].parameters
         raise ValueError(
             f"All {len(self._runs)} runs of `simulator` failed. The first, at "
-            f"{ {name: value.tolist() for name, value in self._runs[0].parameters.items()} }:\n\n"
+            f"{ {name: value.tolist() for name, value in first.items()} }:\n\n"
             f"{self.runs.first_traceback}"
         )
 
@@ -109,42 +128,54 @@ class Ledger:
 
     def measured(self, index: int) -> Record:
         """A successful run as it would have been observed."""
-        noisy = self.observation.noisy
-        rng = np.random.default_rng(self._noise(index)) if noisy else None
-        return self.observation.measured(self._runs[index].output or {}, rng)
+        return self._measured(index, self._runs[index].output or {})
 
-    def _replay(self, wanted: dict[int, Record], theta: np.ndarray) -> None:
-        stored = self._checkpoint.replayed if self._checkpoint else {}
-        moved = {}
-        for row, (index, values) in enumerate(wanted.items()):
-            if (run := stored.get(index - self._given)) is not None:
-                self._finish(index, run)
-                self._saved += 1
-                if any(not np.array_equal(run.parameters[n], v) for n, v in values.items()):
-                    moved[row] = run
-        if moved:
-            # Another machine's rounding changed the design. The stored one is as good.
-            made = self.prior.coordinates(Runs.from_rows(list(moved.values())).parameters)
-            theta[list(moved)] = made + (theta - self.prior.rounded(theta))[list(moved)]
-
-    def _finish(self, index: int, run: Run) -> None:
-        self._enter(index, run)
-        self.on_progress(self._runs[index])
-        if len(self._mismatches) >= _MISMATCHES:
-            self.require_success()
-
-    def _enter(self, index: int, run: Run) -> None:
-        self._runs[index] = run
+    def judge(self, index: int, run: Run) -> Run:
+        """The run, marked as usable or with the reason why not. A negative number is a trial."""
         if run.output is None:
             reason = run.traceback or "The run has no output."
         else:
             reason = self._compare(index, run.output)
-        self._runs[index] = run._replace(traceback=reason, usable=not reason)
+        return run._replace(traceback=reason, usable=not reason)
+
+    def keep(self, index: int, run: Run) -> None:
+        """Enter a new run that has been judged. The next `save` stores it."""
+        self._runs[index] = run
+        if self._plan is not None:
+            self.unsaved[index - self._given] = run
+        if len(self._mismatches) >= _MISMATCHES:
+            self.require_success()
+
+    def save(self) -> None:
+        if self._plan is not None and self.unsaved:
+            self._plan.save(self.unsaved)
+            self.unsaved = {}
+
+    def controls(self) -> Iterator[Job]:
+        """The runs that succeeded, latest first, as jobs that should succeed again."""
+        return (job_of(self._runs[i]) for i in reversed(self._vectors) if i not in self._outside)
+
+    def _next(self, size: int) -> range:
+        self._asked += size
+        return range(self._asked - size, self._asked)
+
+    def _take_in(self, indices: range) -> tuple[np.ndarray, np.ndarray]:
+        theta = self.prior.coordinates(Runs.from_rows([self._runs[i] for i in indices]).parameters)
+        inside = np.isfinite(self.prior.log_prob(theta))
+        self._outside = np.r_[self._outside, indices.start + np.flatnonzero(~inside)]
+        for index in indices:
+            self._runs[index] = self.judge(index, self._runs[index])
+        rng = generator(self._key, JITTER, *filter(None, [indices.start]))
+        return self.prior.jittered(theta[inside], rng), self._outputs(indices)[inside]
+
+    def _measured(self, index: int, output: Record) -> Record:
+        rng = np.random.default_rng(self._noise(abs(index))) if self.observation.noisy else None
+        return self.observation.measured(output, rng)
 
     def _compare(self, index: int, output: Record) -> str:
         """Keep the run's vector, or return the reason why it has none."""
         try:
-            vector = self.observation.vector(self.measured(index))
+            vector = self.observation.vector(self._measured(index, output))
         except MismatchError as error:
             if is_finite(output):
                 self._mismatches.append(error)
@@ -154,17 +185,10 @@ class Ledger:
             return traceback.format_exc()
         if not np.isfinite(vector).all():
             return "The output, or its summary, has NaN or infinite values."
-        self._vectors[index] = vector
+        if index >= 0:
+            self._vectors[index] = vector
         return ""
 
-    def _save(self) -> None:
-        if self._checkpoint is not None and len(self._runs) > self._saved:
-            new = {i - self._given: run for i, run in self._runs.items() if i >= self._given}
-            self._checkpoint.save(new)
-            self._saved = len(self._runs)
-
     def _outputs(self, indices: range) -> np.ndarray:
-        if indices.start >= self._given or self._mismatches:
-            self.require_success()
         blank = np.full(len(self.observation.flat), np.nan)
         return np.stack([self._vectors.get(index, blank) for index in indices])

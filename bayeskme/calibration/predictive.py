@@ -39,7 +39,7 @@ def new_outputs(
     if simulator is None and fitted is None:
         raise ValueError("New runs need a `simulator`; `nearby_outputs` reuses finished ones.")
     runnable = _runnable(fitted if simulator is None else simulator, fitted, fit.study.prior)
-    runner = Runner(runnable, executor, None)
+    runner = Runner(runnable, executor, None, fit._ledger.runner.timeout)
     errors = _noise(list(fit._observation.noise) if noise else [], key)
     if simulator is None:
         return _replacing_failures(fit, runner, size, key, errors)

@@ -181,7 +181,7 @@ def _rank_of_last(scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _new_ledger(fit: Calibration, executor: Executor | None, key: Key) -> Ledger:
-    runner = Runner(fit._ledger.runner.simulator, executor, None)
+    runner = Runner(fit._ledger.runner.simulator, executor, None, fit._ledger.runner.timeout)
     return Ledger(fit.study.prior, fit._observation, runner, key, [], None)
 
 

@@ -87,6 +87,11 @@ def is_finite(record: Record) -> bool:
     return all(np.isfinite(array).all() for array in numeric(record).values())
 
 
+def fingerprint(record: Record | None) -> int:
+    """A hash of the names and values, for use within one process."""
+    return hash(tuple(sorted((name, a.tobytes()) for name, a in (record or {}).items())))
+
+
 def from_record(record: Record) -> Any:
     """A bare array again, if it was one."""
     return record[UNNAMED] if list(record) == [UNNAMED] else record

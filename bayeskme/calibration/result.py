@@ -75,7 +75,7 @@ class Calibration(Summarized):
         self.fits = self.fit_p_value > _LEVEL and not unreachable and not harmful
         self._harmless = bool(self.check) and not unreachable and not harmful
         if not self.fits:
-            warnings.warn(self._verdict, MisfitWarning, stacklevel=4)
+            warnings.warn(self._verdict, MisfitWarning, stacklevel=checks.user_stacklevel())
 
     @property
     def check(self) -> SelfCheck | None:
@@ -143,6 +143,28 @@ class Calibration(Summarized):
             vars(other).pop(cached, None)
         other._solve(restated(self._original, self._ledger, observation), observation)
         return other
+
+    def extend(
+        self,
+        num_simulations: int,
+        *,
+        simulator: Any = None,
+        executor: Executor | None = None,
+        checkpoint: Any = None,
+        progress: bool = True,
+        batch_size: int | None = None,
+        timeout: float | None = None,
+    ) -> "Calibration":
+        """A new fit from these runs and `num_simulations` more, placed where this posterior is.
+
+        The arguments are as in `calibrate`. `simulator`, `checkpoint` and `timeout` are by default
+        this fit's own.
+        """
+        from bayeskme.calibration.work import extend
+
+        return extend(
+            self, num_simulations, simulator, executor, checkpoint, progress, batch_size, timeout
+        )
 
     def posterior_predictive(
         self,

@@ -25,6 +25,7 @@ class Run(NamedTuple):
     output: Record | None  # None if the simulator raised
     traceback: str = ""
     usable: bool = False  # known to give a finite summary, whatever NaN the output holds
+    seed: dict[str, Any] | None = None  # the arguments of its `SeedSequence`, if they are known
 
     @property
     def reason(self) -> str:
@@ -33,11 +34,12 @@ class Run(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return (
-            bool(self.traceback)
-            or self.output is None
-            or not (self.usable or is_finite(self.output))
-        )
+        return bool(self.traceback) or self.lost
+
+    @property
+    def lost(self) -> bool:
+        """Whether it failed in the simulator itself, rather than in being compared."""
+        return self.output is None or not (self.usable or is_finite(self.output))
 
 
 class Runs(Summarized):

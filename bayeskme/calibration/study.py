@@ -150,10 +150,14 @@ class Study:
                 f"{self.budget}. Raise it, or choose a method that can work from finished runs."
             )
         outputs = self._simulate(theta)
-        self.theta = np.vstack([self.theta, theta])
-        self.outputs = np.vstack([self.outputs, outputs])
+        self.append(theta, outputs)
         self.budget -= len(theta)
         return outputs
+
+    def append(self, theta: np.ndarray, outputs: np.ndarray) -> None:
+        """Record finished runs."""
+        self.theta = np.vstack([self.theta, theta])
+        self.outputs = np.vstack([self.outputs, outputs])
 
 
 Method = Callable[[Study], Solution]

@@ -1,6 +1,9 @@
 """Checks on scalar arguments, each with an error that names the cause."""
 
+import itertools
 import numbers
+import sys
+import traceback
 from collections.abc import Collection
 from typing import Any
 
@@ -87,3 +90,10 @@ def pair(value: Any, name: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"`{name}` must be a pair: ({name}_x, {name}_y).")
     return value[0], value[1]
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning points to the first line outside bayeskme."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    ours = (frame.f_globals.get("__name__", "").startswith("bayeskme.") for frame, _ in frames)
+    return 1 + sum(itertools.takewhile(bool, ours))

@@ -1,5 +1,6 @@
 """No run is lost or changed by executors, interrupts, kills or checkpoints."""
 
+import errno
 import multiprocessing
 import shutil
 import signal
@@ -16,6 +17,8 @@ import pytest
 import xarray
 
 import bayeskme as bk
+from bayeskme.calibration import journal, work
+from bayeskme.calibration.checkpoint import Checkpoint
 from models.benchmark_tasks import two_moons
 
 PRIOR, SIMULATOR = two_moons()
@@ -120,22 +123,21 @@ def test_a_killed_run_resumes_to_the_same_answer(tmp_path, expected):
     assert child.returncode == -signal.SIGKILL
     stored, simulator = len(bk.load_runs(path)), Counting()
     assert 85 < stored <= 95
-    for _ in range(2):
+    for checks in (1, 2):  # each resumption makes one stored run again
         np.testing.assert_array_equal(draws(fit(simulator, checkpoint=path)), expected)
-        assert simulator.calls == 150 - stored
+        assert simulator.calls == 150 - stored + checks
     assert len(fit(simulator, checkpoint=path, num_simulations=200).runs) == 200
-    assert simulator.calls == 200 - stored and len(bk.load_runs(path)) == 200
+    assert simulator.calls == 200 - stored + 3 and len(bk.load_runs(path)) == 200
 
 
-def test_gaps_and_a_shifted_design_cost_only_the_missing_runs(tmp_path):
+def test_gaps_cost_only_the_missing_runs(tmp_path, expected):
     path, simulator = tmp_path / "runs.nc", Counting()
     fit(checkpoint=path)
-    data = xarray.load_dataset(path).drop_isel(run=[3, 50, 51])
-    data["parameter_0"] *= 0.999
-    data.to_netcdf(path, engine="h5netcdf")
-    resumed = fit(simulator, checkpoint=path)
-    assert simulator.calls == 3
-    np.testing.assert_allclose(resumed.study.theta, resumed.runs.parameters["theta"])
+    store = Checkpoint(path)
+    with store.writing(0):
+        store.add({"withdrawn": [3, 50, 51]})
+    np.testing.assert_array_equal(draws(fit(simulator, checkpoint=path)), expected)
+    assert simulator.calls == 3 + 1
 
 
 def test_a_mended_simulator_is_not_stuck_with_its_failures(tmp_path, expected):
@@ -183,9 +185,10 @@ def test_version_1_with_frames_and_failures_opens_whole_and_carries_on(tmp_path)
 
     options = {"num_simulations": 60, "observation_noise": 0.3, "checkpoint": path}
     resumed = bk.calibrate(prior, simulator, visits(1.0), **options)
-    assert len(calls) == 20
+    new = [*dict.fromkeys(calls)]  # a failure is made again, to see whether it is the machine's
+    assert len(new) == 20 and not np.isin(new, level).any()
     for runs in (resumed.runs, bk.load_runs(path)):
-        np.testing.assert_array_equal(runs.parameters["level"], [*level, *calls])
+        np.testing.assert_array_equal(runs.parameters["level"], [*level, *new])
         np.testing.assert_array_equal(runs.outputs["visits"][:40], stored.outputs["visits"])
     assert resumed.sample(500, key=0)["level"].mean() == pytest.approx(1, abs=0.1)
 
@@ -199,6 +202,42 @@ def test_version_1_takes_more_runs(tmp_path):
     assert len(runs) == 55
     np.testing.assert_array_equal(runs.parameters["a"][:40], stored.parameters["a"])
     np.testing.assert_array_equal(runs.outputs["y"][:40], stored.outputs["y"])
+    np.testing.assert_array_equal(runs.failed[:40], stored.failed)
+    assert Path(f"{path}.v1").read_bytes() == VERSION_1.read_bytes()
+
+
+def test_a_failed_migration_leaves_the_original(tmp_path, monkeypatch):
+    path = Path(shutil.copy(VERSION_1, tmp_path))
+
+    def full(entry):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(journal, "encode", full)
+    with pytest.raises(OSError, match="could not be written"):
+        bk.calibrate({"a": dist.Normal(0, 1)}, Counting(0), {"y": [0.5, 1]}, checkpoint=path)
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_version_1_with_vague_and_mixture_sites_carries_on(tmp_path):
+    path = shutil.copy(VERSION_1.with_stem("checkpoint_v1_vague"), tmp_path)
+
+    def resume(high):
+        parts = [dist.Uniform(0.0, 1.0), dist.Uniform(0.0, high)]
+        prior = {
+            "a": dist.MixtureGeneral(
+                dist.Categorical(np.full(2, 0.5)), parts, support=dist.constraints.interval(0, high)
+            ),
+            "b": dist.Gamma(0.001, 0.001),
+        }
+        simulator = lambda rng, params: rng.normal(params["a"], 0.3)  # noqa: E731
+        return bk.calibrate(prior, simulator, 0.5, num_simulations=40, checkpoint=path)
+
+    with pytest.raises(ValueError, match="another prior"):
+        resume(30.0)
+    stored = bk.load_runs(path).parameters["a"]
+    for _ in range(2):
+        np.testing.assert_array_equal(resume(10.0).runs.parameters["a"][:20], stored)
+    assert len(bk.load_runs(path)) == 40
 
 
 def test_other_files_are_refused_and_left_alone(tmp_path):
@@ -209,3 +248,26 @@ def test_other_files_are_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match=message):
             fit(checkpoint=path)
     assert text.read_text() == "notes"
+
+
+def test_the_bar_says_what_the_method_is_doing(monkeypatch, capsys):
+    monkeypatch.setattr(work, "_QUIET_SECONDS", 0)
+    fit(num_simulations=50)
+    assert "fitting" in capsys.readouterr().err
+
+
+def test_an_extension_is_stored_and_its_script_can_be_run_again(tmp_path, expected):
+    path, simulator = tmp_path / "runs.nc", Counting(interrupt_at=180)
+    first = fit(simulator, checkpoint=path)
+    with pytest.raises(KeyboardInterrupt):
+        first.extend(60)
+    assert len(bk.load_runs(path)) == 180
+    simulator = Counting()
+    again = fit(simulator, checkpoint=path)
+    more = again.extend(60)
+    assert simulator.calls == 1 + 30 and len(more.runs) == len(bk.load_runs(path)) == 210
+    np.testing.assert_array_equal(draws(again), expected)
+    np.testing.assert_array_equal(draws(more), draws(fit().extend(60)))
+    # The prior is uniform on a square of side 2, and the posterior lies on two thin arcs.
+    gaps = np.linalg.norm(more.runs.outputs - OBSERVED, axis=1)
+    assert np.median(gaps[150:]) < np.median(gaps[:30]) / 2

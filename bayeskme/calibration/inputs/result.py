@@ -67,6 +67,10 @@ class InputCalibration(Calibration):
         """The posterior for other measurements at the same inputs. None may be missing."""
         return super().given(read_vector(observed, "observed", len(self.study.observed)))
 
+    def extend(self, num_simulations: int, **options: Any) -> "InputCalibration":
+        """See `Calibration.extend`."""
+        return InputCalibration(super().extend(num_simulations, **options), self.method_name)
+
     def predict(
         self,
         x_new: Any,

@@ -41,6 +41,10 @@ class Steering:
         # every parameter's effect, and the outputs' covariance, can be learned.
         self.fewest = 2 * study.prior.width + 8
         self.ample = max(study.least_runs, 8 * min(len(study.observed), MAX_OUTPUTS))
+        self.expect(planned)
+
+    def expect(self, planned: int) -> None:
+        """Suit the proposals to this many runs in the end."""
         # From scarce runs, a likelihood is already flattened by its own error.
         self._sharpness = 1 / _NARROW if planned < 2 * self.ample else 1
 
