@@ -41,3 +41,9 @@ def tell_share(path: os.PathLike, ids: Iterable[int]) -> None:
     for request in map(campaign.request, ids):
         rng = np.random.default_rng(request.seed)
         campaign.tell(request.id, rng.normal(request.params["a"], 0.1))
+
+
+def slow(rng: np.random.Generator, params: dict, seconds: float = 0.03) -> float:
+    """A sound simulator that takes long enough to be interrupted."""
+    time.sleep(seconds)
+    return rng.normal(params["a"], 0.1)

@@ -31,7 +31,7 @@ _PRIME = 2**31 - 19  # seeds go up to it, so that they fit any language's signed
 _WAIT_SECONDS = 600  # for other writers; each tell of a job array takes a few milliseconds
 _GROWTH = 1.25  # of the successful runs between refits, which cost about a second each
 _PRIOR_SHARE = 0.15  # of requests, so that a region that early runs missed can still be found
-_LAST_ROUND = 1 / 8  # of the runs, as in `calibrate`
+_ROUND_SHARE = 1 / 8  # of the runs, as in `calibrate`
 
 
 class Request(NamedTuple):
@@ -222,11 +222,15 @@ class _Guide:
 
 
 def _solve_in_order(study: Study) -> Solution:
-    """The default method, with the latest runs as a last round that shows how far they move it."""
-    split = len(study.theta) - int(_LAST_ROUND * len(study.theta))
-    growing = study.replace(study.observed, slice(split))
+    """The default method, with the latest runs as two rounds that show how far they move it."""
+    size, step = len(study.theta), int(_ROUND_SHARE * len(study.theta))
+    before, last = slice(size - 2 * step, size - step), slice(size - step, size)
+    growing = study.replace(study.observed, slice(before.start))
     steering = Steering(growing, int(np.sum(~study.failed)))
     steering.zoom()
-    growing.append(study.theta[split:], study.outputs[split:])
-    del steering.movements[:]  # zooming in on fixed runs is no round
+    growing.append(study.theta[before], study.outputs[before])
+    steering.refit()
+    growing.append(study.theta[last], study.outputs[last])
+    if steering.last is None:  # the earlier runs were too few to learn from
+        steering.zoom()
     return conclude(steering)

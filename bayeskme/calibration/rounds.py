@@ -35,6 +35,7 @@ class Approximation:
         penalty: smc.LogDensity = no_penalty,
     ) -> None:
         self.study, self.likelihood, self.fitted, self.penalty = study, likelihood, fitted, penalty
+        self.starts = fitted  # the points that particles are annealed from
         self.success = success_log_prob(study.prior.rounded(study.theta), study.failed)
 
     def log_likelihoods(self, theta: np.ndarray, *powers: float) -> np.ndarray:
@@ -56,7 +57,7 @@ class Approximation:
 
     def particles(self, power: float, size: int, rng: np.random.Generator) -> "Particles":
         """Anneal `size` particles from a mixture over the runs."""
-        near = self.study.prior.jittered(self.fitted, rng)
+        near = self.study.prior.jittered(self.starts, rng)
         with blas_threads():
             points = sampler_for(self.study.prior, rng).from_points(self.target(power), near, size)
         return Particles(self, power, points)

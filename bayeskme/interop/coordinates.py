@@ -158,10 +158,15 @@ class VagueCoordinates(Coordinates):
         return self.evaluate(raw)[0], raw
 
     def of(self, value: Array) -> Array:
+        def log(x: Array) -> Array:
+            """A value that was rounded to 0 or infinity is still in the support."""
+            logs = jnp.log(x)
+            return jnp.where(jnp.isinf(logs), jnp.sign(logs) * _LOG_LIMIT, logs)
+
         if self.family in self.POSITIVE:
-            return jnp.arcsinh(jnp.log(value) / _LINEAR)
+            return jnp.arcsinh(log(value) / _LINEAR)
         shares = value if self.family == "Dirichlet" else jnp.stack([value, 1 - value], axis=-1)
-        return jnp.arcsinh(self._logits(jnp.log(shares)) / _LINEAR)
+        return jnp.arcsinh(self._logits(log(shares)) / _LINEAR)
 
     def evaluate(self, raw: Array) -> tuple[Array, Array]:
         z, law, gammaln = _LINEAR * jnp.sinh(raw), self.law, jax.scipy.special.gammaln

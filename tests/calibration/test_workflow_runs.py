@@ -20,6 +20,7 @@ import bayeskme as bk
 from bayeskme.calibration import journal, work
 from bayeskme.calibration.checkpoint import Checkpoint
 from models.benchmark_tasks import two_moons
+from models.cheap import nearest_runs
 
 PRIOR, SIMULATOR = two_moons()
 OBSERVED = [0.1, 0.2]
@@ -230,13 +231,16 @@ def test_version_1_with_vague_and_mixture_sites_carries_on(tmp_path):
             "b": dist.Gamma(0.001, 0.001),
         }
         simulator = lambda rng, params: rng.normal(params["a"], 0.3)  # noqa: E731
-        return bk.calibrate(prior, simulator, 0.5, num_simulations=40, checkpoint=path)
+        return bk.calibrate(
+            prior, simulator, 0.5, num_simulations=40, checkpoint=path, method=nearest_runs
+        )
 
     with pytest.raises(ValueError, match="another prior"):
         resume(30.0)
     stored = bk.load_runs(path).parameters["a"]
     for _ in range(2):
-        np.testing.assert_array_equal(resume(10.0).runs.parameters["a"][:20], stored)
+        np.testing.assert_array_equal((result := resume(10.0)).runs.parameters["a"][:20], stored)
+    assert len(result.study.theta) == 40  # even those whose b was rounded to 0
     assert len(bk.load_runs(path)) == 40
 
 

@@ -8,6 +8,7 @@ from bayeskme.calibration.study import Study
 from bayeskme.calibration.summaries import MAX_OUTPUTS
 from bayeskme.calibration.surrogate import check
 from bayeskme.calibration.surrogate.ensemble import Ensemble, Learner
+from bayeskme.numerics.robust import whitening
 from bayeskme.numerics.threads import blas_threads
 
 _MAX_PARAMETERS = 100  # the fits' time grows with their cube
@@ -15,6 +16,7 @@ _NARROW, _WIDE = 0.5, 0.2  # the likelihood's powers in the proposals
 _PROPOSERS = 384  # particles
 _KEPT = 0.8  # of scarce runs, so that each round still drops the furthest
 _MOST_ZOOMS = 6
+_UNCOVERED = 2.0  # particles that spread so much wider than the runs mostly lie beyond them
 _SLOPE, _MARGIN = 2.0, 1.0  # of the penalty, in the log odds of a run being one that was ruled out
 
 
@@ -36,7 +38,7 @@ class Steering:
         self.learner = Learner(study, self.rng)
         self.last: Proposal | None = None
         self.movements: list[float] = []  # of the posterior with each round of runs, in nats
-        self._runs = 0
+        self._runs, self._clumped = 0, False
         # The runs that a line in every parameter needs, with some to spare; and those from which
         # every parameter's effect, and the outputs' covariance, can be learned.
         self.fewest = 2 * study.prior.width + 8
@@ -90,7 +92,20 @@ class Steering:
             return rows
         least = max(min(self.ample, int(_KEPT * len(rows))), 2 * self.fewest, len(rows) // 8)
         near = np.sort(self.last.narrow.nearest_runs(least))
-        return near if self._can_learn(near) else rows
+        if not self._can_learn(near):
+            return rows
+        self._clumped = not self._spans(near, self.last)
+        return rows if self._clumped else near
+
+    def _spans(self, near: np.ndarray, last: Proposal) -> bool:
+        """Whether these runs are as wide as the proposal. A clump of them is not."""
+        prior = self.study.prior
+        if len(self.study.theta) > self._runs:  # the new ones were drawn from it
+            return True
+        runs, points = (prior.to_latent(t)[0] for t in (self.study.theta[near], last.narrow.points))
+        spread = (points - points.mean(axis=0)) @ whitening(runs) / np.sqrt(len(points))
+        chance = 1 / (1 - np.sqrt(prior.width / len(near)))  # the Marchenko-Pastur edge
+        return bool(np.linalg.norm(spread, 2) < _UNCOVERED * chance)
 
     def approximation(self, ensemble: Ensemble, rows: np.ndarray) -> Approximation:
         """The likelihood is trusted less where its runs give way to runs that were ruled out.
@@ -100,7 +115,10 @@ class Steering:
         study, prior = self.study, self.study.prior
         ruled_out = np.setdiff1d(np.flatnonzero(~study.failed), rows)
         if len(ruled_out) < self.fewest:
-            return Approximation(study, ensemble, study.theta[rows])
+            source = Approximation(study, ensemble, study.theta[rows])
+            if self._clumped:  # particles that start in the clump would not all find their way out
+                source.starts = prior.sample(len(rows), self.rng)
+            return source
         latent = prior.to_latent(study.theta)[0]
         near, far = (smc.outline(latent[part], self.rng) for part in (rows, ruled_out))
         edge = (near.log_prob(latent[rows]) - far.log_prob(latent[rows])).min() - _MARGIN
