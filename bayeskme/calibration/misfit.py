@@ -15,33 +15,35 @@ def outputs_at_fault(
 ) -> tuple[float, list[str]]:
     """The conformal p-value of the observation's oddest statistic, and words for the oddest few."""
     rows = np.vstack([outputs, observed]).clip(-1e100, 1e100)
-    names, columns = layout.labels, [rows]
+    levels, patterns = dict(zip(layout.labels, rows.T, strict=True)), {}
     for table in layout.tables:
         if len(table.positions) >= _LEAST_STEPS:
-            for channel, values in zip(
-                table.channels, table.read(rows).transpose(2, 0, 1), strict=True
-            ):
-                statistics = _statistics(values)
-                names += [f"the {name} {channel}" for name in statistics]
-                columns += statistics.values()
+            channels = table.read(rows).transpose(2, 0, 1)
+            for name, values in zip(table.channels, channels, strict=True):
+                levels[f"the mean of {name}"] = values.mean(axis=1)
+                levels[f"the spread of {name}"] = values.std(axis=1)
+                patterns |= {f"the {word} {name}": v for word, v in _patterns(values).items()}
+    names, columns = [*levels, *patterns], [*levels.values(), *patterns.values()]
     scores = z_scores(np.column_stack(columns)).values
     # Against the others alone, so that one far value cannot hide by widening the spread.
     oddness = np.abs(scores) / np.sqrt(np.maximum(1 - scores**2 / len(outputs), 1e-12))
-    # Single values are many and can have long tails, so they get a yardstick of their own.
-    parts = [part for part in np.split(oddness, [rows.shape[1]], axis=1) if part.size]
-    relative = np.hstack([part / (np.quantile(part.max(axis=1), _USUAL) + 1e-12) for part in parts])
-    oddest, excess = relative.max(axis=1), relative[-1]
+    # Levels can have long tails, which would hide any pattern, so the two are ranked apart.
+    parts = [part for part in np.split(oddness, [len(levels)], axis=1) if part.size]
+    oddest = [part.max(axis=1) for part in parts]
+    p_value = len(parts) * min(np.mean(top >= top[-1]) for top in oddest)
+    yardsticks = [np.quantile(top, _USUAL) + 1e-12 for top in oddest]
+    excess = np.hstack([part[-1] / usual for part, usual in zip(parts, yardsticks, strict=True)])
     worst = [j for j in np.argsort(-excess)[:_NAMED] if excess[j] >= min(1, excess.max())]
     words = [f"{names[j]} is too {'high' if scores[-1, j] > 0 else 'low'}" for j in worst]
-    return float(np.mean(oddest >= oddest[-1])), words
+    return min(float(p_value), 1.0), words
 
 
-def _statistics(values: np.ndarray) -> dict[str, np.ndarray]:
-    shape = z_scores(values.T)
-    statistics = {"mean of": shape.centre, "spread of": shape.scale}
-    squares = shape.values**2
-    statistics["skewness of"] = (squares * shape.values).mean(axis=0)
-    statistics["kurtosis of"] = np.log((squares**2).mean(axis=0) + 1e-9)
+def _patterns(values: np.ndarray) -> dict[str, np.ndarray]:
+    """What does not depend on a channel's level and spread."""
+    z = z_scores(values.T).values
+    squares = z * z
+    statistics = {"skewness of": (squares * z).mean(axis=0)}
+    statistics["kurtosis of"] = np.log((squares * squares).mean(axis=0) + 1e-9)
     slopes = autoregression(values[..., None], min(_LAGS, values.shape[1] // _STEPS_PER_LAG))[0]
     lags = enumerate(slopes[..., 0].T, 1)
     return statistics | {f"dependence at lag {lag} in": slope for lag, slope in lags}

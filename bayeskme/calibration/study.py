@@ -63,8 +63,8 @@ class SelfCheck(NamedTuple):
             "from.": self.beyond_runs > _BEYOND,
             "The posterior was still moving fast in the last round.": sum(self.movements[-1:])
             > _UNSETTLED,
-            "Other runs would give another posterior: its means are uncertain by "
-            f"{self.learning_error:.2g} standard deviations.": self.learning_error > _LARGE_ERROR,
+            "Other runs would give another posterior, so it was widened "
+            f"{self.learning_error:.2g} times.": self.learning_error > _LARGE_ERROR,
         }
         return [reason for reason, holds in reasons.items() if holds]
 

@@ -12,7 +12,7 @@ from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS, _LEAST_ROUND = 7, 10
 _PARTICLES, _CHECKED_PARTICLES = 2048, 256
-_PREDICTIVE_RUNS = 300  # so that the test of fit can reach 1%
+_PREDICTIVE_RUNS = 500  # so that the test of fit can reach 1%
 
 
 def solve(study: Study) -> Solution:
@@ -54,11 +54,13 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
     posterior = source.particles(covering * agreeing, _PARTICLES, rng)
     seen = study.prior.rounded(posterior.points[:: _PARTICLES // _CHECKED_PARTICLES])
     p_value, fitting = check.typicality(ensemble, seen)
-    if fitting < agreeing:
-        posterior = source.particles(covering * fitting, _PARTICLES, rng)
+    error = check.learning_error(ensemble, seen)
+    steering.record_movement(ensemble, seen, posterior.power)
+    # A posterior should be no narrower than the error with which it was learned.
+    if (power := covering * min(fitting, agreeing, 1 / max(error, 1) ** 2)) < posterior.power:
+        posterior = source.particles(power, _PARTICLES, rng)
     alike = posterior.nearest_runs(_PREDICTIVE_RUNS)
     odd, faults = outputs_at_fault(study.outputs[alike], study.observed, study.layout)
-    steering.record_movement(ensemble, seen, posterior.power)
     used = zip(ensemble.likelihoods, ensemble.weights, strict=True)
     report = SelfCheck(
         weights={name: float(weight) for name, weight in used if weight},
@@ -68,10 +70,11 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
         misfit_widening=min(fitting, agreeing) ** -0.5,
         outputs_at_fault=faults,
         beyond_runs=_beyond(source, seen),
-        learning_error=check.learning_error(ensemble, seen),
+        learning_error=error,
         movements=tuple(steering.movements),
     )
-    return Solution(posterior, float(len(rows)), min(2 * p_value, 2 * odd, 1.0), check=report)
+    # Both tests compare the observation with its own posterior, so each is far below its level.
+    return Solution(posterior, float(len(rows)), min(p_value, odd), check=report)
 
 
 def _uninformed(study: Study) -> Solution:
