@@ -45,7 +45,7 @@ class _Task(NamedTuple):
     def runs(self, jobs: Sequence[Job]) -> Iterator[Run]:
         for start in range(0, len(jobs), self.unit):
             group = jobs[start : start + self.unit]
-            call = partial(list, run_each(self.simulator, group, self.x64))
+            call = partial(list[Run], run_each(self.simulator, group, self.x64))
             if self.timeout is None:
                 yield from call()
                 continue

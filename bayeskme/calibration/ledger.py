@@ -9,10 +9,9 @@ import numpy as np
 from bayeskme.calibration.execution import Runner
 from bayeskme.calibration.observation import MismatchError, Observation
 from bayeskme.calibration.records import Record, is_finite
-from bayeskme.calibration.resumption import Plan, job_of
+from bayeskme.calibration.resumption import Plan
 from bayeskme.calibration.runs import Run, Runs
-from bayeskme.calibration.simulators import Job
-from bayeskme.calibration.triage import Triage
+from bayeskme.calibration.triage import History, Triage
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
 
@@ -62,7 +61,7 @@ class Ledger:
         self._vectors: dict[int, np.ndarray] = {}
         self._mismatches: list[MismatchError] = []
         self._outside = np.empty(0, int)
-        self._confirmed: set[tuple] = set()
+        self._history = History()
         self._given = self._asked = len(given)
 
     @property
@@ -96,11 +95,12 @@ class Ledger:
             stored = self._plan.replay({i - self._given: row for i, row in wanted.items()})
             for number, run in stored.items():
                 run = self._runs[self._given + number] = self.judge(self._given + number, run)
+                self._history.count(run)
                 self.on_progress(run)
             if len(stored) < len(wanted):
                 self._plan.begin()
         jobs = {i: (values, self._seed(i)) for i, values in wanted.items() if i not in self._runs}
-        triage = Triage(self, jobs, self._confirmed)
+        triage = Triage(self, jobs, self._history)
         try:
             triage.make()
         finally:
@@ -151,9 +151,9 @@ class Ledger:
             self._plan.save(self.unsaved)
             self.unsaved = {}
 
-    def controls(self) -> Iterator[Job]:
-        """The runs that succeeded, latest first, as jobs that should succeed again."""
-        return (job_of(self._runs[i]) for i in reversed(self._vectors) if i not in self._outside)
+    def controls(self) -> Iterator[Run]:
+        """The runs that succeeded, latest first."""
+        return (self._runs[i] for i in reversed(self._vectors) if i not in self._outside)
 
     def _next(self, size: int) -> range:
         self._asked += size

@@ -50,6 +50,7 @@ def read_version_1(path: Path) -> tuple[dict[str, Any], list[Run]]:
             {name: values[i, ...] for name, values in parameters.items()},
             output(i) or None,
             reason if error else "",
+            usable=not error,
         )
         for i, error in enumerate(data["error"].to_numpy())
     ]
@@ -83,4 +84,5 @@ def _comparable(values: np.ndarray) -> np.ndarray:
 
 def _unpad(block: np.ndarray, shape: np.ndarray) -> np.ndarray:
     """One run's output from its padded block. `shape` is its rank, followed by its lengths."""
-    return block[(*map(slice, shape[1:]), ...)].reshape(shape[1 : 1 + shape[0]])
+    corner: Any = (*map(slice, shape[1:]), ...)
+    return block[corner].reshape(shape[1 : 1 + shape[0]])

@@ -16,8 +16,7 @@ from bayeskme.calibration.execution import DIED, TIMED_OUT, Runner
 from bayeskme.calibration.observation import MismatchError, Observation
 from bayeskme.calibration.records import Record, fingerprint, is_text
 from bayeskme.calibration.runs import Run
-from bayeskme.calibration.simulators import Job
-from bayeskme.calibration.triage import kind_of, outage
+from bayeskme.calibration.triage import job_of, kind_of, outage
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import generator
 
@@ -79,9 +78,16 @@ class Plan:
     def save(self, runs: Mapping[int, Run]) -> None:
         self.checkpoint.add_runs({self._first + number: run for number, run in runs.items()})
 
-    def require_all_used(self) -> None:
+    def finish(self) -> None:
+        """Check that the method used every stored run, and say if they could not be checked."""
         if self._unused:
             raise Diverged
+        if self._obstacle:
+            warnings.warn(
+                "`simulator` now fails where it succeeded before, so it is not known whether it "
+                f"made the runs in {self.checkpoint.path}. They are used as they are.",
+                stacklevel=checks.user_stacklevel(),
+            )
 
 
 def not_stored(given: Sequence[Run], checkpoint: Checkpoint) -> list[Run]:
@@ -124,11 +130,6 @@ def recheck(checkpoint: Checkpoint, runner: Runner, observation: Observation) ->
     return obstacle
 
 
-def job_of(run: Run) -> Job:
-    """What makes the run again. One whose seed is not known gets another."""
-    return run.parameters, np.random.SeedSequence(**run.seed or {"entropy": 0})
-
-
 def _is_safe(run: Run, runner: Runner) -> bool:
     """Whether the run can fail as it did without taking this process with it."""
     if run.traceback == TIMED_OUT:
@@ -147,18 +148,23 @@ def _compare(
         except MismatchError:
             return {}
 
+    def again(run: Run) -> Run:
+        (new,) = runner.each([job_of(run)])
+        if new.lost and observation.usable(new.output, generator(0)) is None:
+            return new._replace(traceback=new.traceback or "The output has NaN.")
+        return new
+
     marks = [fingerprint(seen(run)) for run in runs]
     counts, chance, failures, changed = Counter(marks), 1.0, [], None
     for at in sorted(range(len(runs)), key=lambda i: (counts[marks[i]], -i))[:_MOST_CHECKED]:
-        (new,) = runner.each([job_of(runs[at])])
-        if new.lost and observation.usable(new.output, generator(0)) is None:
-            failures.append(new._replace(traceback=new.traceback or "The output has NaN."))
+        if (new := again(runs[at])).traceback:
+            failures.append(new)
             if len(failures) == _MOST_FAILED:
                 break
             continue
         if changed is None and not _agree(seen(new), seen(runs[at])):
-            changed, chance = runs[at], 1.0
-        if changed and not _agree(seen(new), seen(runner.each([job_of(new)])[0])):
+            changed, chance = new, 1.0
+        if changed and not _agree(seen(new), seen(again(new))):
             warnings.warn(
                 "`simulator` gives other outputs for the same parameters and `rng`, so it is not "
                 f"known whether it made the runs in {checkpoint.path}. They are used as they are.",
@@ -168,6 +174,12 @@ def _compare(
         chance *= (counts[marks[at]] - 1) / len(runs)
         if chance < (_COINCIDENCE**2 if changed else _COINCIDENCE):  # a refusal must be surer
             break
+    if failures and chance == 1:
+        return outage(failures[-1])
+    # A run that keeps failing while others succeed shows an edit too, unless it ran out of time.
+    for run in failures[:1] if changed is None else ():
+        if run.traceback != TIMED_OUT and all(again(run).traceback for _ in range(_MOST_FAILED)):
+            changed = run
     if changed:
         raise ValueError(
             f"`checkpoint` {checkpoint.path} was made by another simulator: its run at "
@@ -175,7 +187,7 @@ def _compare(
             "now gives another output. Give a new path. If the difference does not matter, also "
             "pass `runs=bk.load_runs(old_path)`."
         )
-    return outage(failures[-1]) if failures and chance == 1 else None
+    return None
 
 
 def _agree(first: Record, second: Record) -> bool:

@@ -103,7 +103,7 @@ class Work:
                 ledger.require_success()
             fit = Calibration(study, self.method, self.name, ledger, observation, self.key)
         if plan is not None:
-            plan.require_all_used()
+            plan.finish()
         return fit
 
 

@@ -6,6 +6,8 @@ import sys
 import warnings
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -75,6 +77,26 @@ def test_an_edited_simulator_is_refused(path, before, after):
     stored = path.read_bytes()
     with pytest.raises(ValueError, match="made by another simulator"):
         fit(path, after, (1, 0))
+    assert path.read_bytes() == stored
+
+
+def test_a_simulator_that_now_fails_is_refused_or_doubted(path):
+    first = fit(path)
+    last = first.runs.parameters["a"][-1]
+    with pytest.raises(ValueError, match="made by another simulator"):
+        fit(path, lambda rng, p: np.nan if p["a"] == last else both(rng, p))
+    with pytest.warns(UserWarning, match="now fails where it succeeded"):
+        assert_same(fit(path, lambda rng, p: 1 / 0), first)
+
+
+def test_a_jax_simulator_with_failures_resumes(path):
+    def edged(key, p):
+        return jnp.where(p["a"] > 5, jnp.nan, jnp.stack([p["a"], p["b"]]) + jax.random.normal(key))
+
+    first = fit(path, bk.JaxSimulator(edged))
+    assert first.num_failed == np.sum(first.runs.parameters["a"] > 5) > 0
+    stored = path.read_bytes()
+    assert_same(fit(path, bk.JaxSimulator(edged, batch_size=7), timeout=60), first)
     assert path.read_bytes() == stored
 
 

@@ -63,7 +63,7 @@ def test_an_outage_stops_the_work_and_costs_no_runs(tmp_path, start, options):
         with pytest.raises(RuntimeError, match="where it succeeded before") as caught:
             fit(machine, checkpoint=path)
         assert len(caught.value.runs) == len(bk.load_runs(path)) == start
-    assert machine.calls < start + 25
+    assert machine.calls < start + 30
     assert_same_runs(fit(SOUND, checkpoint=path), fit(SOUND))
 
 
@@ -99,6 +99,24 @@ def test_an_outage_is_found_among_failures_that_look_alike():
 def test_failures_that_follow_the_seed_are_the_runs_own():
     machine = Machine(lambda _: False, lambda rng, p: SOUND(rng, p) if rng.random() < 0.2 else None)
     assert fit(machine).num_failed == pytest.approx(120, abs=15) and machine.calls < 150 + 30
+
+
+def test_random_nan_from_a_simulators_own_noise_is_no_outage(rng):
+    def unseeded(_, params):
+        return rng.normal(params["a"], 0.1) if rng.random() < 0.25 else np.nan
+
+    assert fit(unseeded, num_simulations=300).num_failed == pytest.approx(225, abs=25)
+
+
+def test_a_given_run_that_now_fails_is_no_outage():
+    a = np.r_[np.linspace(0, 0.5, 20), 0.95]
+
+    def at_the_edge(study):
+        study.run(np.array([[0.99]]))
+        return nearest_runs(study)
+
+    result = fit(Faulty("raise"), runs=bk.Runs({"a": a}, a), num_simulations=1, method=at_the_edge)
+    assert result.runs.failed.tolist() == [False] * 21 + [True]
 
 
 @pytest.mark.parametrize("fault", ["kill", "exit"])

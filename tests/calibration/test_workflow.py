@@ -158,7 +158,7 @@ def test_dates_and_text_label_the_rows(tmp_path):
     assert first.num_failed and "First failure: The output" in str(first)
     assert list(first.to_arviz(20).observed_data) == ["y"]
     assert first.runs.outputs["day"][~first.runs.failed][0, 2] == "2024-01-03"
-    for other in (fit(dated, observed.y), fit(lambda *_: 1 / 0, observed, checkpoint=path)):
+    for other in (fit(dated, observed.y), fit(dated, observed, checkpoint=path)):
         np.testing.assert_array_equal(other.sample(9, key=0)["a"], first.sample(9, key=0)["a"])
     later = observed.assign(day=DAYS + pd.Timedelta(days=7))
     np.testing.assert_array_equal(first.given(later).study.observed, observed.y)

@@ -37,6 +37,7 @@ def calibrate_with_discrepancy(
     runs: Runs | None = None,
     checkpoint: str | os.PathLike | None = None,
     progress: bool = True,
+    timeout: float | None = None,
 ) -> InputCalibration:
     """Kennedy and O'Hagan's calibration: y = r(x, θ) + δ(x) + noise, with a Gaussian process δ.
 
@@ -65,6 +66,7 @@ def calibrate_with_discrepancy(
         runs=runs,
         checkpoint=checkpoint,
         progress=progress,
+        timeout=timeout,
     )
     return InputCalibration(fit, "discrepancy")
 
@@ -83,6 +85,7 @@ def calibrate_under_shift(
     runs: Runs | None = None,
     checkpoint: str | os.PathLike | None = None,
     progress: bool = True,
+    timeout: float | None = None,
 ) -> InputCalibration:
     """The parameters that predict best where the simulator will be used, even if it is wrong.
 
@@ -109,6 +112,7 @@ def calibrate_under_shift(
         runs=runs,
         checkpoint=checkpoint,
         progress=progress,
+        timeout=timeout,
     )
     return InputCalibration(fit, "shift")
 
