@@ -132,7 +132,7 @@ def lock(path: Path, seconds: float) -> Iterator[None]:
     """
     name = path.with_name(path.name + ".lock")
     try:
-        connection = sqlite3.connect(name, seconds, isolation_level=None)
+        connection = sqlite3.connect(name, timeout=seconds, isolation_level=None)
     except sqlite3.Error as error:
         raise OSError(f"{name} cannot be made: {error}") from None
     with closing(connection):
