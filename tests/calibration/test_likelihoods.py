@@ -12,7 +12,7 @@ from bayeskme.calibration.surrogate.contexts import Encoder
 from bayeskme.calibration.surrogate.exponential import ExponentialLikelihood
 from bayeskme.calibration.surrogate.matching import MatchLikelihood
 from bayeskme.calibration.surrogate.training import Training
-from bayeskme.calibration.surrogate.weighing import Trial, best_tilt, best_weights, weigh
+from bayeskme.calibration.surrogate.weighing import Trial, best_weights, weigh
 
 
 def training(theta, x, observed, rng):
@@ -48,12 +48,6 @@ def test_nearer_decoys_find_the_weight_of_a_very_narrow_likelihood(rng):
     assert best_weights([trial.contrasts])[0] > 0.9  # the runs are too far apart to tell
     near = trial.nearer(np.ones(1), np.ones(2, bool), rng)
     assert best_weights([near])[0] == pytest.approx(0.25, abs=0.06)
-
-
-def test_a_tilt_undoes_a_bias_and_leaves_a_right_likelihood_alone(rng):
-    biased, right = (normal_trial(rng, 0.5, (bias, 0.5)).contrasts for bias in (0.25, 0))
-    np.testing.assert_allclose(best_tilt([biased], np.ones(1)), 0.25 / 0.5**2, atol=0.3)
-    assert np.abs(best_tilt([right], np.ones(1))).max() < 0.15
 
 
 def test_the_exponential_family_has_a_binomials_skew(rng):

@@ -15,7 +15,7 @@ from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.matching import MatchLikelihood
 from bayeskme.calibration.surrogate.outputs import distinct_columns, informative_columns
 from bayeskme.calibration.surrogate.training import Likelihood, Training
-from bayeskme.calibration.surrogate.weighing import Contrasts, Trial, best_tilt, best_weights, weigh
+from bayeskme.calibration.surrogate.weighing import Contrasts, Trial, best_weights, weigh
 from bayeskme.numerics.folds import deal_folds
 
 _NAMES = "outputs", "summaries", "steps", "scores", "exponential", "matches"
@@ -31,7 +31,7 @@ _REFITTED = 200  # runs; with more, a round can spare the held-out ones
 
 @dataclass(frozen=True)
 class Ensemble:
-    """A log likelihood for the observation: Σ weights · the likelihoods' own, plus tilt · θ."""
+    """A log likelihood for the observation: Σ weights · the likelihoods' own."""
 
     likelihoods: dict[str, Likelihood]
     weights: np.ndarray
@@ -39,7 +39,6 @@ class Ensemble:
     gains: np.ndarray  # and the nats for each held-out run that it then gains over chance
     trials: Sequence[Trial]
     contrasts: Sequence[Contrasts]  # each trial's, with the hardest decoys that it needed
-    tilt: np.ndarray
     box: tuple[np.ndarray, np.ndarray]  # beyond it the likelihood may fall, but not rise
 
     @property
@@ -60,7 +59,7 @@ class Ensemble:
         )
 
     def _extrapolated(self, theta: np.ndarray) -> np.ndarray:
-        total = theta @ self.tilt
+        total = np.zeros(len(theta))
         for weight, likelihood in zip(self.weights, self.likelihoods.values(), strict=True):
             if weight:
                 total += weight * likelihood(theta[None])[0]
@@ -140,13 +139,12 @@ class Learner:
         likelihoods = dict(zip(names, trials[0].likelihoods, strict=True))
         reach = _REACH * np.ptp(theta, axis=0)
         box = theta.min(axis=0) - reach, theta.max(axis=0) + reach
-        ensemble = Ensemble(likelihoods, first, own, gains, trials, hardest, first[:0], box)
+        ensemble = Ensemble(likelihoods, first, own, gains, trials, hardest, box)
         losses += [
             _BLUR * (isinstance(f, MatchLikelihood) and not f.exact) for f in trials[0].likelihoods
         ]
         weights = weigh(sets, np.where(ensemble.rivals, losses, np.inf), gains)
-        tilt = best_tilt([trial.contrasts for trial in trials], weights)
-        return replace(ensemble, weights=weights, tilt=tilt)
+        return replace(ensemble, weights=weights)
 
     def _likelihoods(
         self,

@@ -18,7 +18,6 @@ _TOO_EASY = 0.5  # the truth's mean probability, above which the decoys say litt
 _NEARER, _MOST_NEARER, _NEAR_DECOYS, _PROBES = 3.0, 10, 32, 12
 _LIMITS = 1e-6, 1.25  # of a weight; above 1 it sharpens a model that was too cautious
 _WORTH = 2.0  # nats over all held-out runs that each further likelihood must gain, as in AIC
-_CHANCE_TILT = 0.1  # the chance of tilting a likelihood that needs no tilt
 _TOTAL_SPREAD = 0.1  # of the log of the weights' sum, which is 0 for calibrated likelihoods
 
 
@@ -133,27 +132,6 @@ def weigh(sets: Sequence[Contrasts], losses: np.ndarray, gains: np.ndarray) -> n
     weights[chosen] = best_weights([s.only(chosen) for s in sets], shares)[0]
     # All of them read the same data, so together they may not count it more than once.
     return weights / max(1, shares @ weights[chosen])
-
-
-def best_tilt(sets: Sequence[Contrasts], weights: np.ndarray) -> np.ndarray:
-    """The b for which adding b · θ to the log likelihood centres held-out posteriors on the truth.
-
-    A likelihood of the wrong skew shifts every posterior alike. This is one Newton step, shrunk to
-    0 by as much as chance would explain (James and Stein, 1961).
-    """
-    gradient = information = 0.0
-    for contrasts in sets:
-        chances = np.exp(contrasts.log_posteriors(weights))[..., None]
-        offsets = contrasts.theta - (chances * contrasts.theta).sum(axis=1, keepdims=True)
-        gradient += contrasts.at_truth(offsets.transpose(2, 0, 1)).sum(axis=1)
-        scaled = (np.sqrt(chances) * offsets).reshape(-1, offsets.shape[2])
-        information += scaled.T @ scaled
-    spread = np.sqrt(np.diagonal(information)) + 1e-150
-    step = (
-        np.linalg.pinv(information / np.outer(spread, spread), 1e-10) @ (gradient / spread) / spread
-    )
-    chance = scipy.stats.chi2.isf(_CHANCE_TILT, len(step))
-    return step * max(0, 1 - chance / (gradient @ step + 1e-300)) ** 0.5
 
 
 def _ease(contrasts: Contrasts, weights: np.ndarray) -> float:
