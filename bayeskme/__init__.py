@@ -7,7 +7,6 @@ from bayeskme import kernels
 from bayeskme.calibration import methods
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.campaign import Campaign, Request
-from bayeskme.calibration.checkpoint import load_runs
 from bayeskme.calibration.differentiable.bootstrap import MMDBootstrap, mmd_bootstrap
 from bayeskme.calibration.differentiable.factor import MMDFactor, mmd_factor
 from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
@@ -22,8 +21,9 @@ from bayeskme.calibration.questions.learned import Learned
 from bayeskme.calibration.questions.rivals import SimulatorComparison, compare_simulators
 from bayeskme.calibration.ranks import RankCheck, simulation_based_calibration
 from bayeskme.calibration.result import Calibration, MisfitWarning
+from bayeskme.calibration.running.simulators import JaxSimulator, NumPyroSimulator
 from bayeskme.calibration.runs import Runs
-from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
+from bayeskme.calibration.storage.checkpoint import load_runs
 from bayeskme.calibration.study import SelfCheck, Solution, Study
 from bayeskme.causal.counterfactual.distribution import DistributionEffect, QuantileEffects
 from bayeskme.causal.counterfactual.overlap import Overlap

@@ -5,8 +5,8 @@ import numpyro.distributions as dist
 
 import bayeskme as bk
 from bayeskme.calibration.checks import misspecification_p_value
-from bayeskme.calibration.layout import Layout
-from bayeskme.calibration.summaries import learn_summaries
+from bayeskme.calibration.data.layout import Layout
+from bayeskme.calibration.data.summaries import learn_summaries
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.threads import blas_threads
 from benchmarks.common import best_time, main, row

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 import bayeskme as bk
-from bayeskme.calibration.checkpoint import Checkpoint
+from bayeskme.calibration.storage.checkpoint import Checkpoint
 from benchmarks.common import main, row, timed
 from benchmarks.field import nats_lost, verdict
 from models.cheap import nearest_runs

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
-from bayeskme.calibration.execution import Runner
+from bayeskme.calibration.data.observation import Observation
 from bayeskme.calibration.methods import NAMED
-from bayeskme.calibration.observation import Observation
-from bayeskme.calibration.pitfalls import require_resolution, warn_of_own_seed
 from bayeskme.calibration.result import Calibration
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.pitfalls import require_resolution, warn_of_own_seed
+from bayeskme.calibration.running.simulators import resolve
 from bayeskme.calibration.runs import Runs
-from bayeskme.calibration.simulators import resolve
 from bayeskme.calibration.study import Method
 from bayeskme.calibration.surrogate.solve import solve
 from bayeskme.calibration.work import Work, read_runs

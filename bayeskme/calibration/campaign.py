@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.checkpoint import Checkpoint
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.journal import Entry
-from bayeskme.calibration.ledger import Ledger, rows_of
-from bayeskme.calibration.observation import MismatchError, Observation
-from bayeskme.calibration.records import fingerprint, is_finite, to_record
+from bayeskme.calibration.data.observation import MismatchError, Observation
+from bayeskme.calibration.data.records import fingerprint, is_finite, to_record
 from bayeskme.calibration.result import Calibration
-from bayeskme.calibration.resumption import not_stored
 from bayeskme.calibration.rounds import Proposal
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import Ledger, rows_of
 from bayeskme.calibration.runs import Run, Runs
+from bayeskme.calibration.storage.checkpoint import Checkpoint
+from bayeskme.calibration.storage.journal import Entry
+from bayeskme.calibration.storage.resumption import not_stored
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.solve import conclude, solve
 from bayeskme.calibration.surrogate.steering import Steering

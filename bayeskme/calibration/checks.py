@@ -3,8 +3,8 @@
 import numpy as np
 import scipy
 
+from bayeskme.calibration.data.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.calibration.study import Study
-from bayeskme.calibration.summaries import MAX_OUTPUTS, learn_summaries
 from bayeskme.numerics.randomness import generator, subset
 from bayeskme.numerics.robust import squash, standardize, whitening
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bayeskme.calibration.features import autoregression
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.features import autoregression
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.numerics.robust import z_scores
 
 _LEAST_STEPS, _LAGS, _STEPS_PER_LAG = 8, 6, 10
@@ -15,7 +15,7 @@ def outputs_at_fault(
 ) -> tuple[float, list[str]]:
     """The conformal p-value of the observation's oddest statistic, and words for the oddest few."""
     rows = np.vstack([outputs, observed]).clip(-1e100, 1e100)
-    levels, patterns = dict(zip(layout.labels, rows.T, strict=True)), {}
+    levels, patterns = dict(zip(layout.labels, rows.T, strict=True)), dict[str, np.ndarray]()
     for table in layout.tables:
         if len(table.positions) >= _LEAST_STEPS:
             channels = table.read(rows).transpose(2, 0, 1)

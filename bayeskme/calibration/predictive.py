@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import scipy
 
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.ledger import NOISE, POSTERIOR, PREDICTIVE, predictive_runs
-from bayeskme.calibration.observation import Observation, is_continuation
-from bayeskme.calibration.outputs import is_blank
-from bayeskme.calibration.records import UNNAMED, Record, numeric
+from bayeskme.calibration.data.observation import Observation, is_continuation
+from bayeskme.calibration.data.records import UNNAMED, Record, numeric
+from bayeskme.calibration.display.outputs import is_blank
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import NOISE, POSTERIOR, PREDICTIVE, predictive_runs
+from bayeskme.calibration.running.simulators import JaxSimulator, NumPyroSimulator, resolve
 from bayeskme.calibration.runs import stack
-from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator, resolve
 from bayeskme.interop.interventions import forward_by_name, read_sites
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator

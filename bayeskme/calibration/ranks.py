@@ -9,11 +9,11 @@ import numpy as np
 import scipy
 
 from bayeskme.calibration.checks import comparable, follows_prior, isolation
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.ledger import Ledger
+from bayeskme.calibration.display.tables import scalars
 from bayeskme.calibration.result import Calibration, MisfitWarning
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import Ledger
 from bayeskme.calibration.study import Study
-from bayeskme.calibration.tables import scalars
 from bayeskme.interop import plots
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from bayeskme.calibration.ledger import Ledger
-from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.data.observation import Observation
+from bayeskme.calibration.running.ledger import Ledger
 from bayeskme.calibration.study import Study
 
 

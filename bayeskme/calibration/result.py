@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from bayeskme.calibration.checks import is_out_of_range, misspecification_p_value
-from bayeskme.calibration.export import export
+from bayeskme.calibration.data.observation import Observation
+from bayeskme.calibration.data.records import from_record
+from bayeskme.calibration.display.export import export
+from bayeskme.calibration.display.plots import plot_marginals, plot_pairs
+from bayeskme.calibration.display.predictive_plots import plot_predictive
+from bayeskme.calibration.display.tables import ParameterTable
 from bayeskme.calibration.failures import known_to_run
-from bayeskme.calibration.ledger import POSTERIOR, Ledger
-from bayeskme.calibration.observation import Observation
-from bayeskme.calibration.plots import plot_marginals, plot_pairs
 from bayeskme.calibration.predictive import nearby_outputs, new_outputs
-from bayeskme.calibration.predictive_plots import plot_predictive
 from bayeskme.calibration.questions.density import PosteriorDensity
 from bayeskme.calibration.questions.learned import Learned
-from bayeskme.calibration.records import from_record
 from bayeskme.calibration.restating import restated
+from bayeskme.calibration.running.ledger import POSTERIOR, Ledger
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.study import Method, SelfCheck, Study
-from bayeskme.calibration.tables import ParameterTable
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.numerics import checks

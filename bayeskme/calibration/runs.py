@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.records import (
+from bayeskme.calibration.data.records import (
     Record,
     as_frame,
     from_record,

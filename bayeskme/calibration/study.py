@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.layout import Layout
-from bayeskme.calibration.records import UNNAMED
+from bayeskme.calibration.data.layout import Layout
+from bayeskme.calibration.data.records import UNNAMED
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.checkpoint import Checkpoint
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.ledger import Ledger, rows_of
-from bayeskme.calibration.observation import Observation
-from bayeskme.calibration.records import numeric
+from bayeskme.calibration.data.observation import Observation
+from bayeskme.calibration.data.records import numeric
 from bayeskme.calibration.result import Calibration
-from bayeskme.calibration.resumption import Diverged, Plan, not_stored, recheck
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import Ledger, rows_of
+from bayeskme.calibration.running.simulators import resolve
 from bayeskme.calibration.runs import Run, Runs
-from bayeskme.calibration.simulators import resolve
+from bayeskme.calibration.storage.checkpoint import Checkpoint
+from bayeskme.calibration.storage.resumption import Diverged, Plan, not_stored, recheck
 from bayeskme.calibration.study import Method, Study
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics import checks

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayeskme as bk
-from bayeskme.calibration import journal
+from bayeskme.calibration.storage import journal
 from models.cheap import nearest_runs
 
 PRIOR = {"a": dist.Uniform(-10, 10), "b": dist.Uniform(-10, 10)}

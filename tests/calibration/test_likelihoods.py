@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.calibration.misfit import outputs_at_fault
 from bayeskme.calibration.surrogate import check, network
 from bayeskme.calibration.surrogate.contexts import Encoder

@@ -12,8 +12,8 @@ from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.calibration.pitfalls import warn_of_own_seed
-from bayeskme.calibration.simulators import resolve
+from bayeskme.calibration.running.pitfalls import warn_of_own_seed
+from bayeskme.calibration.running.simulators import resolve
 from bayeskme.interop.priors import Prior
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import bayeskme as bk
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.calibration.questions.odds import log_odds
 from models.rivals import DEVELOPMENT, contested
 

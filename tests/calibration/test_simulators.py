@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import bayeskme as bk
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.ledger import predictive_runs
-from bayeskme.calibration.simulators import Vectorized
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import predictive_runs
+from bayeskme.calibration.running.simulators import Vectorized
 from tests.oracles import close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bayeskme as bk
-from bayeskme.calibration import summaries as learned
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data import summaries as learned
+from bayeskme.calibration.data.layout import Layout
 from models.long_outputs import MODELS, PRIOR
 
 

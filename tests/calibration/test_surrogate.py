@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.calibration.smc import Sampler
 from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.outputs import informative_columns

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import bayeskme as bk
-from bayeskme.calibration import deadline, triage
-from bayeskme.calibration.execution import DIED, TIMED_OUT, Runner
-from bayeskme.calibration.ledger import predictive_runs
+from bayeskme.calibration.running import deadline, triage
+from bayeskme.calibration.running.execution import DIED, TIMED_OUT, Runner
+from bayeskme.calibration.running.ledger import predictive_runs
 from models.cheap import nearest_runs
 from models.faulty import PRIOR, Faulty
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import bayeskme as bk
-from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.data.observation import Observation
 
 NORMAL = {"a": dist.Normal(0, 1)}
 NAN = np.nan

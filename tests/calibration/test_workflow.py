@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import bayeskme as bk
-from bayeskme.calibration.observation import Observation
+from bayeskme.calibration.data.observation import Observation
 
 NORMAL = {"a": dist.Normal(0, 1)}
 SQUARE = {"a": dist.Uniform(0, 1), "b": dist.Uniform(0, 1)}

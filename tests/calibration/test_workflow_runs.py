@@ -17,8 +17,9 @@ import pytest
 import xarray
 
 import bayeskme as bk
-from bayeskme.calibration import journal, work
-from bayeskme.calibration.checkpoint import Checkpoint
+from bayeskme.calibration import work
+from bayeskme.calibration.storage import journal
+from bayeskme.calibration.storage.checkpoint import Checkpoint
 from models.benchmark_tasks import two_moons
 from models.cheap import nearest_runs
 

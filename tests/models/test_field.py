@@ -5,8 +5,11 @@ from numpyro.infer import Predictive
 from scipy.stats import ks_2samp, norm
 
 from benchmarks.field import nats_lost, verdict
-from models.field import PROBLEMS
+from models import field
+from models.field import further
 from models.field.reference import tempered_metropolis
+
+PROBLEMS = field.PROBLEMS | further.PROBLEMS
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

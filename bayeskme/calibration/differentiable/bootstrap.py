@@ -11,7 +11,7 @@ from bayeskme.calibration.differentiable.minimum import MMDFit, minimum_mmd
 from bayeskme.calibration.differentiable.model import is_prior, jax_key, named_leaves, simulate_row
 from bayeskme.calibration.differentiable.objective import read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS
-from bayeskme.calibration.tables import scalars, table
+from bayeskme.calibration.display.tables import scalars, table
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes, plain

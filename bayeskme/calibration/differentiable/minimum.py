@@ -14,7 +14,7 @@ from bayeskme.calibration.differentiable.display import plot_rows
 from bayeskme.calibration.differentiable.model import jax_key, named_leaves, read_model
 from bayeskme.calibration.differentiable.objective import MultiScale, read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS, Directions, Problem
-from bayeskme.calibration.tables import table
+from bayeskme.calibration.display.tables import table
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.numerics import checks

@@ -8,16 +8,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from bayeskme.calibration.execution import Runner
+from bayeskme.calibration.data.records import as_frame, numeric
 from bayeskme.calibration.inputs.discrepancy import Discrepancy
 from bayeskme.calibration.inputs.emulation import emulate
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.shift import Shift
-from bayeskme.calibration.ledger import POSTERIOR, predictive_runs
-from bayeskme.calibration.records import as_frame, numeric
 from bayeskme.calibration.result import Calibration
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.ledger import POSTERIOR, predictive_runs
+from bayeskme.calibration.running.simulators import JaxSimulator
 from bayeskme.calibration.runs import Runs
-from bayeskme.calibration.simulators import JaxSimulator
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_vector

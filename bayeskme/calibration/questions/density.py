@@ -10,9 +10,9 @@ import numpy as np
 import scipy
 
 from bayeskme.calibration import smc
+from bayeskme.calibration.data.records import as_frame, to_record
 from bayeskme.calibration.questions.draws import DrawDensity, closest_mixture
 from bayeskme.calibration.questions.mode import climb
-from bayeskme.calibration.records import as_frame, to_record
 from bayeskme.calibration.rounds import Particles
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.interop.coordinates import log_density

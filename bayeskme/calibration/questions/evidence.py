@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.calibration.failures import success_log_prob
-from bayeskme.calibration.layout import Layout
 from bayeskme.calibration.questions.density import PosteriorDensity
 from bayeskme.calibration.questions.odds import log_odds
 from bayeskme.calibration.smc import effective_size

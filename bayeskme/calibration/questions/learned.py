@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from bayeskme.calibration.display.tables import scalars
 from bayeskme.calibration.questions.density import PosteriorDensity
 from bayeskme.calibration.questions.sources import attribute
-from bayeskme.calibration.tables import scalars
 from bayeskme.interop.plots import plain
 from bayeskme.interop.priors import Prior
 from bayeskme.interop.summary import Summarized, Summary

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from bayeskme.calibration.features import describe
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.features import describe
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.randomness import subset
 from bayeskme.numerics.robust import squash, whitening, z_scores

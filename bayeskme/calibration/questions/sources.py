@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.features import autoregression, describe
-from bayeskme.calibration.layout import Layout, Table
-from bayeskme.calibration.records import UNNAMED
-from bayeskme.calibration.summaries import MAX_OUTPUTS
+from bayeskme.calibration.data.features import autoregression, describe
+from bayeskme.calibration.data.layout import Layout, Table
+from bayeskme.calibration.data.records import UNNAMED
+from bayeskme.calibration.data.summaries import MAX_OUTPUTS
 from bayeskme.numerics.folds import deal_folds, splits
 from bayeskme.numerics.robust import squash, standardize, whitening, z_scores
 from bayeskme.regression.blocks import select_block_penalties

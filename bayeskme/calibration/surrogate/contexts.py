@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-from bayeskme.calibration.layout import Table
+from bayeskme.calibration.data.layout import Table
 from bayeskme.calibration.surrogate.network import Steps
 from bayeskme.numerics.robust import squash
 

@@ -7,8 +7,8 @@ from typing import cast
 
 import numpy as np
 
+from bayeskme.calibration.data.summaries import learn_summaries
 from bayeskme.calibration.study import Study
-from bayeskme.calibration.summaries import learn_summaries
 from bayeskme.calibration.surrogate import steps
 from bayeskme.calibration.surrogate.exponential import ExponentialLikelihood
 from bayeskme.calibration.surrogate.location import LocationScaleLikelihood

@@ -18,8 +18,8 @@ _HIDDEN, _LEARNED, _CODE = 40, 16, 8  # units in a layer, learned features, and 
 # decimals; the last, a logistic, gives heavy tails.
 _CUBICS = np.array([0.0171, 0.0171, 0.0171, 0], np.float32)
 # Each logit, centre and log scale has a term of its own; centres share one more, and so do scales.
-_MIXING = np.float32(
-    np.vstack([np.eye(3 * len(_CUBICS)) / 2, np.eye(3)[1:].repeat(len(_CUBICS), 1)])
+_MIXING = np.vstack(
+    [np.eye(3 * len(_CUBICS)) / 2, np.eye(3)[1:].repeat(len(_CUBICS), 1)], dtype=np.float32
 )
 _LEAST_MASS = 1e-30  # near float32's limit; it also bounds what one wild value can say
 _CODE_PENALTY = 0.03  # on the codes' overall size, so that they vanish where all steps are alike

@@ -3,9 +3,9 @@
 import numpy as np
 
 from bayeskme.calibration import smc
+from bayeskme.calibration.data.summaries import MAX_OUTPUTS
 from bayeskme.calibration.rounds import Approximation, Proposal
 from bayeskme.calibration.study import Study
-from bayeskme.calibration.summaries import MAX_OUTPUTS
 from bayeskme.calibration.surrogate import check
 from bayeskme.calibration.surrogate.ensemble import Ensemble, Learner
 from bayeskme.numerics.robust import whitening

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.layout import Layout
 
 OBSERVED = np.zeros(1, int)  # the observation's row among the queries
 

@@ -15,10 +15,10 @@ from typing import Protocol
 
 import numpy as np
 
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.records import fingerprint
+from bayeskme.calibration.data.records import fingerprint
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.simulators import Job
 from bayeskme.calibration.runs import Run
-from bayeskme.calibration.simulators import Job
 
 _STREAK = 10  # failures in a row that halt a round; 1 in 1,000 where half of all runs fail
 _REPEATS = 3  # of a new kind of failure; a machine that fails 1 run in 5 passes under 1% of times

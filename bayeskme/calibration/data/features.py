@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import generator, subset

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from bayeskme.calibration.ledger import POSTERIOR, PREDICTIVE
-from bayeskme.calibration.outputs import beside_given, beside_observed, read_predictive
+from bayeskme.calibration.display.outputs import beside_given, beside_observed, read_predictive
 from bayeskme.calibration.predictive import nearest_runs
+from bayeskme.calibration.running.ledger import POSTERIOR, PREDICTIVE
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator

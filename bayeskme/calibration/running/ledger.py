@@ -6,12 +6,12 @@ from contextlib import closing
 
 import numpy as np
 
-from bayeskme.calibration.execution import Runner
-from bayeskme.calibration.observation import MismatchError, Observation
-from bayeskme.calibration.records import Record, is_finite
-from bayeskme.calibration.resumption import Plan
+from bayeskme.calibration.data.observation import MismatchError, Observation
+from bayeskme.calibration.data.records import Record, is_finite
+from bayeskme.calibration.running.execution import Runner
+from bayeskme.calibration.running.triage import History, Triage
 from bayeskme.calibration.runs import Run, Runs
-from bayeskme.calibration.triage import History, Triage
+from bayeskme.calibration.storage.resumption import Plan
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import Key, generator
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.features import describe, linear_response
-from bayeskme.calibration.layout import Layout
+from bayeskme.calibration.data.features import describe, linear_response
+from bayeskme.calibration.data.layout import Layout
 from bayeskme.numerics.robust import squash, whitening, z_scores
 from bayeskme.regression.blocks import select_block_penalties
 from bayeskme.regression.features import intercept

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration import journal
-from bayeskme.calibration.journal import Entry
-from bayeskme.calibration.migration import FORMAT, drawn_from, read_version_1
-from bayeskme.calibration.records import Record, is_text, numeric
+from bayeskme.calibration.data.records import Record, is_text, numeric
 from bayeskme.calibration.runs import Run, Runs
+from bayeskme.calibration.storage import journal
+from bayeskme.calibration.storage.journal import Entry
+from bayeskme.calibration.storage.migration import FORMAT, drawn_from, read_version_1
 from bayeskme.interop.priors import Prior
 from bayeskme.numerics.randomness import generator
 

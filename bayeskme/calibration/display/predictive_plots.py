@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.labels import as_text
-from bayeskme.calibration.outputs import beside_any, beside_observed, read_predictive
-from bayeskme.calibration.panels import (
+from bayeskme.calibration.data.records import UNNAMED
+from bayeskme.calibration.display.labels import as_text
+from bayeskme.calibration.display.outputs import beside_any, beside_observed, read_predictive
+from bayeskme.calibration.display.panels import (
     bin_edges,
     centre_and_scale,
     histogram,
@@ -16,9 +17,8 @@ from bayeskme.calibration.panels import (
     quantiles,
     single_or_all,
 )
+from bayeskme.calibration.display.series import Series, split
 from bayeskme.calibration.predictive import nearest_runs
-from bayeskme.calibration.records import UNNAMED
-from bayeskme.calibration.series import Series, split
 from bayeskme.interop.plots import plain
 from bayeskme.numerics.randomness import generator
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.records import UNNAMED, Record
+from bayeskme.calibration.data.records import UNNAMED, Record
 
 
 class Table(NamedTuple):

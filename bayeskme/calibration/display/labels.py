@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from bayeskme.calibration.records import UNNAMED, Record, as_frame, is_labelled, is_text, numeric
+from bayeskme.calibration.data.records import (
+    UNNAMED,
+    Record,
+    as_frame,
+    is_labelled,
+    is_text,
+    numeric,
+)
 
 
 class Axis(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.checkpoint import Checkpoint
-from bayeskme.calibration.execution import DIED, TIMED_OUT, Runner
-from bayeskme.calibration.observation import MismatchError, Observation
-from bayeskme.calibration.records import Record, fingerprint, is_text
+from bayeskme.calibration.data.observation import MismatchError, Observation
+from bayeskme.calibration.data.records import Record, fingerprint, is_text
+from bayeskme.calibration.running.execution import DIED, TIMED_OUT, Runner
+from bayeskme.calibration.running.triage import job_of, kind_of, outage
 from bayeskme.calibration.runs import Run
-from bayeskme.calibration.triage import job_of, kind_of, outage
+from bayeskme.calibration.storage.checkpoint import Checkpoint
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import generator
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from bayeskme.calibration.records import Record, to_record
+from bayeskme.calibration.data.records import Record, to_record
 from bayeskme.calibration.runs import Run
 from bayeskme.interop.priors import Prior
 

@@ -7,9 +7,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from bayeskme.calibration.labels import Axis, read_axes
-from bayeskme.calibration.layout import Layout, as_table, by_length
-from bayeskme.calibration.records import (
+from bayeskme.calibration.data.layout import Layout, as_table, by_length
+from bayeskme.calibration.data.records import (
     UNNAMED,
     Record,
     as_frame,
@@ -19,6 +18,7 @@ from bayeskme.calibration.records import (
     numeric,
     to_record,
 )
+from bayeskme.calibration.display.labels import Axis, read_axes
 from bayeskme.numerics import checks
 
 # The source of measurement error: one generator, or one for each output.

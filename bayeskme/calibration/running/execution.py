@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bayeskme.calibration.deadline import or_exit, within
-from bayeskme.calibration.pools import Isolated, is_broken
+from bayeskme.calibration.running.deadline import or_exit, within
+from bayeskme.calibration.running.pools import Isolated, is_broken
+from bayeskme.calibration.running.simulators import JaxSimulator, Job, Vectorized, run_each
 from bayeskme.calibration.runs import Run
-from bayeskme.calibration.simulators import JaxSimulator, Job, Vectorized, run_each
 from bayeskme.numerics import checks
 
 DIED = "The worker died while it made this run."

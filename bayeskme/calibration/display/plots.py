@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayeskme.calibration.panels import (
+from bayeskme.calibration.display.panels import (
     bin_edges,
     centre_and_scale,
     figure,
@@ -14,7 +14,7 @@ from bayeskme.calibration.panels import (
     panels,
     single_or_all,
 )
-from bayeskme.calibration.tables import categories, probabilities, scalars, to_spread
+from bayeskme.calibration.display.tables import categories, probabilities, scalars, to_spread
 from bayeskme.interop.plots import plain
 from bayeskme.numerics.randomness import generator
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayeskme.calibration.records import Record, to_record
+from bayeskme.calibration.data.records import Record, to_record
 from bayeskme.calibration.runs import Run
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.interop.models import forward, output_sites, without

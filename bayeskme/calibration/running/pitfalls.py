@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayeskme.calibration.simulators import JaxSimulator, NumPyroSimulator
+from bayeskme.calibration.running.simulators import JaxSimulator, NumPyroSimulator
 
 _SEEDING = {"default_rng", "RandomState", "Generator", "Random", "seed", "manual_seed", "PRNGKey"}
 _LEAST_STEPS = 2  # in a standard deviation; rounding then adds 2% to the variance

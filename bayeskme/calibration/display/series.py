@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from bayeskme.calibration.labels import Axis, as_text
-from bayeskme.calibration.outputs import Output
-from bayeskme.calibration.panels import MAX_PANELS
+from bayeskme.calibration.display.labels import Axis, as_text
+from bayeskme.calibration.display.outputs import Output
+from bayeskme.calibration.display.panels import MAX_PANELS
 
 _LEAST_STEPS = 5  # an axis with fewer is channels
 _LEAST_TRIALS = 20  # fewer are easily read one by one

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayeskme.calibration.labels import Axis, read_axes
-from bayeskme.calibration.observation import MismatchError, Observation, is_continuation
-from bayeskme.calibration.records import UNNAMED, Record, is_text, numeric
+from bayeskme.calibration.data.observation import MismatchError, Observation, is_continuation
+from bayeskme.calibration.data.records import UNNAMED, Record, is_text, numeric
+from bayeskme.calibration.display.labels import Axis, read_axes
 from bayeskme.calibration.runs import read_outputs
 
 

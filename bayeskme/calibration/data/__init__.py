@@ -1,0 +1,1 @@
+"""A run's output and the observation: their parts, layout and summaries."""

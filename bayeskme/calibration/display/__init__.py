@@ -1,0 +1,1 @@
+"""What a calibration shows: tables, pictures and ArviZ's groups."""

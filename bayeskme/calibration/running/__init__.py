@@ -1,0 +1,1 @@
+"""Making a simulator's runs: here or on an executor, despite crashes and hangs."""

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, older versions of it, and resuming from them."""
