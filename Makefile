@@ -23,7 +23,7 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/python demo/influenza.py
 
 test: $(VENV)/.installed-test
-	$(ONE_THREAD) MPLBACKEND=Agg $(BIN)/python -m pytest -n 2
+	$(ONE_THREAD) MPLBACKEND=Agg $(BIN)/python -m pytest -n 2 $(PYTEST_ARGS)
 
 install: $(VENV)/.installed-dev
 

@@ -8,6 +8,8 @@ import bayeskme as bk
 from bayeskme.calibration.checks import misspecification_p_value, novelty_p_value
 from bayeskme.interop.priors import Prior
 
+pytestmark = pytest.mark.simulation
+
 PRIOR = {"theta": dist.Normal(np.zeros(2), 1)}
 
 

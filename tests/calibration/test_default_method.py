@@ -10,7 +10,7 @@ from benchmarks.field import verdict
 from models.benchmark_tasks import TASKS
 from models.field import PROBLEMS
 
-pytestmark = pytest.mark.filterwarnings("error::bayeskme.MisfitWarning")
+pytestmark = [pytest.mark.simulation, pytest.mark.filterwarnings("error::bayeskme.MisfitWarning")]
 
 
 @pytest.mark.parametrize("name", ["extinction", "hierarchy", "gaps", "paired_columns"])
@@ -39,9 +39,9 @@ def test_too_few_runs_are_reported():
     assert not fit.reliable and fit.check.more_runs_would_help and "NOT RELIABLE" in str(fit)
 
 
-def test_small_budgets_and_added_runs_are_steered():
+def test_small_budgets_and_added_runs_are_steered(rng):
     prior = {"theta": dist.Normal(np.zeros(10), 1)}
-    options = prior, lambda rng, p: rng.normal(p["theta"], 0.1), np.ones(10)
+    options = prior, lambda rng, p: rng.normal(p["theta"], 0.1), rng.normal(np.ones(10), 0.1)
     fit = bk.calibrate(*options, num_simulations=200)
     more = bk.calibrate(*options, num_simulations=90, runs=fit.runs)
     for added in (fit.runs.parameters["theta"][100:], more.runs.parameters["theta"][200:]):

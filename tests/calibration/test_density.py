@@ -9,6 +9,8 @@ import bayeskme as bk
 from bayeskme.calibration.questions.density import bridge
 from bayeskme.calibration.questions.mode import climb
 
+pytestmark = pytest.mark.simulation
+
 PRIOR = {"p": dist.Beta(2.0, 2.0), "rate": dist.Gamma(2.0, 0.5), "k": dist.Bernoulli(0.3)}
 OBSERVED = {"heads": 12, "count": 9, "reading": 0.8}
 SHARE, RATE = stats.beta(14, 30), stats.gamma(11, scale=1 / 2.5)

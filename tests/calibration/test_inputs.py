@@ -89,9 +89,11 @@ def test_failed_runs_an_executor_and_a_checkpoint(tmp_path):
 
     with ThreadPoolExecutor(2) as executor:
         first = fit(executor)
-    draws = first.sample(200, key=0)["b"]
+    draws, made = first.sample(200, key=0)["b"], len(calls)
     np.testing.assert_array_equal(fit(None).sample(200, key=0)["b"], draws)
-    assert len(calls) == 80 and first.num_failed > 0 and draws.max() < 3
+    assert len(first.runs) == 80 and first.num_failed > 0 and draws.max() < 3
+    # A few failures are made again, and on resuming so are one success and one failure.
+    assert made <= 86 and len(calls) - made <= 2
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import scipy
 
 import bayeskme as bk
 
+pytestmark = pytest.mark.simulation
+
 SLOPES = np.array([[1, 1, 0], [1, 0.8, 0], [0, 0, 0.5], [0, 0, 0], [0.3, -0.3, 0]])
 NOISE, SPREADS = np.array([0.2, 0.3, 0.5, 1, 0.5]), np.array([1, 2, 1])
 OBSERVED = dict(zip("pqrst", [0.5, 0.6, -0.4, 0.3, 0.1], strict=True))

@@ -9,6 +9,8 @@ from bayeskme.calibration.named.k2_abc import _distances
 from bayeskme.calibration.study import Study
 from bayeskme.interop.priors import Prior
 
+pytestmark = pytest.mark.simulation
+
 PRIOR = Prior({"mu": dist.Normal(0.0, 1.0)})
 MIXED = Prior(
     {"p": dist.Dirichlet(np.ones(3)), "u": dist.Uniform(0.0, 1.0), "k": dist.Bernoulli(0.3)}

@@ -10,6 +10,8 @@ from scipy import spatial, stats
 from bayeskme.calibration.rounds import sampler_for
 from bayeskme.interop.priors import Prior
 
+pytestmark = pytest.mark.simulation
+
 PARTICLES, DRAWS = 2048, 3000
 KS = 0.065  # the 99.9% point for 900 independent draws
 

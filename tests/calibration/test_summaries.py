@@ -8,6 +8,8 @@ from bayeskme.calibration.data import summaries as learned
 from bayeskme.calibration.data.layout import Layout
 from models.long_outputs import MODELS, PRIOR
 
+pytestmark = pytest.mark.simulation
+
 
 def learn_summaries(theta, x, observed):
     rows = np.vstack([x.reshape(len(x), -1), observed.ravel()])

@@ -16,6 +16,8 @@ from bayeskme.calibration.surrogate.training import Training
 from bayeskme.numerics.mixture import fit_mixture, spread_labels
 from models.benchmark_tasks import TASKS
 
+pytestmark = pytest.mark.simulation
+
 
 def test_mixture_matches_scipy_and_finds_its_components():
     rng = np.random.default_rng(0)

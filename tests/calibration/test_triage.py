@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -140,6 +141,25 @@ def test_a_pool_that_cannot_start_is_not_blamed_on_the_runs(quick_start):
     assert not len(caught.value.runs)
 
 
+@contextmanager
+def kept_staffed(cluster):
+    """Dask gives up a worker that dies just as it restarts, so add one, as a queue would."""
+    from distributed.core import Status
+
+    def watch():
+        while not over.wait(1):
+            if all(n.status in (Status.closed, Status.failed) for n in cluster.workers.values()):
+                cluster.scale(len(cluster.workers) + 1)
+
+    over, watcher = threading.Event(), threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+
+
 def test_a_killed_dask_worker_fails_only_its_own_run(quick_start):
     import dask
     from distributed import Client, LocalCluster
@@ -151,6 +171,7 @@ def test_a_killed_dask_worker_fails_only_its_own_run(quick_start):
         dask.config.set({f"distributed.{name}": value for name, value in settings.items()}),
         LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
+        kept_staffed(cluster),
     ):
         result = fit(Faulty("kill"), executor=client.get_executor(), num_simulations=30)
     assert_same_runs(result, expected)

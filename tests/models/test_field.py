@@ -6,10 +6,12 @@ from scipy.stats import ks_2samp, norm
 
 from benchmarks.field import nats_lost, verdict
 from models import field
-from models.field import further
+from models.field import assorted, further
 from models.field.reference import tempered_metropolis
 
-PROBLEMS = field.PROBLEMS | further.PROBLEMS
+pytestmark = pytest.mark.simulation
+
+PROBLEMS = field.PROBLEMS | further.PROBLEMS | assorted.PROBLEMS
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
