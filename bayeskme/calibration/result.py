@@ -30,6 +30,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
 _LEVEL = 0.01  # of the test of fit
+_SUSPECT = 0.1  # a p-value at which a conflict among the likelihoods is put down to misfit
 _DRAWS = 2000  # behind the embedding and the printed summary
 _MAX_OVERDRAW = 50  # draws made for each one kept, before the posterior counts as failing
 _SHOWN_ROUNDS = 3  # of movement; enough to see whether it is dying down
@@ -71,7 +72,7 @@ class Calibration(Summarized):
         # A p-value from under 100 runs cannot reach the level, however wild the observation.
         unreachable = is_out_of_range(runs, study.observed) and not self.solution.expects_misfit
         self.fit_p_value = float(min(p_value, 1 / (len(runs) + 1)) if unreachable else p_value)
-        harmful = bool(self.check and self.check.harmful_misfit)
+        harmful = bool(self.check and self.check.conflicted and self.fit_p_value <= _SUSPECT)
         self.fits = self.fit_p_value > _LEVEL and not unreachable and not harmful
         self._harmless = bool(self.check) and not unreachable and not harmful
         if not self.fits:
@@ -250,6 +251,9 @@ class Calibration(Summarized):
     @property
     def _problems(self) -> list[str]:
         misfit = [] if self.fits or self._harmless else [self._verdict]
+        if self.check and self.check.conflicted and not misfit:
+            widening = self.check.misfit_widening
+            misfit = [f"The learned likelihoods disagree, so it was widened {widening:.2g} times."]
         return misfit + (self.check.problems if self.check else [])
 
     @property

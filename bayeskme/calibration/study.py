@@ -43,8 +43,8 @@ class SelfCheck(NamedTuple):
     movements: tuple[float, ...]
 
     @property
-    def harmful_misfit(self) -> bool:
-        """Whether the way in which the data departs from the simulator changes the answer."""
+    def conflicted(self) -> bool:
+        """Whether the likelihoods are badly at odds with the observation or with each other."""
         return self.misfit_widening > _HARMFUL
 
     @property
