@@ -135,7 +135,7 @@ class Calibration(Summarized):
     def given(self, observed: Any) -> "Calibration":
         """The posterior for another observation, from the same runs and no new ones.
 
-        It is wider than a new calibration, the more so away from where the runs were steered.
+        It is less exact than a new calibration, the more so away from where the runs were steered.
         Other values may be unseen in it than in the first.
         """
         observation = self._ledger.observation.like(observed)
