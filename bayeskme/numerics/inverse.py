@@ -39,13 +39,13 @@ class Inverse(abc.ABC):
         return SpectralInverse(penalty, scaling, xp.maximum(values, 0), vectors)
 
     @staticmethod
-    def low_rank(factor: Array, penalty: Array) -> "SpectralInverse":
+    def low_rank(factor: Array, penalty: Array, scaling: Array | None = None) -> "SpectralInverse":
         """For K = factor @ factor.T and many penalties, in O(n rank²)."""
-        xp = namespace(factor)
+        xp, factor = namespace(factor, scaling), _transposed_times(scaling, factor)
         values, rotation = xp.linalg.eigh(factor.T @ factor)
         resolved = values > xp.finfo(values.dtype).eps * values[-1] * 16
         vectors = factor @ (rotation * (resolved / xp.sqrt(xp.where(resolved, values, 1)))[None])
-        return SpectralInverse(penalty, None, xp.where(resolved, values, 0), vectors)
+        return SpectralInverse(penalty, scaling, xp.where(resolved, values, 0), vectors)
 
     @staticmethod
     def wide(factor: Array, penalty: Array) -> "WoodburyInverse":
