@@ -299,7 +299,7 @@ HOST_ONLY = {
         {"site": TREATED, "w": w}, v
     ),
 }
-TAKE_NO_ARRAY = {"load_runs", "simulation_based_calibration"}
+TAKE_NO_ARRAY = {"compare_simulators", "load_runs", "simulation_based_calibration"}
 
 
 def each_argument(table):
