@@ -14,9 +14,10 @@ from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.inverse import CholeskyInverse, Inverse, gaussian_log_density
 from bayeskme.numerics.precision import Array, broadcasting, namespace
 from bayeskme.numerics.robust import standardize
+from bayeskme.posteriors.conditioned import ConditionedProcess
 from bayeskme.posteriors.flaxman import Convolved, read_number
 from bayeskme.posteriors.functionals import Domain, Functionals
-from bayeskme.posteriors.process import ConditionedProcess, LinearProcess
+from bayeskme.posteriors.process import LinearProcess
 from bayeskme.posteriors.published import (
     JITTER,
     NOT_CALIBRATED,

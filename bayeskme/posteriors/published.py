@@ -15,9 +15,9 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.inverse import Inverse
 from bayeskme.numerics.precision import Array, namespace
+from bayeskme.posteriors.conditioned import ConditionedProcess
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import KernelProcess
-from bayeskme.posteriors.process import ConditionedProcess
 
 NOT_CALIBRATED = "Its intervals state the model's belief; they are not calibrated error bars."
 # Relative to the trace. A smooth kernel's Gram matrix is singular, so interpolation needs some.

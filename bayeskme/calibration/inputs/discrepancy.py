@@ -13,9 +13,9 @@ from bayeskme.kernels.default import choose_kernel, median_lengthscale
 from bayeskme.kernels.radial import Matern
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.inverse import Inverse, gaussian_log_density
+from bayeskme.posteriors.conditioned import ConditionedProcess
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import KernelProcess
-from bayeskme.posteriors.process import ConditionedProcess
 
 _SCALES = (0.15, 0.3, 0.6, 1.2, 2.4)  # lengthscales, in median distances
 RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the noise
