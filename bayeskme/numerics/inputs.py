@@ -10,6 +10,7 @@ import narwhals as nw
 import numpy as np
 
 from bayeskme.numerics.precision import Array, as_float, is_traced, namespace, to_host
+from bayeskme.numerics.row_labels import same_rows as same_rows
 
 Levels = tuple[Hashable, ...] | None
 Column = tuple[Array, Levels]  # values with NaN where missing; codes if there are levels
@@ -247,6 +248,7 @@ def _read_mapping(data: Mapping, name: str, keep_float32: bool) -> tuple[Array, 
     """Read a dict of columns; an `(n, k)` entry `a` gives columns `a[0]` to `a[k-1]`."""
     columns: dict[Hashable, Column] = {}
     rows = None
+    same_rows(**{name: data})
     for key, value in data.items():
         matrix, schema, _ = _read_table(value, f"{name}[{key!r}]", keep_float32)
         same_length(f"{name}[{key!r}]", len(matrix), rows)
