@@ -12,6 +12,9 @@ from bayeskme.interop.priors import Prior
 from bayeskme.numerics.threads import blas_threads
 
 _WIDE_SHARE = 0.2
+# How far draws may still correlate with the particles that they started from. Those that a user
+# sees should be nearly independent; those that only place runs need just to be spread out.
+_DRAW_MEMORY, _PROPOSAL_MEMORY = 0.15, 0.6
 _TAIL = 0.01  # of the particles, which are too few to mark the edge of the posterior
 _MARGIN = 1.0  # nats beyond that edge, so that a fit has runs on both sides of it
 
@@ -76,7 +79,9 @@ class Particles:
     power: float
     points: np.ndarray
 
-    def __call__(self, size: int, rng: np.random.Generator, memory: float = 0.15) -> np.ndarray:
+    def __call__(
+        self, size: int, rng: np.random.Generator, memory: float = _DRAW_MEMORY
+    ) -> np.ndarray:
         """Distinct draws, moved from the points until their correlation with them is `memory`."""
         with blas_threads():
             sampler = sampler_for(self.source.study.prior, rng)
@@ -111,7 +116,9 @@ class Proposal:
     def __call__(self, size: int, rng: np.random.Generator) -> np.ndarray:
         wide = int(size * _WIDE_SHARE)
         parts = (self.narrow, size - wide), (self.wide, wide)
-        return rng.permutation(np.vstack([draw(n, rng, 0.6) for draw, n in parts if n]))
+        return rng.permutation(
+            np.vstack([draw(n, rng, _PROPOSAL_MEMORY) for draw, n in parts if n])
+        )
 
 
 def split_budget(budget: int, least_runs: int, most_rounds: int) -> list[int]:

@@ -15,6 +15,7 @@ from bayeskme.interop.distributions import is_distribution
 from bayeskme.interop.latent import both_coordinates
 from bayeskme.interop.models import forwards_only, this_step, visit_sites
 from bayeskme.numerics import checks
+from bayeskme.numerics.batching import in_batches
 from bayeskme.numerics.precision import Array, float64_scope
 from bayeskme.numerics.programs import digest
 
@@ -59,11 +60,11 @@ class Prior:
             [np.full(math.prod(s.flat_shape), s.discrete) for s in self.sites]
         )
         self._compile()
-        probes, values = _batched(self._draw, np.arange(_BATCH))
+        probes, values = in_batches(self._draw, _BATCH, np.arange(_BATCH))
         if vague := [s for s in self.sites if VagueCoordinates.suit(s.family, values[s.name])]:
             self.sites = [s._replace(vague=s in vague and not s.fixed) for s in self.sites]
             self._compile()
-            probes, values = _batched(self._draw, np.arange(_BATCH))
+            probes, values = in_batches(self._draw, _BATCH, np.arange(_BATCH))
         for site in self.sites:
             _require_spread(site, probes[:, site.columns])
         self.examples: dict[str, np.ndarray] = values  # draws that show each site's range
@@ -76,7 +77,7 @@ class Prior:
 
     def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """The coordinates of `size` draws."""
-        return self.jittered(_batched(self._draw, rng.integers(2**62, size=size))[0], rng)
+        return self.jittered(in_batches(self._draw, _BATCH, rng.integers(2**62, size=size))[0], rng)
 
     def log_prob(self, coordinates: np.ndarray) -> np.ndarray:
         """The log density of the coordinates; -inf outside the support."""
@@ -84,14 +85,14 @@ class Prior:
 
     def values(self, coordinates: np.ndarray) -> dict[str, np.ndarray]:
         """The parameters that the coordinates stand for."""
-        values = _batched(self._evaluate, coordinates, False).values
+        values = in_batches(self._evaluate, _BATCH, coordinates, False).values
         return {site.name: values[site.name] for site in self.sites}
 
     def coordinates(self, values: Mapping[str, Any]) -> np.ndarray:
         """The inverse of `values`."""
         kinds = {site.name: int if site.discrete else float for site in self.sites}
-        return _batched(
-            self._flatten, {n: np.asarray(values[n], kind) for n, kind in kinds.items()}
+        return in_batches(
+            self._flatten, _BATCH, {n: np.asarray(values[n], kind) for n, kind in kinds.items()}
         )
 
     def to_latent(self, coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -101,14 +102,14 @@ class Prior:
 
     def from_latent(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inverse of `to_latent`, with the same log Jacobian."""
-        points = self._last = _batched(self._evaluate, latent, True)
+        points = self._last = in_batches(self._evaluate, _BATCH, latent, True)
         return points.own.copy(), points.log_jacobian.copy()
 
     def _at(self, coordinates: np.ndarray) -> "_Points":
         """A sampler asks several things in turn about the same rows, so the last are kept."""
         points = self._last
         if points is None or not np.array_equal(points.own, coordinates):
-            points = self._last = _batched(self._evaluate, coordinates, False)
+            points = self._last = in_batches(self._evaluate, _BATCH, coordinates, False)
         return points
 
     def rounded(self, coordinates: np.ndarray) -> np.ndarray:
@@ -306,15 +307,3 @@ def _require_parameter(name: str, message: dict) -> None:
             f"`prior` site {name!r} is a mixture with point masses, which has no density. Choose "
             "the component with a `Bernoulli` or `Categorical` site of its own."
         )
-
-
-def _batched(function: Callable, rows: Any, *shared: Any) -> Any:
-    """Apply a compiled function to any number of rows. The last batch repeats its last row."""
-    size = len(jax.tree.leaves(rows)[0])
-    padded = np.minimum(np.arange(max(1, -(-size // _BATCH)) * _BATCH), size - 1)
-    with float64_scope():
-        parts = [
-            function(jax.tree.map(lambda a, at=at: a.take(at, axis=0), rows), *shared)
-            for at in padded.reshape(-1, _BATCH)
-        ]
-    return jax.tree.map(lambda *pieces: np.concatenate([*map(np.asarray, pieces)])[:size], *parts)

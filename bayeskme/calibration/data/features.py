@@ -95,13 +95,21 @@ def _robust(columns: np.ndarray) -> np.ndarray:
     return squash(scales._replace(scale=scale).transform(columns), _REACH)
 
 
+def leading_span(rows: np.ndarray, rank: int) -> np.ndarray:
+    """Orthonormal columns that nearly span the leading right singular vectors; exact up to `rank`.
+
+    This is one step of randomised subspace iteration (Halko, Martinsson and Tropp, 2011).
+    scikit-learn's is no faster, and takes longer to import than a small calibration to run.
+    """
+    sketch = rows @ (rows.T @ generator(0).standard_normal((len(rows), rank)))
+    return np.linalg.qr(rows.T @ np.linalg.qr(sketch).Q).Q
+
+
 def _principal(centred: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Orthonormal scores on the leading axes, and the sum of squares along each."""
     size = max(1, min(size, len(centred) // 4))
     if centred.shape[1] > 2 * size + 100:
-        # One step of randomised subspace iteration; importing scikit-learn's would cost a second.
-        sketch = centred.T @ generator(0).standard_normal((len(centred), size + 10))
-        centred = centred @ np.linalg.qr(centred.T @ (centred @ sketch)).Q
+        centred = centred @ leading_span(centred, size + 10)
     values, vectors = np.linalg.eigh(centred.T @ centred)
     kept = np.flatnonzero(values > 1e-11 * values[-1])[::-1][:size]
     return centred @ (vectors[:, kept] / np.sqrt(values[kept])), values[kept]

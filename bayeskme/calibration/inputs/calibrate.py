@@ -17,7 +17,7 @@ from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, read_vector
+from bayeskme.numerics.inputs import read, read_vector, same_rows
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 5
@@ -51,6 +51,7 @@ def calibrate_with_discrepancy(
             The sizes of δ and of the noise are always inferred.
     """
     checks.require_concrete(x, y, kernel, what="`calibrate_with_discrepancy`")
+    same_rows(x=x, y=y)
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
     checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
@@ -99,6 +100,7 @@ def calibrate_under_shift(
         ratios: In place of `target`: its density over that of `x`, at each row, up to a factor.
     """
     checks.require_concrete(x, y, target, ratios, what="`calibrate_under_shift`")
+    same_rows(x=x, y=y, ratios=ratios)
     points, schema = read(x, "x")
     observed = read_vector(y, "y", len(points))
     fit = calibrate(

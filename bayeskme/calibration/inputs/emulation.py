@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bayeskme.calibration.data.features import leading_span
 from bayeskme.calibration.named import runs
 from bayeskme.calibration.rounds import Approximation, Proposal, run_rounds, split_budget
 from bayeskme.calibration.smc import LogDensity
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.calibration.surrogate.regression import Regressor
-from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS = 4
@@ -29,7 +29,7 @@ class Emulator:
 
     def __init__(self, theta: np.ndarray, outputs: np.ndarray, observed: np.ndarray) -> None:
         residuals, rank = observed - outputs, 16 + 4 * theta.shape[1]
-        pilot = _leading(residuals - residuals.mean(axis=0), rank)[0][:, :3]
+        pilot = _truncated_svd(residuals - residuals.mean(axis=0), rank)[0][:, :3]
         regressor = Regressor(theta, pilot, min(_LANDMARKS, len(theta) // 2))
         fit = regressor.process.fit(residuals)
         fitted = fit(theta)
@@ -37,7 +37,7 @@ class Emulator:
         errors = [((residuals - values) ** 2).mean(axis=1) for values in (fit.held_out, fitted)]
         error = max(np.median(errors[0] - errors[1]), 1e-20 * np.mean(outputs**2))
         centre = fitted.mean(axis=0)
-        _, sizes, directions = _leading(fitted := fitted - centre, rank)
+        _, sizes, directions = _truncated_svd(fitted := fitted - centre, rank)
         directions = directions[sizes**2 / len(theta) > _NEGLIGIBLE * error]
         self.error = error + np.mean((fitted - fitted @ directions.T @ directions) ** 2)
         self.basis = np.vstack([centre, directions])
@@ -49,11 +49,8 @@ class Emulator:
         return self._fit(theta)
 
 
-def _leading(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A randomised SVD with one power iteration. It is exact up to that `rank`."""
-    # scikit-learn's is no faster, and takes longer to import than a small calibration to run.
-    sketch = rows @ (rows.T @ generator(0).standard_normal((len(rows), rank)))
-    span = np.linalg.qr(rows.T @ np.linalg.qr(sketch).Q).Q
+def _truncated_svd(rows: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    span = leading_span(rows, rank)
     left, sizes, right = np.linalg.svd(rows @ span, full_matrices=False)
     return left, sizes, right @ span.T
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-from bayeskme.calibration.surrogate.ensemble import FOLDS, Ensemble
+from bayeskme.calibration.surrogate.ensemble import TURNS, Ensemble
 from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.weighing import Contrasts
 from bayeskme.numerics.robust import z_scores
@@ -59,7 +59,7 @@ def learning_error(ensemble: Ensemble, particles: np.ndarray) -> float:
     scores, whole = z_scores(particles).values, ensemble(particles)
     changes = np.array([ensemble.of_turn(trial)(particles) - whole for trial in ensemble.trials])
     shifts = np.nan_to_num(changes, posinf=0, neginf=0) @ scores / len(scores)
-    return float(np.sqrt((FOLDS - 1) * (shifts**2).mean(axis=0).max()))
+    return float(np.sqrt((TURNS - 1) * (shifts**2).mean(axis=0).max()))
 
 
 def divergence(old: np.ndarray, new: np.ndarray) -> float:

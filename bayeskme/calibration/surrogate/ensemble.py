@@ -1,9 +1,9 @@
 """Several unlike likelihoods, fitted to the same runs and weighed on runs that none has seen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from bayeskme.calibration.surrogate.weighing import Contrasts, Trial, best_weigh
 from bayeskme.numerics.folds import deal_folds
 
 _NAMES = "outputs", "summaries", "steps", "scores", "exponential", "matches"
-FOLDS = 6
+TURNS = 6  # at being held out, each for an equal share of the runs
 _HELD_OUT = {False: 64, True: 192}  # runs, by whether the fit is final; as many decoys each
 _SHORT = 16  # values; a shorter output has too few steps to learn a rule for them
 _MAX_RAW = 128  # outputs in a location-scale model, whose time grows with their square
@@ -70,6 +70,13 @@ def _averaged(fits: Sequence[Likelihood], theta: np.ndarray, *queries: np.ndarra
     return np.mean([fit(theta, *queries) for fit in fits], axis=0)
 
 
+class _Turn(NamedTuple):
+    """Likelihoods that were fitted without one fold, and that fold's runs in parts."""
+
+    fits: dict[str, Likelihood]
+    parts: list[tuple[np.ndarray, np.ndarray]]  # the decoys' parameters, and the queries
+
+
 class Learner:
     """Fits ensembles to a study's runs, and keeps the step model from one fit to the next."""
 
@@ -84,42 +91,54 @@ class Learner:
         self._idle = dict.fromkeys(_NAMES, 0)
 
     def fit(self, rows: np.ndarray, *, final: bool) -> Ensemble:
-        """From these successful runs."""
-        # A run's fold never changes, since the step model remembers what it was trained on.
-        good = np.flatnonzero(~self.study.failed)
-        folds, most = deal_folds(len(good), FOLDS)[good.searchsorted(rows)], _HELD_OUT[final]
-        # Few runs take turns at being held out. Of many, a tenth is worth the time.
-        total = max(most, len(rows) // 10) if final else most
-        least = _HELD_OUT[False] if self.stepwise else total  # each turn trains another network
-        turns = -(-least * FOLDS // len(rows)) if final else 1
-        columns, distant, trials = self._useful_columns(rows), np.setdiff1d(good, rows), []
-        awake = [name for name in _NAMES if final or self._idle[name] < _PATIENCE]
-        for fold in np.unique(folds)[:turns]:
-            held = self.rng.permutation(rows[folds == fold])[:total]
-            kept = rows[folds != fold] if self.stepwise else np.setdiff1d(rows, held)
-            runs = self._training(kept, held, distant, final)
-            step = self._step_likelihood(runs, held, fold) if self.stepwise else None
-            likelihoods = self._likelihoods(runs, columns, step, awake)
-            for part in np.array_split(np.arange(len(held)), -(-len(held) // most)):
-                decoys = np.r_[held[part], self.rng.permutation(kept)][:most]
-                trials.append((likelihoods, self._theta(decoys), 1 + part))
-        names = [name for name in trials[0][0] if all(name in trial[0] for trial in trials)]
-        tried = [Trial.among_runs([fits[n] for n in names], *rest) for fits, *rest in trials]
-        ensemble = self._weighed(names, tried, self._theta(rows))
+        """From these successful runs: try the likelihoods, weigh them, and refit those in use."""
+        columns = self._useful_columns(rows)
+        turns = list(self._turns(rows, columns, final))
+        names = [name for name in turns[0].fits if all(name in turn.fits for turn in turns)]
+        trials = [
+            Trial.among_runs([turn.fits[name] for name in names], *part)
+            for turn in turns
+            for part in turn.parts
+        ]
+        ensemble = self._weighed(names, trials, self._theta(rows))
         for name, rival in zip(names, ensemble.rivals, strict=True):
             self._idle[name] = 0 if rival else self._idle[name] + 1
         if not final and len(rows) > _REFITTED:
             return ensemble
         used = [name for name, weight in zip(names, ensemble.weights, strict=True) if weight]
-        step = cast("steps.StepLikelihood | None", trials[0][0].get("steps"))
-        refitted = self._likelihoods(
-            self._training(rows, rows[:0], distant, final), columns, step, used
-        )
-        if step is not None:  # every turn's network has seen most runs, and their errors differ
-            refitted["steps"] = partial(
-                _averaged, [*{id(t[0]): t[0]["steps"] for t in trials}.values()]
-            )
+        refitted = self._refitted(self._training(rows, rows[:0], rows, final), columns, turns, used)
         return replace(ensemble, likelihoods=ensemble.likelihoods | refitted)
+
+    def _turns(self, rows: np.ndarray, columns: np.ndarray, final: bool) -> Iterator[_Turn]:
+        """Hold out one fold of the runs after another, until enough of them have been."""
+        # A run's fold never changes, since the step model remembers what it was trained on.
+        good = np.flatnonzero(~self.study.failed)
+        folds, most = deal_folds(len(good), TURNS)[good.searchsorted(rows)], _HELD_OUT[final]
+        # Few runs take turns at being held out. Of many, a tenth is worth the time.
+        total = max(most, len(rows) // 10) if final else most
+        least = _HELD_OUT[False] if self.stepwise else total  # each turn trains another network
+        count = -(-least * TURNS // len(rows)) if final else 1
+        awake = [name for name in _NAMES if final or self._idle[name] < _PATIENCE]
+        for fold in np.unique(folds)[:count]:
+            held = self.rng.permutation(rows[folds == fold])[:total]
+            kept = rows[folds != fold] if self.stepwise else np.setdiff1d(rows, held)
+            runs = self._training(kept, held, rows, final)
+            step = self._step_likelihood(runs, held, fold) if self.stepwise else None
+            turn = _Turn(self._likelihoods(runs, columns, step, awake), [])
+            for part in np.array_split(np.arange(len(held)), -(-len(held) // most)):
+                decoys = np.r_[held[part], self.rng.permutation(kept)][:most]
+                turn.parts.append((self._theta(decoys), 1 + part))
+            yield turn
+
+    def _refitted(
+        self, runs: Training, columns: np.ndarray, turns: list[_Turn], used: list[str]
+    ) -> dict[str, Likelihood]:
+        """The likelihoods in use, learned from all of the runs."""
+        step = cast("steps.StepLikelihood | None", turns[0].fits.get("steps"))
+        fits = self._likelihoods(runs, columns, step, used)
+        if step is not None:  # every turn's network has seen most runs, and their errors differ
+            fits["steps"] = partial(_averaged, [turn.fits["steps"] for turn in turns])
+        return fits
 
     def _weighed(self, names: list[str], trials: list[Trial], theta: np.ndarray) -> Ensemble:
         def alone(sets: list[Contrasts], shares: np.ndarray | None = None) -> np.ndarray:
@@ -183,9 +202,11 @@ class Learner:
         return self._steps[fold].train(runs, self._theta(held))
 
     def _training(
-        self, rows: np.ndarray, held: np.ndarray, distant: np.ndarray, final: bool
+        self, rows: np.ndarray, held: np.ndarray, near: np.ndarray, final: bool
     ) -> Training:
+        """From these `rows`. The runs that are not `near` the posterior only suggest features."""
         study = self.study
+        distant = np.setdiff1d(np.flatnonzero(~study.failed), near)
         queries = np.vstack([study.observed, study.outputs[held]])
         return Training(
             self._theta(rows),

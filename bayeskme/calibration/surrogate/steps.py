@@ -4,7 +4,7 @@ A run of T values is T examples, so a long output is learned from few runs. The 
 round to round, and trains until held-out runs stop improving.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from bayeskme.calibration.surrogate import network
 from bayeskme.calibration.surrogate.contexts import Encoder
 from bayeskme.calibration.surrogate.training import OBSERVED, Training
+from bayeskme.numerics.batching import in_batches
 from bayeskme.numerics.precision import in_float64
 from bayeskme.numerics.robust import whitening
 
@@ -84,9 +85,8 @@ class StepLikelihood(NamedTuple):
             weights, values = jax.device_put(self.weights), []
             for query, rows in zip(queries, sets, strict=True):
                 run = jax.device_put(network.Steps(*(a[query] for a in self.queries)))
-                values += _in_blocks(
-                    lambda t, r=run: (network.log_likelihoods(weights, t, r),), _BLOCK, rows
-                )
+                at_run = partial(network.log_likelihoods, weights, run=run)
+                values.append(in_batches(at_run, _BLOCK, rows))
             return values
 
         return np.array(in_float64(evaluate), float)
@@ -97,10 +97,10 @@ class StepLikelihood(NamedTuple):
     def paired(self, theta: np.ndarray, runs: network.Steps) -> list[np.ndarray]:
         """Each run's log likelihood at its own row of θ, and the gradient."""
 
-        def block(inputs: np.ndarray, *arrays: np.ndarray) -> tuple:
-            return network.values_and_scores(self.weights, inputs, network.Steps(*arrays))
+        def batch(rows: tuple[np.ndarray, network.Steps]) -> tuple:
+            return network.values_and_scores(self.weights, *rows)
 
-        found = in_float64(_in_blocks, block, _BATCH_RUNS, self.inputs(theta), *runs)
+        found = in_batches(batch, _BATCH_RUNS, (self.inputs(theta), runs))
         return [array.astype(float) for array in found]
 
     def scores(self, outputs: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -127,11 +127,3 @@ def _batches(
     chosen = rng.integers(steps, size=(*runs.shape, 1, _BATCH_VALUES // groups))
     at = runs[..., None, None], np.arange(groups)[:, None], chosen
     return inputs[runs], network.Steps(*(a[at] for a in examples))
-
-
-def _in_blocks(function: Callable[..., tuple], size: int, *arrays: np.ndarray) -> list[np.ndarray]:
-    """Apply it to equal blocks of rows, so that it compiles once."""
-    rows = len(arrays[0])
-    blocks = np.minimum(np.arange(-(-rows // size) * size), rows - 1).reshape(-1, size)
-    parts = [function(*(a[block] for a in arrays)) for block in blocks]
-    return [np.concatenate(pieces)[:rows] for pieces in zip(*parts, strict=True)]
