@@ -32,9 +32,11 @@ class KernelFeatures(NamedTuple):
     def of(variable: Variable, scales: dict[float, int] = SCALES) -> "KernelFeatures":
         """The leading principal features of the user's kernel, or of the default at each scale."""
         rows, schema, given = variable
-        if given is not None or schema.categorical.all():
+        if given is not None or schema.nominal.all():
             scales = {1.0: _GIVEN_RANK if given is not None else max(scales.values())}
-        kernels = [choose_kernel(given, [rows], schema, scale=scale) for scale in scales]
+        kernels = [
+            choose_kernel(given, [rows], schema, scale=scale, all_rows=True) for scale in scales
+        ]
         parts = []
         for kernel, rank in zip(kernels, scales.values(), strict=True):
             part = principal_features(kernel, rows, rank, _LANDMARKS)

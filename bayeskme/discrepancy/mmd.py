@@ -21,7 +21,8 @@ def mmd_squared(
     of the time when the distributions agree; take no square root of it. `weights` is a pair of
     relative, non-negative row weights, either of which may be None.
     """
-    (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True)
+    given = kernel is not None
+    (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True, any_text=given, exact=given)
     pair = (None, None) if weights is None else checks.pair(weights, "weights")
     a, b = _shares(pair[0], len(x), "x", unbiased), _shares(pair[1], len(y), "y", unbiased)
     kernel = choose_kernel(kernel, [x, y], schema)

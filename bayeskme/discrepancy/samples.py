@@ -11,6 +11,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_groups, read_samples
 from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.rounding import reconcile
 
 _MOST_SAMPLES = 100
 _TELLING_ROWS = 5  # in fewer, a column can be constant by chance
@@ -33,14 +34,16 @@ class Samples(NamedTuple):
                 "Give either the samples `x` and `y`, or one table `x` and, as `by`, the column "
                 "that says which sample each row is in."
             )
-        positions = None
+        positions, named = None, _column_names(by) | _column_names(groups)
         if by is None:
             names = ("x", "y", *(f"sample {i}" for i in range(3, len(given) + 1)))
-            tables, schema = read_samples(dict(zip(names, given, strict=True)), keep_float32=True)
+            tables, schema = read_samples(
+                dict(zip(names, given, strict=True)), keep_float32=True, labels=named
+            )
             labelling = _named_columns(groups, "groups", schema, len(tables[0]))
             groups = [_labels(t, labelling) for t in tables] if labelling else groups
         else:
-            table, schema = read(given[0], "x", keep_float32=True)
+            table, schema = read(given[0], "x", keep_float32=True, labels=named)
             splitting = _named_columns(by, "by", schema, len(table))
             labelling = _named_columns(groups, "groups", schema, len(table))
             names, positions = _split(table, schema, by, splitting)
@@ -54,6 +57,8 @@ class Samples(NamedTuple):
             if not len(kept):
                 raise ValueError("`x` has no column to compare, besides `by` and `groups`.")
             tables, schema = [table[:, kept] for table in tables], schema.select(kept)
+        if by is not None:
+            tables = reconcile(tables, ~schema.categorical)
         _warn_of_sample_labels(tables, schema)
         design = Design.read([len(table) for table in tables], names, groups, within)
         return Samples(tables, schema, design, names, positions)
@@ -68,6 +73,12 @@ class Samples(NamedTuple):
 
     def pooled(self) -> Array:
         return namespace(self.tables).concatenate(self.tables)
+
+
+def _column_names(value: Any) -> set[str]:
+    """The names of columns that `by` or `groups` may be giving."""
+    names = value if isinstance(value, list | tuple) else [value]
+    return {name for name in names if isinstance(name, str)}
 
 
 def _named_columns(value: Any, name: str, schema: Schema, rows: int) -> list[int]:
@@ -91,7 +102,9 @@ def _split(
     table: Array, schema: Schema, by: Any, columns: list[int]
 ) -> tuple[tuple[str, ...], list[np.ndarray]]:
     """Each sample's name and rows, in the sorted order of the labels."""
-    labels, kinds = (table[:, columns], schema.select(columns)) if columns else read(by, "by")
+    labels, kinds = (
+        (table[:, columns], schema.select(columns)) if columns else read(by, "by", labels=True)
+    )
     checks.require_concrete(labels, what="`by`", remedy="Close over its labels instead.")
     sample = read_groups({"by": (labels, len(table))})[0]
     if not 2 <= sample.max() + 1 <= _MOST_SAMPLES:

@@ -158,8 +158,8 @@ def _standardized(pooled: Array, schema: Schema) -> tuple[Array, Array]:
         # A column can vary in too few rows for the subset to show it.
         scale[scale == 0] = standardize(pooled[:, scale == 0]).scale
         rows *= safe_divide(1.0, scale)
-    if schema.categorical.any():
-        rows = xp.where(schema.categorical, pooled, rows)
+    if schema.nominal.any():
+        rows = xp.where(schema.nominal, pooled, rows)
     return rows, xp.asarray(some)[table.representatives(_PROBE_ROWS)]
 
 

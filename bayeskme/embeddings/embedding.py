@@ -15,7 +15,7 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.gaussian_means import gaussian_mean, has_gaussian_mean
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import Schema, align, read, read_weights
+from bayeskme.numerics.inputs import Schema, align, read, read_weights, same_rows
 from bayeskme.numerics.precision import Array, as_float, broadcasting, namespace, scientific
 from bayeskme.numerics.randomness import quasi_uniform
 from bayeskme.numerics.rowwise import apply_to_rows
@@ -57,7 +57,8 @@ class Embedding(Summarized, eqx.Module):
     def expect(self, f: Callable[[Array], Array]) -> Array:
         """The estimate of E f(X). `f` takes all rows at once, as an `(n, d)` array.
 
-        Columns that came from a frame can also be taken by name: `lambda x: x["mass"]`.
+        Columns that came from a frame can also be taken by name: `lambda x: x["mass"]`. Categories
+        come as their labels: `lambda x: x[:, 0] == "yes"`.
         """
         sample = self.discretized()
         values = apply_to_rows(f, sample.points, self.schema)
@@ -200,7 +201,8 @@ def embed(x: Any, *, kernel: Kernel | None = None, weights: Any = None) -> Embed
 
     `kernel=None` chooses one that is free of the columns' units.
     """
-    points, schema = read(x, "x")
+    same_rows(x=x, weights=weights if np.ndim(weights) == 1 else None)
+    points, schema = read(x, "x", any_text=kernel is not None, listing=weights is not None)
     kernel = choose_kernel(kernel, [points], schema)
     return Embedding(kernel, points, read_weights(weights, len(points)), schema)
 

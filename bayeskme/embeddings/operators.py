@@ -9,7 +9,7 @@ from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.numerics.inputs import read, read_weights, same_length
+from bayeskme.numerics.inputs import read, read_weights, same_length, same_rows
 from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
 from bayeskme.numerics.rowwise import apply_to_rows
 
@@ -74,6 +74,7 @@ def covariance_operator(
 
     Without `y`, it is the covariance operator of `x`, and `kernel_y` defaults to `kernel_x`.
     """
+    same_rows(x=x, y=y)
     source = _plain(x, "x", kernel_x)
     if y is None and kernel_y is None:
         return CovarianceOperator(source, source, centered)

@@ -12,6 +12,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read_samples
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
+from bayeskme.numerics.stray_text import first_word
 
 
 class Kernel(eqx.Module):
@@ -36,7 +37,8 @@ class Kernel(eqx.Module):
     @broadcasting()
     def gram(self, x: Any, y: Any = None) -> Array:
         """The matrix of k(x[i], y[j]); `y` defaults to `x`."""
-        samples, schema = read_samples({"x": x} if y is None else {"x": x, "y": y})
+        given = {"x": x} if y is None else {"x": x, "y": y}
+        samples, schema = read_samples(given, any_text=True, exact=True)
         return Gram(self.bind(schema), *samples).dense()
 
     def on(self, *columns: Hashable) -> "OnColumns":
@@ -128,12 +130,13 @@ def require_kernel(kernel: Any, name: str = "kernel") -> Kernel:
 
 
 def require_numeric(kernel: Kernel, schema: Schema) -> None:
-    """Refuse to do arithmetic on category codes."""
-    if any(levels is not None for levels in schema.levels):
-        names = [schema.names[j] for j in schema.categorical.nonzero()[0]]
+    """Refuse to do arithmetic on the codes of categories that have no order."""
+    if any(schema.levels) and len(columns := schema.nominal.nonzero()[0]):
+        names, cell = schema.select(columns).names, first_word(schema.levels[columns[0]])
         raise TypeError(
-            f"{type(kernel).__name__} needs numbers, but columns {names} hold categories. Leave "
-            "`kernel` at None, or use a product like Gaussian(1.0).on(...) * Categorical().on(...)."
+            f"{type(kernel).__name__} needs numbers, but columns {list(names)} hold categories, "
+            f"such as {cell!r}. Convert them to numbers, leave `kernel` at None, or use a product "
+            "like Gaussian(1.0).on(...) * Categorical().on(...)."
         )
 
 

@@ -11,8 +11,9 @@ from bayeskme.kernels.categorical import Categorical
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.distances import squared_distances
 from bayeskme.numerics.inputs import Schema, read_samples
-from bayeskme.numerics.precision import Array, broadcasting, namespace
+from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.numerics.robust import positive_median, standardize
+from bayeskme.numerics.rounding import dead_columns
 
 _MEDIAN_ROWS = 512
 _TIED = 1e-9  # squared robust scales; above the distances' rounding error
@@ -22,8 +23,8 @@ def default_kernel(*samples: Any, scale: float = 1.0) -> Kernel:
     """The kernel chosen for the pooled samples, free of every column's units and origin.
 
     Numeric columns get a Gaussian kernel: each is scaled by its median non-zero deviation, and
-    the lengthscale is `scale` times the median non-zero distance. Other columns get a
-    categorical kernel.
+    the lengthscale is `scale` times the median non-zero distance. Ordered categories count as
+    their ranks. Other columns get a categorical kernel.
     """
     if not samples:
         raise TypeError("`default_kernel` needs at least one sample.")
@@ -38,12 +39,19 @@ def choose_kernel(
     *,
     name: str = "kernel",
     scale: float = 1.0,
+    all_rows: bool = False,
 ) -> Kernel:
-    """The user's kernel, bound to the schema, or the default for these clean samples."""
+    """The user's kernel, bound to the schema, or the default for these clean samples.
+
+    The default for one sample ignores its `dead_columns`, unless it holds `all_rows` that the
+    kernel will meet.
+    """
     if kernel is not None:
         return require_kernel(kernel, name).bind(schema)
     pooled = namespace(samples).concatenate(samples) if len(samples) > 1 else samples[0]
-    numeric, categorical = (~schema.categorical).nonzero()[0], schema.categorical.nonzero()[0]
+    if len(samples) == 1 and not all_rows:
+        pooled = _without_dead(pooled, schema)
+    numeric, categorical = (~schema.nominal).nonzero()[0], schema.nominal.nonzero()[0]
     if not len(categorical):
         names = schema.names if schema.named else None
         return Gaussian().with_lengthscale(scale * median_lengthscale(pooled), names)
@@ -74,12 +82,20 @@ def median_lengthscale(points: Array) -> Array:
 
 
 def starting_lengthscale(points: Array, schema: Schema) -> Array:
-    """The median lengthscale of each numeric column, and 1 for each categorical one."""
-    numeric = ~schema.categorical
+    """The median lengthscale of each column, and 1 for each one of unordered categories."""
+    points, numeric = _without_dead(points, schema), ~schema.nominal
     if not numeric.any():
         return np.ones(schema.width)
     medians = median_lengthscale(points[:, numeric])
     return namespace(medians).where(numeric, medians[numeric.cumsum() - 1], 1.0)
+
+
+def _without_dead(points: Array, schema: Schema) -> Array:
+    """The rows with their dead columns made constant."""
+    dead = dead_columns(points)
+    if not is_traced(dead) and not dead.any():
+        return points
+    return namespace(points).where((dead & ~schema.categorical)[None], 0, points)
 
 
 @lru_cache(maxsize=4)

@@ -13,6 +13,7 @@ from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, constant, is_traced, namespace, safe_divide
 
 _LOOPED_COLUMNS = 24  # beyond this, SciPy's L1 distance is worth its import
+_TIED = 1e-4  # robust scales; closer values differ by rounding, and share a rank
 
 
 class Listed(eqx.Module):
@@ -76,9 +77,9 @@ class LengthscaleGrid(eqx.Module):
     def spanning(probe: Array, schema: Schema, rows: int, sizes: GridSizes) -> "LengthscaleGrid":
         """Lengthscales from below the nearest pairs of the probe rows to beyond typical ones."""
         probe, ranks = probe[:, : schema.width], probe[:, schema.width :]
-        xp, none, numeric = namespace(probe), np.zeros(0), not schema.categorical.all()
-        extent = constant(xp.clip(xp.ptp(probe[:, ~schema.categorical], axis=0), 1, 20) / 8)
-        categorical = tuple(schema.categorical.nonzero()[0].tolist())
+        xp, none, numeric = namespace(probe), np.zeros(0), not schema.nominal.all()
+        extent = constant(xp.clip(xp.ptp(probe[:, ~schema.nominal], axis=0), 1, 20) / 8)
+        categorical = tuple(schema.nominal.nonzero()[0].tolist())
         empty = LengthscaleGrid(none, none, none, none, extent, categorical)
 
         def span(points: Array, power: int, size: int) -> Array:
@@ -168,11 +169,11 @@ def with_ranks(x: Array, probe: Array, schema: Schema) -> Array:
     """The columns, then their midranks among the probe's: -2 to 2, which is a robust scale of 1."""
     xp = namespace(x, probe)
     sums = [
-        ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")
+        ordered.searchsorted(column - _TIED, "left") + ordered.searchsorted(column + _TIED, "right")
         for ordered, column in zip(xp.sort(constant(probe).T), constant(x).T, strict=True)
     ]
     ranks = 2 * xp.stack(sums, axis=1) / len(probe) - 2
-    return xp.hstack([x, xp.where(schema.categorical, x, ranks)])
+    return xp.hstack([x, xp.where(schema.nominal, x, ranks)])
 
 
 def _span(distances: Array, power: int, rows: int, size: int) -> Array:
@@ -181,7 +182,7 @@ def _span(distances: Array, power: int, rows: int, size: int) -> Array:
     # More rows resolve finer detail.
     levels = np.array([np.clip(4 / rows, 0.002, 0.05), 0.05, 0.5, 0.75])
     ordered = xp.sort(constant(distances).ravel())
-    tied = (ordered <= (1e-4 if ordered.dtype == np.float64 else 1e-2) ** power).sum()
+    tied = (ordered <= (_TIED if ordered.dtype == np.float64 else 1e-2) ** power).sum()
     at = xp.minimum(tied + levels * (len(ordered) - tied), len(ordered) - 1).astype(int)
     nearest, near, typical, far = xp.where(tied < len(ordered), ordered[at], 1) ** (1 / power)
     high = xp.clip(far, 1.3 * typical, 10 * typical)

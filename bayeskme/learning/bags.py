@@ -116,7 +116,7 @@ def read_bags(
             points, schema = align(item.points, item.schema, schema or item.schema, label)
             own = item.weights
         else:
-            points, schema = read(item, label, schema)
+            points, schema = read(item, label, schema, listing=True)
         if own is not None and own.ndim > 1:
             raise ValueError(f"`{label}` has weights of shape {np.shape(own)}; give one vector.")
         parts.append((points, read_weights(own, len(points), label), own is None))

@@ -18,7 +18,7 @@ Folds = list[tuple[np.ndarray, np.ndarray]]
 
 def read_classes(y: Any) -> np.ndarray:
     """One label for each example, of at least two classes."""
-    read(y, "y")  # refuses missing labels
+    read(y, "y", labels=True)  # refuses missing labels
     labels = column_or_1d(y)
     check_classification_targets(labels)
     if len(np.unique(labels)) < 2:

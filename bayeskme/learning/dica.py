@@ -14,7 +14,7 @@ from bayeskme.learning.domain_data import Domains, read_domains, read_training_d
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.similarity import ROUNDING
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, same_length
+from bayeskme.numerics.inputs import read, same_length, same_rows
 from bayeskme.numerics.partition import renumbered
 from bayeskme.numerics.randomness import Key
 from bayeskme.regression.path import MomentPath, second_moments
@@ -63,6 +63,7 @@ class DICA(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components. `y` holds numbers or categories, and is ignored if unsupervised."""
         checks.require_concrete(y, vars(self), what="`fit`")
+        same_rows(X=X, y=y if self.supervised else None)
         data = read_training_domains(X, self.domain)
         rank = checks.count(self.num_landmarks, "num_landmarks")
         if not np.ptp(data.points, axis=0).any():

@@ -51,7 +51,7 @@ class Domains(NamedTuple):
 def read_domains(table: Any, domain: Hashable, like: Schema | None = None) -> Domains:
     """Read `X`, in which `domain` is the name or position of the column of domain labels."""
     checks.require_concrete(table, what="A scikit-learn estimator")
-    values, schema = read(table, "X", like)
+    values, schema = read(table, "X", like, labels=[domain])
     try:
         column = schema.position(domain, "domain")
     except ValueError:

@@ -26,7 +26,7 @@ from bayeskme.learning.product_kernel import (
 )
 from bayeskme.learning.tuning import blend_weights
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, read_groups, read_vector, same_length
+from bayeskme.numerics.inputs import read, read_groups, read_vector, same_length, same_rows
 from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.regression.path import MomentPath
@@ -118,7 +118,14 @@ class _DomainModel(BaseEstimator):
         return self.centre_ + np.average(scores, axis=0, weights=[weight for weight, _ in fits])
 
 
-class DomainRegressor(RegressorMixin, _DomainModel):
+class _ScoredOnSameRows:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy or R²."""
+        same_rows(X=X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)  # type: ignore[misc]
+
+
+class DomainRegressor(_ScoredOnSameRows, RegressorMixin, _DomainModel):
     """Kernel ridge regression with exp(-MMD²(P, P') / 2τ²) k(x, x'), for domains not yet seen.
 
     `domain` is the name or position of the column of `X` that labels the domains. A row's
@@ -132,6 +139,7 @@ class DomainRegressor(RegressorMixin, _DomainModel):
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows of several domains."""
         checks.require_concrete(y, vars(self), what="`fit`")
+        same_rows(X=X, y=y)
         return self._fit(X, read_vector(y, "y")[:, None])
 
     def predict(self, X: Any) -> np.ndarray:
@@ -139,12 +147,13 @@ class DomainRegressor(RegressorMixin, _DomainModel):
         return self._scores(X)[:, 0]
 
 
-class DomainClassifier(ClassifierMixin, _DomainModel):
+class DomainClassifier(_ScoredOnSameRows, ClassifierMixin, _DomainModel):
     """A least-squares classifier with the kernel, arguments and tuning of `DomainRegressor`."""
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from rows of several domains, with two or more classes."""
         checks.require_concrete(y, vars(self), what="`fit`")
+        same_rows(X=X, y=y)
         self.classes_, indicators = class_indicators(read_classes(y))
         return self._fit(X, indicators)
 
@@ -167,6 +176,7 @@ def distributional_variance(
     The unbiased estimate can be negative. The biased one is tr(KQ) of Muandet et al. (2013),
     which grows as domains get smaller. It traces in `x` and `kernel`.
     """
+    same_rows(x=x, groups=groups)
     points, schema = read(x, "x")
     (index,) = read_groups({"groups": (groups, len(points))})
     sizes = np.bincount(index)

@@ -46,7 +46,7 @@ def split_bags(
         labels = in_order(label, ids, "label")
     else:
         column = table.get_column(target)
-        codes = read(column.to_native(), "label")[0][:, 0]
+        codes = read(column.to_native(), "label", labels=True)[0][:, 0]
         by_unit = codes[firsts][units[firsts].argsort()]
         if len(varying := np.flatnonzero(codes != by_unit[units])):
             raise ValueError(
@@ -60,7 +60,9 @@ def split_bags(
 
 
 def by_id(bags: Any, name: str) -> Mapping[Hashable, Any] | None:
-    """A group-by or a mapping as `{id: bag}`. None for anything else."""
+    """A group-by, a mapping or a pandas Series of bags as `{id: bag}`. None for anything else."""
+    if nw.dependencies.is_pandas_series(bags) and bags.index.is_unique:
+        return dict(bags.items())
     if isinstance(bags, Mapping):
         return bags
     if not type(bags).__name__.endswith("GroupBy"):

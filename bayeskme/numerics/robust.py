@@ -13,6 +13,7 @@ from bayeskme.numerics.precision import (
     safe_divide,
     safe_sqrt,
 )
+from bayeskme.numerics.rounding import COARSEST, LAST_BITS, one_number
 
 _ROUNDING = 1e-14  # a relative spread that a weighted mean's rounding can produce
 _SORTED = 1024  # longer rows are partitioned instead
@@ -118,6 +119,15 @@ def _standardize_in_place(columns: Array) -> tuple[Array, Array, Array]:
     centre = _median_above(columns, np.zeros(len(columns), int))
     columns -= centre[:, None]
     rounding = 2 * np.finfo(columns.dtype).eps * abs(centre)[:, None]
-    scale = positive_median(abs(columns), rounding)
+    scale = positive_median(deviations := abs(columns), rounding)
+    if not is_traced(columns):
+        # A tie that rounding has split would set the scale, if it holds most rows.
+        largest = deviations.max(axis=1) + abs(centre)
+        fine = scale <= np.maximum(COARSEST * abs(centre), LAST_BITS * largest)
+        for j in np.flatnonzero(fine & (scale > 0)):
+            tied = deviations[j] <= 2 * scale[j]
+            if one_number(columns[j, tied] + centre[j], largest[j]):
+                columns[j, tied] = 0
+                scale[j] = positive_median(abs(columns[j]), rounding[j])
     columns *= safe_divide(1.0, scale)[:, None]
     return columns, centre, scale

@@ -54,3 +54,9 @@ def _refuse(name: str, index: Any, known_name: str, known: Any) -> None:
         f"label, {by_label}. To match them by position, drop the labels of both with "
         "`.reset_index(drop=True)` or `.to_numpy()`."
     )
+
+
+def same_length(name: str, length: int, rows: int | None) -> None:
+    """Refuse an argument that does not have one entry per row."""
+    if rows is not None and length != rows:
+        raise ValueError(f"`{name}` has {length} rows, but the data it goes with has {rows}.")

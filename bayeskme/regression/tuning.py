@@ -108,12 +108,12 @@ def tuned_smoother(
 def kernel_with(lengthscale: np.ndarray, schema: Schema, family: Radial | None = None) -> Kernel:
     """A radial kernel, by default Gaussian, in which two different categories are at distance 1."""
     family, xp = family or Gaussian(), namespace(lengthscale)
-    numeric = (~schema.categorical).nonzero()[0]
+    numeric = (~schema.nominal).nonzero()[0]
     if len(numeric) == schema.width:
         return family.with_lengthscale(lengthscale, schema.names if schema.named else None)
     factors: list[Kernel] = [
         Categorical(xp.exp(-0.5 / xp.minimum(lengthscale[j], 1e6) ** 2)).on(schema.names[j])
-        for j in schema.categorical.nonzero()[0]
+        for j in schema.nominal.nonzero()[0]
     ]
     kernel = (
         family.with_lengthscale(lengthscale[numeric]).on(*schema.select(numeric).names)
@@ -154,7 +154,7 @@ class _Evidence:
 
     def __init__(self, problem: Problem, family: Radial, start: np.ndarray) -> None:
         self.profile, self.slope = family.profile, family.slope
-        self.categorical = problem.schema.categorical
+        self.categorical = problem.schema.nominal
         self.rows = ((problem.x - np.median(problem.x, axis=0)) / start)[:, ~self.categorical]
         self.mismatches = [c[:, None] != c for c in problem.x[:, self.categorical].T]
         scaling = np.sqrt(len(problem.x) * problem.shares)

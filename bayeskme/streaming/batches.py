@@ -26,7 +26,8 @@ def read_batches(batches: Any, like: Schema | None) -> Iterator[tuple[np.ndarray
 
 
 def _is_table(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "__array__") or _frame(value) is not None
+    is_array = hasattr(value, "__array__") or hasattr(value, "toarray")
+    return is_array or isinstance(value, Mapping) or _frame(value) is not None
 
 
 def _frame(value: Any) -> Any:
@@ -36,7 +37,9 @@ def _frame(value: Any) -> Any:
 
 def _has_rows(batch: Any) -> bool:
     frame = _frame(batch)
-    return len(frame.head(1).collect() if isinstance(frame, nw.LazyFrame) else batch) > 0
+    if isinstance(frame, nw.LazyFrame):
+        return len(frame.head(1).collect()) > 0
+    return (batch.shape[0] if hasattr(batch, "toarray") else len(batch)) > 0
 
 
 class Reservoir(NamedTuple):
@@ -71,7 +74,7 @@ def sample_rows(batches: Any, size: int = 256, *, key: Key = 0) -> Any:
     """Draw `size` rows at random, in one pass over batches in any order.
 
     Use them as the points of a `sketch`. They come back as a dict of columns if the batches had
-    column names, and as an array if not.
+    column names, with categories as `pd.Categorical`, and as an array if not.
     """
     size, rng = checks.count(size, "size"), generator(key)
     sample, schema = None, Schema.numeric(0)
@@ -83,4 +86,12 @@ def sample_rows(batches: Any, size: int = 256, *, key: Key = 0) -> Any:
     if not schema.named and not schema.categorical.any():
         return sample.rows
     columns = schema.decode(sample.rows)
-    return columns if schema.named else np.column_stack(list(columns.values()))
+    if not schema.named and not (schema.ordered and schema.width == 1):
+        return np.column_stack(list(columns.values()))
+    import pandas as pd
+
+    # As plain text they would lose their order, and a few rows of many categories look like ids.
+    for j in np.flatnonzero(schema.categorical):
+        name = schema.names[j]
+        columns[name] = pd.Categorical(columns[name], schema.levels[j], j in schema.ordered)
+    return columns if schema.named else columns[schema.names[0]]

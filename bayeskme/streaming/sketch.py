@@ -195,7 +195,7 @@ def _read_points(at: Any) -> tuple[np.ndarray, Schema]:
 
 
 def _without_scale(points: np.ndarray, schema: Schema) -> np.ndarray:
-    return (points == points[0]).all(axis=0) & ~schema.categorical
+    return (points == points[0]).all(axis=0) & ~schema.nominal
 
 
 def _summary_of(other: Any, kind: type) -> streamed.Summary:

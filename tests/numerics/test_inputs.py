@@ -41,7 +41,7 @@ def test_a_vector_is_scalars(data):
     close(read(data, "x")[0], [[1], [0], [1]], 0)
 
 
-@given(*[st.lists(st.sampled_from(["a", "b", "nan", "1", ""]), min_size=1, max_size=5)] * 2)
+@given(*[st.lists(st.sampled_from(["a", "b", "nan", "3+", ""]), min_size=1, max_size=5)] * 2)
 def test_categories_share_codes_across_samples(first, second):
     for x, y in [
         (first, np.array(second)),
@@ -110,7 +110,7 @@ def test_missing_values_are_refused(column):
         (np.ones((2, 2, 2)), "reshape"),
         ([1j], "complex"),
         (pd.DataFrame({"a": [1j]}), "complex"),
-        (pd.DataFrame({"a": [[1], [2]]}), "list"),
+        (pd.DataFrame({"a": [[1], [2, 3]]}), "lists of different lengths"),
         ("data.csv", "not str"),
         (None, "not NoneType"),
     ],

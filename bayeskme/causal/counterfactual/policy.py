@@ -18,7 +18,7 @@ from bayeskme.interop.summary import Summary, show
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.folds import deal_folds
-from bayeskme.numerics.inputs import Schema, read, read_samples, read_vector, same_length
+from bayeskme.numerics.inputs import Schema, read, read_samples, read_vector, same_length, same_rows
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 20
@@ -80,6 +80,14 @@ def policy_value(
         groups: A label per row for the independent units, or the length of consecutive blocks.
         key: Seeds the folds.
     """
+    same_rows(
+        contexts=contexts,
+        actions=actions,
+        rewards=rewards,
+        target_actions=target_actions,
+        propensity=propensity,
+        groups=groups,
+    )
     y, schema = read_vector(rewards, "rewards"), read(rewards, "rewards")[1]
     n, (x, context_schema) = len(y), read(contexts, "contexts")
     chosen, action_schema = read_samples({"actions": actions, "target_actions": target_actions})

@@ -23,7 +23,7 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.folds import deal_folds
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import read, read_vector, same_length
+from bayeskme.numerics.inputs import read, read_vector, same_length, same_rows
 from bayeskme.numerics.randomness import Key
 from bayeskme.regression.smoother import fit_smoother
 
@@ -60,6 +60,13 @@ def counterfactual(
     """
     checks.one_of(method, "method", _METHODS)
     count = checks.count(num_permutations, "num_permutations")
+    same_rows(
+        outcome=outcome,
+        treated=treated,
+        covariates=covariates,
+        propensity=propensity,
+        groups=groups,
+    )
     y, schema = read_vector(outcome, "outcome"), read(outcome, "outcome")[1]
     table = Table(*read(covariates, "covariates"))
     checks.require_concrete(y, table, treated, propensity, kernel, what="`counterfactual`")

@@ -15,7 +15,7 @@ from bayeskme.kernels.base import Kernel, require_kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.kernels.dot import Linear
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, read_vector, same_length
+from bayeskme.numerics.inputs import read, read_vector, same_length, same_rows
 from bayeskme.numerics.precision import is_traced
 from bayeskme.posteriors.functionals import Domain
 
@@ -52,6 +52,13 @@ def iv_regression(
         regularization: The ridge λ of both stages; it needs `kernel_treatment`.
     """
     checks.one_of(method, "method", ("auto", "mmr", "two_stage"))
+    same_rows(
+        outcome=outcome,
+        treatment=treatment,
+        instrument=instrument,
+        controls=controls,
+        groups=groups,
+    )
     y = read_vector(outcome, "outcome")
     n = len(y)
     x, z = _read(treatment, "treatment", n), _read(instrument, "instrument", n)

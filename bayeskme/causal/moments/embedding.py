@@ -14,7 +14,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import read, read_vector, same_length
+from bayeskme.numerics.inputs import read, read_vector, same_length, same_rows
 from bayeskme.numerics.partition import summing
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, matmul, namespace
 from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
@@ -33,6 +33,7 @@ def mmr_squared(
     The unbiased U form leaves out i = j and can be negative. Minimise the V form,
     `unbiased=False`: the U form has no lower bound.
     """
+    same_rows(residuals=residuals, x=x)
     values, columns = read(residuals, "residuals")
     if columns.categorical.any():
         raise TypeError("`residuals` holds text or categories, but must hold numbers.")
@@ -125,5 +126,6 @@ def moment_embedding(
     The band takes the parameters as known, as for held-out rows. `MomentFit.embedding` allows
     for fitting them to the same rows. `groups` labels the independent units.
     """
+    same_rows(residuals=residuals, x=x, groups=groups)
     given = Conditioning.read(x, kernel, groups)
     return MomentEmbedding.of(given, read_vector(residuals, "residuals", len(given.units)))

@@ -7,12 +7,13 @@ from typing import Any
 from bayeskme.causal.moments.conditioning import Conditioning
 from bayeskme.causal.moments.controls import find_controls, instrument_features
 from bayeskme.causal.moments.identification import Identification
-from bayeskme.causal.moments.model import ResidualModel
+from bayeskme.causal.moments.model import ResidualModel, data_entries
 from bayeskme.causal.moments.result import MomentFit
 from bayeskme.causal.moments.search import minimize
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import MAX_ENTRIES
+from bayeskme.numerics.inputs import same_rows
 
 
 def fit_moments(
@@ -44,6 +45,7 @@ def fit_moments(
     checks.one_of(errors, "errors", ("robust", "plain"))
     if errors == "plain" and groups is not None:
         raise ValueError("`errors='plain'` takes rows as independent; leave it out with `groups`.")
+    same_rows(**data_entries(data), x=x, groups=groups)
     given = Conditioning.read(x, kernel, groups)
     model = ResidualModel.read(residual_fn, initial, "initial", data, given)
     size = len(model.start)

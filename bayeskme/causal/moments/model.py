@@ -139,6 +139,13 @@ def _read_params(params: Any, name: str) -> Any:
     return tree
 
 
+def data_entries(data: Any) -> dict[str, Any]:
+    """The tables in `data`, under the names that messages give them."""
+    if isinstance(data, tuple):
+        return {f"data[{i}]": entry for i, entry in enumerate(data)}
+    return {"data": data}
+
+
 def _read_data(data: Any) -> tuple[Any, dict[Any, Exception]]:
     """A frame becomes a dict of columns. Arrays, and tuples and dicts of them, keep their form."""
     table = nw.from_native(data, pass_through=True)
@@ -162,7 +169,7 @@ def _read_data(data: Any) -> tuple[Any, dict[Any, Exception]]:
 
 
 def _read_entry(entry: Any, name: str) -> np.ndarray:
-    points, schema = read(entry, name)
+    points, schema = read(entry, name, any_text=True)
     if schema.categorical.any():
         points = np.column_stack(list(schema.decode(points).values()))
     return points if np.ndim(entry) == 2 else points[:, 0]

@@ -7,11 +7,12 @@ import numpy as np
 
 from bayeskme.causal.moments.conditioning import Conditioning, moments, unit_moments
 from bayeskme.causal.moments.linearization import Linearization, column_scales
-from bayeskme.causal.moments.model import ResidualModel
+from bayeskme.causal.moments.model import ResidualModel, data_entries
 from bayeskme.discrepancy.design import MAX_PIECES
 from bayeskme.discrepancy.result import TestResult, conclude
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
+from bayeskme.numerics.inputs import same_rows
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import sign_flips
 
@@ -44,6 +45,7 @@ def moment_test(
         groups: A label per row for the independent units, or the length of consecutive blocks.
         key: Seeds the sign flips.
     """
+    same_rows(**data_entries(data), x=x, groups=groups)
     given = Conditioning.read(x, kernel, groups)
     model = ResidualModel.read(residual_fn, params, "params", data, given)
     features = given.features(given.kernel(), len(model.start))

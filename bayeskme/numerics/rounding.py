@@ -1,0 +1,126 @@
+"""Telling rounding from data.
+
+Default kernels measure each column in its own spread, and tests look at ranks. Both magnify
+without limit: the gap between 14.62 and its float32 copy becomes a whole scale if the column holds
+nothing else. No tolerance can undo this, since times of 1.7e9 ± 60 s are data. So values are only
+taken as equal where there is evidence of how they were stored.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bayeskme.numerics.precision import Array, constant, is_traced, namespace
+
+LAST_BITS = 8 * np.finfo(float).eps  # what two formulas for one number differ by
+COARSEST = float(np.finfo(np.float16).eps)  # the most that storage moves a number, relatively
+_FORMATS = (np.float32, np.float16)
+_PROBE_ROWS = 256
+_FINEST_FRACTION = 8  # people record halves to eighths; a finer binary fraction is a machine's
+
+_PEERS = 16  # so many columns of one size share a unit, as an embedding's do
+_NETWORK_WIDTH = 48  # more are asked of a single sample, where no second one shows the noise
+_PEER_RATIO, _PEER_SHARE = 10, 0.75  # one size: this share is within this ratio of the median
+_DEAD = 1e-5  # of the peers' spread: about what float32 arithmetic on them leaves over
+_NOISE = 1e-2  # of the peers' spread: adding less than this to every column changes nothing
+_SWAMPED = 4  # a ratio of spreads at which a column shows the noise, and no longer itself
+_BURIED = 1e8  # a ratio of spreads that no measurement drifts by, with or without peers
+
+
+def reconcile(
+    samples: list[Array], measured: np.ndarray, float_bytes: Sequence[np.ndarray] | None = None
+) -> list[Array]:
+    """Make equal, in place, what differs between the samples only by storage or faint noise.
+
+    Args:
+        samples: Matrices of the same columns. Traced ones are left alone.
+        measured: Which columns hold measurements, and not codes or ids.
+        float_bytes: For each sample, the size of the float type in which each column came.
+    """
+    if len(samples) < 2 or not measured.any() or is_traced(samples):
+        return samples
+    columns = np.flatnonzero(measured)
+    probes = [sample[:: -(-len(sample) // _PROBE_ROWS)][:, columns] for sample in samples]
+    with np.errstate(over="ignore", invalid="ignore"):
+        for kind in _FORMATS:
+            fits = np.array([(probe.astype(kind) == probe).all(axis=0) for probe in probes])
+            mixed = fits.any(axis=0) & ~fits.all(axis=0)
+            for i in np.flatnonzero(fits[:, mixed].any(axis=1)):
+                stored = _machine_made(probes[i]).any(axis=0) & fits[i]
+                stored |= stored.any() and fits[i].all()
+                if float_bytes is not None:
+                    stored |= float_bytes[i][columns] <= np.dtype(kind).itemsize
+                for j in np.flatnonzero(stored & mixed):
+                    for k in np.flatnonzero(~fits[:, j]):
+                        _round_like(samples[k][:, columns[j]], samples[i][:, columns[j]], kind)
+        for j in columns[_swamped(probes)]:
+            for sample in samples:
+                sample[:, j] = 0
+    return samples
+
+
+def _machine_made(values: np.ndarray) -> np.ndarray:
+    return values * _FINEST_FRACTION != np.rint(values * _FINEST_FRACTION)
+
+
+def _round_like(fine: np.ndarray, coarse: np.ndarray, kind: type) -> None:
+    """Round as `coarse` was, where that shows: at ties, and below the format's range."""
+    values, places, counts = np.unique(fine, return_inverse=True, return_counts=True)
+    rounded: np.ndarray = values.astype(kind)
+    if abs(values).max() >= np.finfo(kind).smallest_normal:
+        rounded = np.where((counts > 1) & np.isin(rounded, coarse), rounded, values)
+    fine[:] = rounded[places]
+
+
+def _swamped(probes: list[np.ndarray]) -> np.ndarray:
+    """The columns that are all but zero in one sample, and faint noise in another."""
+    spreads = np.array([probe.std(axis=0, dtype=float) for probe in probes])
+    least, most = spreads.min(axis=0), spreads.max(axis=0)
+    if not (swamped := most > _SWAMPED * least).any():
+        return swamped
+    offsets = np.array([abs(probe.mean(axis=0, dtype=float)) for probe in probes]).max(axis=0)
+    typical, shared = _common_spread(most)
+    faint = (least <= _DEAD * typical) & (most <= _NOISE * typical) & (offsets <= most)
+    return swamped & faint & (shared | (least > 0) & (most > _BURIED * least))
+
+
+def _common_spread(spreads: Array) -> tuple[Array, Array]:
+    """The columns' typical spread, and whether enough of them share it to imply one unit."""
+    typical = namespace(spreads).median(spreads)
+    peers = ((spreads < _PEER_RATIO * typical) & (_PEER_RATIO * spreads > typical)).sum()
+    return typical, peers >= max(_PEERS, _PEER_SHARE * len(spreads))
+
+
+def dead_columns(points: Array) -> Array:
+    """The columns of a network's float32 output that lie below the precision of the others.
+
+    Sentence embeddings have a few. A kernel that is chosen from one sample must ignore them, or
+    the least noise in later rows would put those infinitely far away. Tables of doubles, and those
+    whose columns differ in size, have none: there a tiny column is taken to be in tiny units.
+    """
+    xp = namespace(points)
+    if points.shape[1] < _NETWORK_WIDTH:
+        return np.zeros(points.shape[1], bool)
+    probe = constant(points[:: -(-len(points) // _PROBE_ROWS)])
+    with np.errstate(over="ignore", invalid="ignore"):
+        typical, shared = _common_spread(probe.std(axis=0))
+        single = (probe.astype(np.float32) == probe).all()
+    sizes = xp.maximum(points.max(axis=0), -points.min(axis=0))
+    return shared & single & (sizes <= _DEAD * typical)
+
+
+def one_number(values: np.ndarray, largest: float) -> bool:
+    """Whether these values are one number, stored in several float types or computed in two ways.
+
+    A subtraction leaves an error in the last bits of the `largest` value in its column.
+    """
+    if any(len(np.unique(part)) > 1 + len(_FORMATS) for part in (values[:_PROBE_ROWS], values)):
+        return False
+    values = np.unique(values)
+    if np.ptp(values) <= LAST_BITS * largest and (values % 1).any():  # whole numbers are exact
+        return True
+    with np.errstate(over="ignore"):
+        return any(
+            (np.isin(copies, [kind(value) for kind in _FORMATS]) & _machine_made(copies)).all()
+            for value, copies in ((value, values[values != value]) for value in values)
+        )

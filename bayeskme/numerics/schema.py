@@ -1,0 +1,135 @@
+"""What the columns of a float matrix mean, and how two tables come to share that meaning."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bayeskme.numerics.precision import Array, is_traced
+
+Levels = tuple[Hashable, ...] | None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the columns of a matrix mean.
+
+    `levels[j]` lists the categories that column j's codes stand for, or is None for numbers.
+    Only frames are `named`: their columns are matched by name, all others by position.
+    `ordered` holds the positions of the categorical columns whose codes are ranks.
+    """
+
+    names: tuple[Hashable, ...]
+    levels: tuple[Levels, ...]
+    named: bool = False
+    rows: int | None = field(default=None, compare=False)  # of the table first read, for messages
+    ordered: tuple[int, ...] = ()
+
+    @classmethod
+    def numeric(cls, width: int) -> "Schema":
+        return cls(tuple(range(width)), (None,) * width)
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    @property
+    def categorical(self) -> np.ndarray:
+        return np.array([levels is not None for levels in self.levels])
+
+    @property
+    def nominal(self) -> np.ndarray:
+        """The categorical columns with no order. Distances treat all others as numbers."""
+        nominal = self.categorical
+        nominal[list(self.ordered)] = False
+        return nominal
+
+    @property
+    def labels(self) -> list[str]:
+        return [name if isinstance(name, str) else f"column {name}" for name in self.names]
+
+    def position(self, column: Any, name: str) -> int:
+        """Where a column is, which the argument `name` gave by its name or position."""
+        if isinstance(column, Hashable) and column in self.names:
+            return self.names.index(column)
+        if isinstance(column, int | np.integer) and -self.width <= column < self.width:
+            return int(column) % self.width
+        raise ValueError(f"`{name}` reads column {column!r}, but the data has {list(self.names)}.")
+
+    def select(self, columns: Any) -> "Schema":
+        names, levels = ([values[j] for j in columns] for values in (self.names, self.levels))
+        ordered = tuple(at for at, j in enumerate(columns) if j % self.width in self.ordered)
+        return Schema(tuple(names), tuple(levels), self.named, ordered=ordered)
+
+    def beside(self, other: "Schema") -> "Schema":
+        """These columns, then the other's: by name if the names allow it, else by position."""
+        names = self.names + other.names
+        named = self.named and other.named and len(set(names)) == len(names)
+        ordered = self.ordered + tuple(self.width + j for j in other.ordered)
+        names = names if named else tuple(range(len(names)))
+        return Schema(names, self.levels + other.levels, named, ordered=ordered)
+
+    def decode(self, points: Array) -> dict[Hashable, Array]:
+        """The columns as the user knows them, with categories in place of codes."""
+        return {
+            name: points[:, j] if levels is None else labels_of(points[:, j], levels)
+            for j, (name, levels) in enumerate(zip(self.names, self.levels, strict=True))
+        }
+
+
+def align(
+    points: Array, schema: Schema, like: Schema, name: str, shape: tuple[int, ...] | None = None
+) -> tuple[Array, Schema]:
+    """Re-express `points` in the column order and category codes of `like`."""
+    if schema == like:
+        return points, like
+    if schema.named and like.named:
+        if set(schema.names) != set(like.names):
+            raise ValueError(
+                f"`{name}` has different columns from the data it is used with: it lacks "
+                f"{[n for n in like.names if n not in schema.names]} and adds "
+                f"{[n for n in schema.names if n not in like.names]}. Select the same columns."
+            )
+        order = [schema.names.index(column) for column in like.names]
+        points, schema = points[:, order], schema.select(order)
+    elif schema.width != like.width:
+        raise ValueError(
+            f"`{name}` has shape {shape or points.shape}, but the data it is used with has "
+            f"shape ({like.rows or 'n'}, {like.width}), so (n, {like.width}) is needed. An (n,) "
+            f"array is n scalars; write a single row as shape (1, {like.width})."
+        )
+    levels = list(like.levels)
+    for j, (given, known) in enumerate(zip(schema.levels, like.levels, strict=True)):
+        if given == known or is_traced(points):
+            continue
+        if known is None or (given is None and any(isinstance(v, str) for v in known)):
+            raise TypeError(
+                f"Column {like.names[j]!r} holds {'numbers' if given is None else 'categories'} "
+                f"in `{name}` but not in the data it is used with. Give both the same type."
+            )
+        values = points[:, j] if given is None else labels_of(points[:, j], given)
+        points = points.copy()
+        points[:, j], levels[j] = encode(values.tolist(), known)
+        if j in like.ordered and (unplaced := (levels[j] or ())[len(known) :]):
+            raise ValueError(
+                f"Column {like.names[j]!r} of `{name}` holds {unplaced[0]!r}, which has no place "
+                f"in the order {list(known)} of the data it is used with. Give both the same "
+                "ordered categories."
+            )
+    names = schema.names if schema.named and not like.named else like.names
+    return points, replace(
+        like, names=names, levels=tuple(levels), named=like.named or schema.named
+    )
+
+
+def encode(values: list, known: tuple[Hashable, ...] = ()) -> tuple[np.ndarray, Levels]:
+    """Codes for the values, and their levels: the `known` ones, then new ones in sorted order."""
+    levels = known + tuple(sorted(set(values) - set(known), key=str))
+    codes = {level: code for code, level in enumerate(levels)}
+    return np.array([codes[value] for value in values], dtype=np.float32), levels
+
+
+def labels_of(codes: Array, levels: tuple[Hashable, ...]) -> np.ndarray:
+    """The categories that the codes stand for."""
+    return np.fromiter(levels, object, len(levels))[np.asarray(codes, dtype=int)]
