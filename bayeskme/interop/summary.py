@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -58,7 +58,10 @@ class Summary:
 
 
 class Summarized:
-    """A result that prints its `_summary()`. List it before any other base class."""
+    """A result that prints its `_summary()`. List it before any other base class.
+
+    One that has `.reliable` derives from `Checked` instead.
+    """
 
     def _summary(self) -> Summary:
         raise TypeError(f"{type(self).__name__} must define `_summary`.")
@@ -72,6 +75,23 @@ class Summarized:
     def _printable(self) -> Summary:
         traced = is_traced(self, vars(self))
         return Summary(f"{type(self).__name__} (traced)") if traced else self._summary()
+
+
+class Checked(Summarized):
+    """A result that can fail its own checks. It prints the `_problems()` after its summary."""
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the data supports this answer. If not, the printed summary says why."""
+        return not self._problems()
+
+    def _problems(self) -> Sequence[str]:
+        raise TypeError(f"{type(self).__name__} must define `_problems`.")
+
+    def _printable(self) -> Summary:
+        summary = super()._printable()
+        traced = is_traced(self, vars(self))
+        return summary if traced else replace(summary, problems=self._problems())
 
 
 def show(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""The audited calls. Each module here registers some with `@case`."""
