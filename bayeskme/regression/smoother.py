@@ -18,6 +18,7 @@ from bayeskme.numerics.precision import Array, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import subset
 from bayeskme.regression.features import Nystrom
 from bayeskme.regression.ridge import LEAST_SLACK
+from bayeskme.regression.units import without_units
 
 _DENSE_ROWS = 700  # up to here, a low-rank factor is not worth trying
 _EXACT_ROWS = 20_000  # past here, the factor is used even if it misses its tolerance
@@ -30,13 +31,15 @@ class Smoother(eqx.Module):
     """Minimises Σ shares_i (t_i - t̄ - f(x_i))² + regularization ‖f‖², where t̄ = Σ shares_i t_i.
 
     Predictions t̄ + f(z) are linear in the targets, with weights that sum to 1. The function f is
-    a sum of kernels at the rows of `basis`.
+    a sum of kernels at the rows of `basis`. `units` labels rows that depend on each other, such
+    as copies or a cluster; they change no prediction, but `residuals` leaves them out together.
     """
 
     kernel: Pairwise
     x: Array
     shares: Array
     regularization: Array
+    units: Array | None = eqx.field(default=None, kw_only=True)
 
     @property
     def basis(self) -> Array:
@@ -92,12 +95,28 @@ class Smoother(eqx.Module):
         return weights + namespace(weights, mass).tensordot(mass - weights.sum(-1), self.shares, 0)
 
     def residuals(self, targets: Array) -> Array:
-        """Leave-one-out residuals of `(n, k)` targets, in closed form."""
+        """The errors in `(n, k)` targets with each row, or its unit, left out; in closed form."""
         xp = namespace(self, targets)
         centred = targets - (self.shares @ targets)[None]
         fitted = self._fitted(xp.column_stack([centred, np.ones(len(centred))]))
-        slack = 1 - self.leverage - self.shares * (1 - fitted[:, -1])
-        return (centred - fitted[:, :-1]) / xp.maximum(slack, LEAST_SLACK)[:, None]
+        errors, from_centre = centred - fitted[:, :-1], 1 - fitted[:, -1]
+        if self.units is None:
+            slack = 1 - self.leverage - self.shares * from_centre
+            return errors / xp.maximum(slack, LEAST_SLACK)[:, None]
+
+        def factors(rows: np.ndarray) -> tuple[Array, Array]:
+            left, right = self._hat_factors(rows)
+            return (
+                xp.column_stack([left, from_centre[rows]]),
+                xp.column_stack([right, self.shares[rows]]),
+            )
+
+        return without_units(errors, self.units, factors)
+
+    def _hat_factors(self, rows: np.ndarray) -> tuple[Array, Array]:
+        """Two matrices: in f at the i-th of these rows, the j-th has weight left[i] @ right[j]."""
+        picks = 1.0 * (np.arange(len(self.x))[:, None] == rows)
+        return self.sections(self.x[rows]).T, self.coefficients(picks).T
 
     def _fitted(self, centred: Array) -> Array:
         return Gram(self.kernel, self.x, self.basis) @ self.coefficients(centred)
@@ -140,6 +159,16 @@ class ExactSmoother(Smoother):
             return super()._fitted(centred)
         ridge = self.ridge
         return centred - (ridge.penalty / self._scaling**2)[:, None] * ridge.solve(centred)
+
+    def _hat_factors(self, rows: np.ndarray) -> tuple[Array, Array]:
+        if is_traced(self):
+            return super()._hat_factors(rows)
+        return self.sections(self.x[rows]).T, self._solver[rows]
+
+    @concrete_cache
+    def _solver(self) -> np.ndarray:
+        """`coefficients` as a matrix."""
+        return self._scaling[:, None] * self.ridge.inverse() * self._scaling
 
     def _iterate(self, target: np.ndarray) -> np.ndarray:
         gram, scaling, linalg = Gram(self.kernel, self.x), self._scaling, scipy.sparse.linalg
@@ -200,6 +229,10 @@ class LowRankSmoother(Smoother):
             return super()._fitted(centred)
         return self.factor @ self.ridge.solve(self.factor.T @ scale_rows(self._scaling**2, centred))
 
+    def _hat_factors(self, rows: np.ndarray) -> tuple[Array, Array]:
+        own = self.features(self.x[rows]) if self.factor is None else self.factor[rows]
+        return self.ridge.solve(own.T).T, scale_rows(self._scaling[rows] ** 2, own)
+
     def precondition(self, vector: np.ndarray) -> np.ndarray:
         """Solve with the stored factor in place of the Gram matrix, up to a constant."""
         assert self.factor is not None
@@ -229,13 +262,15 @@ def fit_smoother(
     shares: Array | None = None,
     *,
     slack: float = 1e-2,
+    units: Array | None = None,
 ) -> Smoother:
     """The cheapest smoother whose left-out trace is at most `slack` times the penalty."""
     n = len(x)
     shares = np.full(n, 1 / n) if shares is None else shares
     settings = kernel, x, shares, regularization
+    exact = ExactSmoother(*settings, units=units)
     if n <= _DENSE_ROWS or is_traced(settings):
-        return ExactSmoother(*settings)
+        return exact
     gram = Gram(kernel, x[subset(n, _EXACT_ROWS)])
     # Errors average out over more rows, so they may be larger.
     tolerance = (
@@ -245,9 +280,9 @@ def fit_smoother(
     low_rank = pivoted_cholesky(gram, tolerance=tolerance, max_rank=min(n // 7, _MAX_RANK))
     accurate = low_rank.error <= tolerance or n > _EXACT_ROWS
     if not low_rank.rank or (n <= _ITERATIVE_ROWS and not accurate):
-        return ExactSmoother(*settings)
-    approximate = _low_rank_smoother(ExactSmoother(*settings), gram.x, low_rank)
-    return approximate if accurate else ExactSmoother(*settings, approximate)
+        return exact
+    approximate = _low_rank_smoother(exact, gram.x, low_rank)
+    return approximate if accurate else ExactSmoother(*settings, approximate, units=units)
 
 
 def _low_rank_smoother(
@@ -264,7 +299,7 @@ def _low_rank_smoother(
     error = max(1 - moments.trace() / (scaling**2 @ Gram(kernel, x).diagonal()), 0.0)
     ridge = Inverse.cholesky(moments, exact.penalty)
     settings = kernel, x, exact.shares, exact.regularization
-    return LowRankSmoother(*settings, features, ridge, error, factor)
+    return LowRankSmoother(*settings, features, ridge, error, factor, units=exact.units)
 
 
 def _blocks(rows: int) -> list[slice]:

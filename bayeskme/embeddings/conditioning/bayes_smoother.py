@@ -13,9 +13,10 @@ from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.folds import deal_folds, splits
 from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.partition import renumbered
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.regression.select import Lattice, select
-from bayeskme.regression.smoother import Smoother, fit_smoother
+from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, kernel_with, maximize_evidence
 
 _EVIDENCE_ROWS = 300  # each evaluation of the evidence is cubic in them
@@ -61,11 +62,11 @@ def weighted_smoother(
         flatten = flatten and tuned and method == "importance"
         kernel, regularization, shares = _select(problem, kernel, regularization, flatten)
     if method == "importance":
-        return fit_smoother(kernel, problem.x, regularization, shares, slack=0.1)
+        return problem._replace(shares=shares).fit(kernel, regularization, slack=0.1)
     ratios = len(problem.x) * ratio.signed
     if tuned:
         regularization = _select_squared(problem, ratios, kernel, regularization)
-    return SquaredSmoother(kernel, problem.x, shares, regularization, ratios)
+    return SquaredSmoother(kernel, problem.x, shares, regularization, ratios, units=problem.units)
 
 
 def _select(
@@ -88,7 +89,7 @@ def _select(
 
     def loss(start: tuple, factors: np.ndarray) -> float:
         scaled, regularization, shares = settings(start, factors, full=False)
-        return sample.loss(fit_smoother(scaled, sample.x, regularization, shares, slack=0.1))
+        return sample.loss(sample._replace(shares=shares).fit(scaled, regularization, slack=0.1))
 
     steps = [1 if kernel else 1.5, 1 if given else 3, 3 if flatten else 1]
     space, found = Lattice([1, 1, _FLATTENING], steps, _GAIN / sample_size, 8 if kernel else 4), []
@@ -104,9 +105,7 @@ def _starts(problem: Problem) -> list[tuple[np.ndarray, float]]:
     The evidence is of rows drawn by weight, since it would take a small weight for a large noise.
     """
     rows = distinct_rows(problem.x, problem.shares, _EVIDENCE_ROWS)[0]
-    targets = problem.targets[rows] - problem.targets[rows].mean(axis=0)
-    shares = np.full(len(rows), 1 / len(rows))
-    drawn = problem._replace(x=problem.x[rows], targets=targets, shares=shares)
+    drawn = problem.at(rows, np.ones(len(rows)))
     wide = _NEARLY_LINEAR[0] * starting_lengthscale(problem.x, problem.schema)
     return [(wide, _NEARLY_LINEAR[1]), maximize_evidence(drawn, Gaussian())]
 
@@ -132,18 +131,18 @@ def _tuning_sample(problem: Problem, flat: np.ndarray) -> tuple[Problem, np.ndar
     chances = 0.8 * problem.shares + 0.2 * flat
     rows, drawn = distinct_rows(problem.x, chances, _TUNING_ROWS)
     shares, flat = (drawn * w[rows] / chances[rows] for w in (problem.shares, flat))
-    x, targets = problem.x[rows], problem.targets[rows]
-    return problem._replace(x=x, targets=targets, shares=shares / shares.sum()), flat / flat.sum()
+    return problem.at(rows, shares), flat / flat.sum()
 
 
 def _select_squared(problem: Problem, ratios: np.ndarray, kernel: Kernel, start: Array) -> float:
     """The 2013 rule has no closed-form leave-one-out error, so hold out folds."""
     rows = distinct_rows(problem.x, np.ones(len(ratios)), _EVIDENCE_ROWS)[0]
     x, targets, shares = problem.x[rows], problem.targets[rows], problem.shares[rows]
+    units = None if problem.units is None else renumbered(problem.units[rows])
 
     def loss(settings: np.ndarray) -> float:
         errors, penalty = np.full(targets.shape[1], 1e-30), len(ratios) * settings[0]
-        for kept, held in splits(deal_folds(len(rows))):
+        for kept, held in splits(deal_folds(len(rows), units=units)):
             own = shares[kept] / (shares[kept].sum() + 1e-300)
             fit = SquaredSmoother(kernel, x[kept], own, penalty / len(kept), ratios[rows][kept])
             errors += shares[held] @ (fit.predict(targets[kept], x[held]) - targets[held]) ** 2

@@ -15,9 +15,11 @@ from bayeskme.embeddings.conditioning.extrapolation import (
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.inputs import Schema, read, read_groups, same_length
 from bayeskme.numerics.precision import Array, broadcasting
+from bayeskme.numerics.row_labels import same_rows
 from bayeskme.regression.features import principal_features
+from bayeskme.regression.smoother import fit_smoother
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
 
@@ -29,6 +31,7 @@ def conditional(
     kernel_x: Kernel | None = None,
     kernel_y: Kernel | None = None,
     regularization: Any = None,
+    groups: Any = None,
 ) -> ConditionalEmbedding:
     """Learn the distribution of `y` given `x`, by kernel ridge regression of y's features on x.
 
@@ -40,10 +43,13 @@ def conditional(
         kernel_x: None learns a Gaussian kernel with one lengthscale per column.
         kernel_y: The kernel of the embeddings that come out; None is free of units.
         regularization: λ in K + nλI; None selects it from the data.
+        groups: A label per row for the independent units, which tuning leaves out whole. Copies
+            of a row, as from a bootstrap, count as one row unless nothing is left to tune.
 
     Returns:
         A `ConditionalEmbedding`, with `.mean(z)`, `.expect(f, z)`, `.quantile(z, q)` and more.
     """
+    same_rows(x=x, y=y, groups=groups)
     (inputs, schema_x), (outputs, schema_y) = read(x, "x"), read(y, "y")
     same_length("y", len(outputs), len(inputs))
     checks.enough_rows(len(inputs), "x", 2, "conditioning")
@@ -51,9 +57,16 @@ def conditional(
     kernel_y = optional_kernel(kernel_y, "kernel_y", schema_y)
     regularization = optional_penalty(regularization, "regularization")
     require_given((inputs, outputs, kernel_y), kernel_x=kernel_x, regularization=regularization)
-    problem = regression_problem(inputs, schema_x, outputs, schema_y, kernel_y)
-    smoother = tuned_smoother(problem, kernel_x, regularization)
     given, scalar = Settings(kernel_x, kernel_y, regularization), is_column(y, schema_y)
+    units = None if groups is None else read_groups({"groups": (groups, len(inputs))})[0]
+    if units is not None and not units.any():
+        raise ValueError("`groups` names a single unit, but leaving one out needs at least 2.")
+    if kernel_x is not None and regularization is not None:
+        # A trace cannot look for copies, and it must give the same answer.
+        smoother = fit_smoother(kernel_x, inputs, regularization, units=units)
+    else:
+        problem = regression_problem(inputs, schema_x, outputs, schema_y, kernel_y, units=units)
+        smoother = tuned_smoother(problem, kernel_x, regularization)
     return ConditionalEmbedding(smoother, outputs, schema_x, schema_y, given, scalar)
 
 
@@ -64,12 +77,13 @@ def regression_problem(
     schema_y: Schema,
     kernel_y: Kernel | None = None,
     shares: Array | None = None,
+    units: Array | None = None,
 ) -> Problem:
     """What a fit is tuned on: y's numeric columns, or else features of its categories."""
     if not schema_y.categorical.all():
-        return Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares)
+        return Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares, units=units)
     features = principal_features(choose_kernel(kernel_y, [y], schema_y), y)
-    return Problem.of(x, schema_x, features, shares, pooled=True)
+    return Problem.of(x, schema_x, features, shares, pooled=True, units=units)
 
 
 def require_conditional(value: Any) -> ConditionalEmbedding:

@@ -75,6 +75,11 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         return self.smoother.x
 
     @property
+    def groups(self) -> Array | None:
+        """Each row's unit, from `groups` and from copies of rows. None if all are independent."""
+        return self.smoother.units
+
+    @property
     def kernel_x(self) -> Any:
         """The kernel on x, given or tuned for the mean."""
         return self.smoother.kernel
@@ -233,7 +238,8 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         return self._tuned(targets, pooled)
 
     def _tuned(self, targets: Array, pooled: bool) -> Smoother:
-        problem = Problem.of(self.x, self.schema_x, targets, self.smoother.shares, pooled=pooled)
+        shares, units = self.smoother.shares, self.groups
+        problem = Problem.of(self.x, self.schema_x, targets, shares, pooled=pooled, units=units)
         return tuned_smoother(problem, self.given.kernel_x, self.given.regularization)
 
     def _require_tunable(self, *values: Any) -> None:
@@ -287,7 +293,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     def _directions(self) -> tuple[Array, Array]:
         """The standardised numeric outputs, and the map from a target to its slopes on them."""
         shares = self.smoother.shares
-        y = Problem.of(self.x, self.schema_x, self.y[:, ~self.schema_y.categorical], shares).targets
+        y = z_scores(self.y[:, ~self.schema_y.categorical], shares).values
         # The map itself is needed, where `LeastSquares` would only apply it.
         return y, np.linalg.pinv((y.T * shares) @ y, rtol=1e-10, hermitian=True) @ (y.T * shares)
 
