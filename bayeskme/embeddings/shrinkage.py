@@ -1,5 +1,6 @@
 """Shrinkage estimators: a little bias for less risk than the plain mean."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,6 +32,17 @@ class Shrunk(Embedding):
     method: str = eqx.field(static=True)
     amount: Array
     regularization: Array
+    data_rows: int = eqx.field(static=True, default=0, kw_only=True)  # the default's first points
+
+    def expect(self, f: Callable[[Array], Array]) -> Array:
+        """The estimate of E f(X): by the weights, or under the default method the data's mean.
+
+        The default's amounts are chosen for the kernel's own functions. For any other `f`, the
+        weight that it moves to 0 and to fitted distributions would be plain bias.
+        """
+        if not (n := self.data_rows):
+            return super().expect(f)
+        return Embedding(self.kernel, self.points[:n], np.full(n, 1 / n), self.schema).expect(f)
 
     def _summary(self) -> Summary:
         plain = super()._summary()
@@ -66,6 +78,7 @@ def shrink(
     if regularization is not None:
         checks.one_of(method, "method (when `regularization` is given)", ("r-kmse", "s-kmse"))
         regularization = checks.positive(regularization, "regularization")
+    fitted = method == "auto" and target is None
     if method == "s-kmse":
         if target is not None:
             raise ValueError("`target` does not apply to 's-kmse'. Use another `method`.")
@@ -73,7 +86,6 @@ def shrink(
         result, amount = plain.with_weights(weights), 1 - weights.sum()
         regularization = ridge.penalty / len(weights)
     else:
-        fitted = method == "auto" and target is None
         if fitted and len(plain.points) <= FIT_LIMIT:
             result, amount = shrink_to_fit(plain)
         else:
@@ -85,7 +97,10 @@ def shrink(
         xp = namespace(amount)
         regularization = xp.where(amount < 1, safe_divide(amount, 1 - amount), xp.inf)[()]
     fields = result.kernel, result.points, result.weights, result.schema
-    return Shrunk(*fields, method, amount, regularization, covariances=result.covariances)
+    rows = len(plain.points) if fitted else 0
+    return Shrunk(
+        *fields, method, amount, regularization, covariances=result.covariances, data_rows=rows
+    )
 
 
 def scalar_amount(

@@ -44,15 +44,16 @@ def reconcile(
     with np.errstate(over="ignore", invalid="ignore"):
         for kind in _FORMATS:
             fits = np.array([(probe.astype(kind) == probe).all(axis=0) for probe in probes])
+            if not fits.any():  # nor will they fit a shorter type
+                break
             mixed = fits.any(axis=0) & ~fits.all(axis=0)
-            for i in np.flatnonzero(fits[:, mixed].any(axis=1)):
+            for i in np.flatnonzero(fits[:, mixed].any(axis=1)).tolist():
                 stored = _machine_made(probes[i]).any(axis=0) & fits[i]
                 stored |= stored.any() and fits[i].all()
                 if float_bytes is not None:
                     stored |= float_bytes[i][columns] <= np.dtype(kind).itemsize
-                for j in np.flatnonzero(stored & mixed):
-                    for k in np.flatnonzero(~fits[:, j]):
-                        _round_like(samples[k][:, columns[j]], samples[i][:, columns[j]], kind)
+                for sample, own in zip(samples, fits, strict=True):
+                    _round_like(sample, samples[i], columns[stored & ~own], kind)
         for j in columns[_swamped(probes)]:
             for sample in samples:
                 sample[:, j] = 0
@@ -63,24 +64,31 @@ def _machine_made(values: np.ndarray) -> np.ndarray:
     return values * _FINEST_FRACTION != np.rint(values * _FINEST_FRACTION)
 
 
-def _round_like(fine: np.ndarray, coarse: np.ndarray, kind: type) -> None:
-    """Round as `coarse` was, where that shows: at ties, and below the format's range."""
-    values, places, counts = np.unique(fine, return_inverse=True, return_counts=True)
-    rounded: np.ndarray = values.astype(kind)
-    if abs(values).max() >= np.finfo(kind).smallest_normal:
-        rounded = np.where((counts > 1) & np.isin(rounded, coarse), rounded, values)
-    fine[:] = rounded[places]
+def _round_like(fine: np.ndarray, coarse: np.ndarray, columns: np.ndarray, kind: type) -> None:
+    """Round columns as `coarse` was, where that shows: at ties, and below the type's range."""
+    ordered = np.sort(fine[:, columns], axis=0)
+    tiny = np.maximum(ordered[-1], -ordered[0]) < np.finfo(kind).smallest_normal
+    fine[:, columns[tiny]] = fine[:, columns[tiny]].astype(kind)
+    for j in columns[(ordered[1:] == ordered[:-1]).any(axis=0) & ~tiny]:
+        values, places, counts = np.unique(fine[:, j], return_inverse=True, return_counts=True)
+        rounded: np.ndarray = values.astype(kind)
+        fine[:, j] = np.where((counts > 1) & np.isin(rounded, coarse[:, j]), rounded, values)[
+            places
+        ]
 
 
 def _swamped(probes: list[np.ndarray]) -> np.ndarray:
-    """The columns that are all but zero in one sample, and faint noise in another."""
+    """The columns that are all but constant in one sample, and faint noise in another."""
     spreads = np.array([probe.std(axis=0, dtype=float) for probe in probes])
     least, most = spreads.min(axis=0), spreads.max(axis=0)
     if not (swamped := most > _SWAMPED * least).any():
         return swamped
-    offsets = np.array([abs(probe.mean(axis=0, dtype=float)) for probe in probes]).max(axis=0)
+    shifts = np.ptp([probe.mean(axis=0, dtype=float) for probe in probes], axis=0)
     typical, shared = _common_spread(most)
-    faint = (least <= _DEAD * typical) & (most <= _NOISE * typical) & (offsets <= most)
+    # Noise moves no mean by more than its own size. Rounding a dead column to 0 moves it too.
+    zeroed = np.any([~probe.any(axis=0) for probe in probes], axis=0)
+    unmoved = (shifts <= most) | zeroed & (shifts <= _DEAD * typical)
+    faint = (least <= _DEAD * typical) & (most <= _NOISE * typical) & unmoved
     return swamped & faint & (shared | (least > 0) & (most > _BURIED * least))
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from bayeskme.numerics.precision import Array, as_float, in_float64, is_traced, namespace
 from bayeskme.numerics.schema import Schema, labels_of
+from bayeskme.numerics.tables import parse
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -61,10 +63,11 @@ def _as_known(points: Array, schema: Schema) -> Any:
     rows = np.array(points, object if text else None)  # the function may edit its input
     for j in text:
         rows[:, j] = labels_of(points[:, j], schema.levels[j] or ())
-    if text or schema.named:
-        rows = rows.view(_Rows)
-        rows.schema, rows.text = schema, text
-    return rows
+    if not (text or schema.named or schema.times):
+        return rows
+    known = rows.view(_Rows)
+    known.schema, known.text = schema, text
+    return known
 
 
 def _columns_taken(index: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -75,7 +78,7 @@ def _columns_taken(index: Any, shape: tuple[int, ...]) -> np.ndarray:
 class _Rows(np.ndarray):
     """A matrix, or a part of one, that may hold labels beside numbers.
 
-    Numeric columns come out as floats, and an ordered column as a `pd.Categorical`. Comparisons
+    Numbers and times come out as floats, and an ordered column as a `pd.Categorical`. Comparisons
     that NumPy would answer wrongly in silence are refused.
     """
 
@@ -92,19 +95,37 @@ class _Rows(np.ndarray):
         if whole and isinstance(index, str):
             index = np.s_[:, schema.position(index, "f")]
         part = plain[index]
-        if not self.text or not whole or not isinstance(part, np.ndarray):
+        if not (self.text or schema.times) or not whole or not isinstance(part, np.ndarray):
             return part
         taken = _columns_taken(index, plain.shape)
-        if not np.isin(taken, self.text).any():
+        text = np.flatnonzero(np.isin(taken, self.text)).tolist()
+        if not text and not np.isin(taken, schema.times).all():
             return part.astype(float)
         if part.ndim == len(taken) == 1 and taken[0] in schema.ordered:
             import pandas as pd
 
             return pd.Categorical(part, schema.levels[taken[0]], ordered=True)
-        labelled = part.view(_Rows)
-        labelled.schema = schema.select(taken) if len(taken) == 1 else Schema.numeric(0)
-        labelled.text = [0]
-        return labelled
+        known = (part if text else part.astype(float)).view(_Rows)
+        known.schema = schema.select(taken) if len(taken) == 1 else Schema.numeric(0)
+        known.text = text
+        return known
+
+    def _compared(self, ufunc: np.ufunc, other: Any) -> Any:
+        """Times are held in seconds, so a time that they are compared with becomes seconds too."""
+        if len(self.schema.times) == self.schema.width > 0 and np.ndim(other) == 0:
+            if isinstance(other, str):
+                raise TypeError(f"`f` compares times with the text {other!r}. Use `pd.Timestamp`.")
+            other = other if is_traced(other) else parse([other], "f", False).points[0, 0]
+        if isinstance(other, jax.Array):
+            return getattr(jax.numpy, ufunc.__name__)(np.asarray(self), other)
+        return ufunc(self, other)
+
+    __eq__: Any = partialmethod(_compared, np.equal)
+    __ne__: Any = partialmethod(_compared, np.not_equal)
+    __lt__: Any = partialmethod(_compared, np.less)
+    __le__: Any = partialmethod(_compared, np.less_equal)
+    __gt__: Any = partialmethod(_compared, np.greater)
+    __ge__: Any = partialmethod(_compared, np.greater_equal)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if set(self.text) & set(self.schema.ordered) and ufunc in _ORDERINGS:

@@ -17,7 +17,8 @@ class Schema:
 
     `levels[j]` lists the categories that column j's codes stand for, or is None for numbers.
     Only frames are `named`: their columns are matched by name, all others by position.
-    `ordered` holds the positions of the categorical columns whose codes are ranks.
+    `ordered` holds the positions of the categorical columns whose codes are ranks, and `times`
+    those of the dates and durations, which are in seconds.
     """
 
     names: tuple[Hashable, ...]
@@ -25,6 +26,7 @@ class Schema:
     named: bool = False
     rows: int | None = field(default=None, compare=False)  # of the table first read, for messages
     ordered: tuple[int, ...] = ()
+    times: tuple[int, ...] = field(default=(), compare=False)
 
     @classmethod
     def numeric(cls, width: int) -> "Schema":
@@ -59,16 +61,20 @@ class Schema:
 
     def select(self, columns: Any) -> "Schema":
         names, levels = ([values[j] for j in columns] for values in (self.names, self.levels))
-        ordered = tuple(at for at, j in enumerate(columns) if j % self.width in self.ordered)
-        return Schema(tuple(names), tuple(levels), self.named, ordered=ordered)
+        ordered, times = (
+            tuple(at for at, j in enumerate(columns) if j % self.width in marked)
+            for marked in (self.ordered, self.times)
+        )
+        return Schema(tuple(names), tuple(levels), self.named, ordered=ordered, times=times)
 
     def beside(self, other: "Schema") -> "Schema":
         """These columns, then the other's: by name if the names allow it, else by position."""
         names = self.names + other.names
         named = self.named and other.named and len(set(names)) == len(names)
         ordered = self.ordered + tuple(self.width + j for j in other.ordered)
+        times = self.times + tuple(self.width + j for j in other.times)
         names = names if named else tuple(range(len(names)))
-        return Schema(names, self.levels + other.levels, named, ordered=ordered)
+        return Schema(names, self.levels + other.levels, named, ordered=ordered, times=times)
 
     def decode(self, points: Array) -> dict[Hashable, Array]:
         """The columns as the user knows them, with categories in place of codes."""

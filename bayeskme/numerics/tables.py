@@ -26,6 +26,7 @@ class Column(NamedTuple):
     levels: Levels = None
     declared: bool = False  # its type says that it holds categories
     ordered: bool = False
+    time: bool = False  # the values are seconds
 
 
 class Parsed(NamedTuple):
@@ -147,7 +148,8 @@ def _columns_of(table: Parsed) -> list[Column]:
         values = table.points[:, j]
         if table.float_bytes[j] == 2 and not is_traced(values):
             values = values.astype(np.float16)
-        columns.append(Column(values, levels, j not in table.text, j in table.schema.ordered))
+        flags = j not in table.text, j in table.schema.ordered, j in table.schema.times
+        columns.append(Column(values, levels, *flags))
     return columns
 
 
@@ -193,8 +195,8 @@ def _read_series(series: nw.Series, name: str, is_label: bool) -> list[Column]:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     values = series.to_numpy()
     if values.ndim > 1:  # a polars Array
-        values = values.reshape(len(values), np.prod(values.shape[1:]))
-        return [c for part in values.T for c in _read_cells(part, name, is_label)]
+        matrix = values.reshape(len(values), np.prod(values.shape[1:]))
+        return [c for part in matrix.T for c in _read_cells(part, name, is_label)]
     return _read_cells(values, name, is_label)
 
 
@@ -203,7 +205,7 @@ def _declared_order(series: nw.Series) -> tuple[Hashable, ...]:
     if isinstance(dtype := series.dtype, nw.Enum):
         return tuple(dtype.categories)
     if series.implementation.is_pyarrow() and nw.is_ordered_categorical(series):
-        return tuple(series.cat.get_categories().to_list())
+        return tuple(series.to_native().combine_chunks().dictionary.to_pylist())
     return ()
 
 
@@ -227,12 +229,12 @@ def _read_column(values: np.ndarray, name: str, is_label: bool) -> Column:
         return Column(values)
     if values.dtype.kind in "mM":
         elapsed = values - np.datetime64(0, "s") if values.dtype.kind == "M" else values
-        return Column(elapsed / np.timedelta64(1, "s"))
+        return Column(elapsed / np.timedelta64(1, "s"), time=True)
     if any(isinstance(v, complex) for v in values):
         raise TypeError(f"`{name}` has complex numbers in its cells; split them into columns.")
     # `pd.NA != pd.NA` is neither true nor false.
     items: list = [np.nan if v is None or str(v != v) != "False" else v for v in values.tolist()]
-    if all(isinstance(v, np.datetime64) for v in items) and items:
+    if items and all(isinstance(v, np.datetime64 | np.timedelta64) for v in items):
         return _read_column(np.array(items), name, is_label)
     if all(hasattr(v, "__float__") and not isinstance(v, str | bytes) for v in items):
         return Column(np.array(items, dtype=float))
@@ -243,10 +245,10 @@ def _read_column(values: np.ndarray, name: str, is_label: bool) -> Column:
         moments = [_in_utc(v) if getattr(v, "tzinfo", None) else v for v in items]
         return _read_column(np.array(moments, dtype="datetime64[us]"), name, is_label)
     if all(hasattr(v, "total_seconds") for v in items):
-        return Column(np.array([v.total_seconds() for v in items]))
+        return Column(np.array([v.total_seconds() for v in items]), time=True)
     if not is_label and all(isinstance(v, datetime.time) for v in items):
         clock = np.array([(v.hour, v.minute, v.second, v.microsecond) for v in items])
-        return Column(clock @ [3600, 60, 1, 1e-6])
+        return Column(clock @ [3600, 60, 1, 1e-6], time=True)
     codes, levels = encode(items)
     return Column(np.where([v != v for v in items], np.nan, codes), levels)
 
@@ -260,7 +262,9 @@ def _stack(
 ) -> Parsed:
     parts = list(columns.values())
     ordered = tuple(j for j, part in enumerate(parts) if part.ordered)
-    schema = Schema(tuple(columns), tuple(part.levels for part in parts), named, ordered=ordered)
+    times = tuple(j for j, part in enumerate(parts) if part.time)
+    levels = tuple(part.levels for part in parts)
+    schema = Schema(tuple(columns), levels, named, ordered=ordered, times=times)
     text = tuple(j for j, part in enumerate(parts) if part.levels and not part.declared)
     values = [part.values for part in parts]
     sizes = np.array([_float_bytes(column.dtype) for column in values])

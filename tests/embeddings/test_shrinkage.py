@@ -87,3 +87,11 @@ def test_on_many_rows_the_default_only_scales_the_mean(rng):
 def test_bad_options_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bk.shrink([0, 1, 3], **options)
+
+
+def test_the_default_does_not_shrink_expectations():
+    years = 2020 + np.random.default_rng(0).poisson(2, (20, 10))
+    shrunk = bk.shrink(years, kernel=bk.kernels.default_kernel(years, scale=0.5))
+    assert shrunk.weights.sum() < 0.99
+    close(shrunk.expect(lambda rows: rows), years.mean(axis=0))
+    close(shrunk.expect(lambda rows: rows[:, 0] == 2020), np.mean(years[:, 0] == 2020))

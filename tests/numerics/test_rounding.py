@@ -57,11 +57,16 @@ def test_a_constant_that_really_moves_differs(before, after):
 
 def embeddings(seed):
     rows = np.random.default_rng(seed).normal(0, 0.05, (150, 64))
-    return (rows * [1e-31, 1e-31, 5e-7, *np.ones(61)]).astype("f4")
+    return (rows * [1e-31, 1e-31, 5e-8, *np.ones(61)] - 2e-8 * np.eye(64)[2]).astype("f4")
 
 
 @pytest.mark.parametrize(
-    "stored", [lambda y: y.astype("f2").astype("f4"), lambda y: y + RNG.normal(0, 1e-6, y.shape)]
+    "stored",
+    [
+        lambda y: y.astype("f2").astype("f4"),
+        lambda y: y + RNG.normal(0, 1e-6, y.shape),
+        lambda y: y.round(6),
+    ],
 )
 def test_dead_columns_do_not_count(stored):
     x, y = embeddings(1), embeddings(2)

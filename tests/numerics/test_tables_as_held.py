@@ -172,6 +172,9 @@ SIZED = pd.Series(["small", "medium", "large", "large"], dtype=SIZES)
         (MIXED, lambda v: np.log(v[:, 1:]).sum(axis=1), np.log(24) / 4),
         (pd.Categorical([10, 20, 20, 50]), lambda v: v[:, 0], 25),
         (SIZED, lambda v: v[:, 0] >= "medium", 0.75),
+        (DAYS, lambda v: v[:, 0] == DAYS[0], 1 / 12),
+        (DAYS.dt.to_period("D"), lambda v: v > pd.Period("2021-03-09"), 0.25),
+        ({"day": DAYS}, lambda v: jnp.asarray(v["day"] - v["day"].min()) / 86_400, 5.5),
     ],
 )
 def test_functions_of_the_rows_see_labels(data, f, value):
