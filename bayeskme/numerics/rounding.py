@@ -8,6 +8,7 @@ taken as equal where there is evidence of how they were stored.
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from bayeskme.numerics.precision import Array, constant, is_traced, namespace
@@ -30,17 +31,20 @@ _BURIED = 1e8  # a ratio of spreads that no measurement drifts by, with or witho
 def reconcile(
     samples: list[Array], measured: np.ndarray, float_bytes: Sequence[np.ndarray] | None = None
 ) -> list[Array]:
-    """Make equal, in place, what differs between the samples only by storage or faint noise.
+    """Make equal what differs between the samples only by storage or faint noise.
 
     Args:
-        samples: Matrices of the same columns. Traced ones are left alone.
+        samples: Matrices of the same columns. Concrete ones are changed in place.
         measured: Which columns hold measurements, and not codes or ids.
         float_bytes: For each sample, the size of the float type in which each column came.
     """
-    if len(samples) < 2 or not measured.any() or is_traced(samples):
-        return samples
     columns = np.flatnonzero(measured)
-    probes = [sample[:: -(-len(sample) // _PROBE_ROWS)][:, columns] for sample in samples]
+    if len(samples) < 2 or len(columns) < (_PEERS if is_traced(samples) else 1):
+        return samples
+    probes = [_probe(sample)[:, columns] for sample in samples]
+    if is_traced(samples):  # a trace has one float type, so only dead columns can show
+        dead = jnp.zeros(len(measured), bool).at[columns].set(_swamped(probes))
+        return [jnp.where(dead[None], 0, sample) for sample in samples]
     with np.errstate(over="ignore", invalid="ignore"):
         for kind in _FORMATS:
             fits = np.array([(probe.astype(kind) == probe).all(axis=0) for probe in probes])
@@ -77,17 +81,25 @@ def _round_like(fine: np.ndarray, coarse: np.ndarray, columns: np.ndarray, kind:
         ]
 
 
-def _swamped(probes: list[np.ndarray]) -> np.ndarray:
+def _probe(sample: Array) -> Array:
+    return constant(sample[:: -(-len(sample) // _PROBE_ROWS)])
+
+
+def _swamped(probes: list[Array]) -> Array:
     """The columns that are all but constant in one sample, and faint noise in another."""
-    spreads = np.array([probe.std(axis=0, dtype=float) for probe in probes])
+    xp = namespace(probes)
+    sizes = xp.stack([abs(probe).max(axis=0) for probe in probes])
+    units = xp.where(sizes > 0, sizes, 1)  # squares of 1e-33 would underflow
+    scaled = [probe / unit[None] for probe, unit in zip(probes, units, strict=True)]
+    spreads = units * xp.stack([probe.std(axis=0) for probe in scaled])
     least, most = spreads.min(axis=0), spreads.max(axis=0)
-    if not (swamped := most > _SWAMPED * least).any():
+    swamped = most > _SWAMPED * least
+    if xp is np and not swamped.any():
         return swamped
-    shifts = np.ptp([probe.mean(axis=0, dtype=float) for probe in probes], axis=0)
+    shifts = xp.ptp(xp.stack([probe.mean(axis=0) for probe in probes]), axis=0)
     typical, shared = _common_spread(most)
     # Noise moves no mean by more than its own size. Rounding a dead column to 0 moves it too.
-    zeroed = np.any([~probe.any(axis=0) for probe in probes], axis=0)
-    unmoved = (shifts <= most) | zeroed & (shifts <= _DEAD * typical)
+    unmoved = (shifts <= most) | (sizes == 0).any(axis=0) & (shifts <= _DEAD * typical)
     faint = (least <= _DEAD * typical) & (most <= _NOISE * typical) & unmoved
     return swamped & faint & (shared | (least > 0) & (most > _BURIED * least))
 
@@ -109,7 +121,7 @@ def dead_columns(points: Array) -> Array:
     xp = namespace(points)
     if points.shape[1] < _NETWORK_WIDTH:
         return np.zeros(points.shape[1], bool)
-    probe = constant(points[:: -(-len(points) // _PROBE_ROWS)])
+    probe = _probe(points)
     with np.errstate(over="ignore", invalid="ignore"):
         typical, shared = _common_spread(probe.std(axis=0))
         single = (probe.astype(np.float32) == probe).all()

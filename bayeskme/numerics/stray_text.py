@@ -11,6 +11,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 _FEW = 10  # so few repeated values lose little as categories, as in "1", "2", "3+"
+_FEW_CODES = 30  # whole numbers as text: more must look assigned, not measured
+_USED_SHARE = 0.75  # of the codes 1, 2, ..., k that a table shows
 _ID_SHARE = 0.9  # of rows with a value of their own: a new row would then match no category
 
 _DIGITS = r"(?:\d+(?:[,.'\s]\d+)*[.,]?|[.,]\d+)(?:e[-+]?\d+)?"
@@ -36,7 +38,7 @@ def refuse_misread(
 ) -> None:
     """Refuse a text column that holds dates, numbers or ids, naming a cell that shows it.
 
-    Whole numbers as text are the usual way to write codes, so they pass if nothing else is there.
+    Whole numbers as text are the usual way to write codes, so they pass if they look like codes.
 
     Args:
         codes: Each row's place in `levels`.
@@ -72,11 +74,11 @@ def refuse_misread(
                 f"{cell(~numbers)}. Correct or drop those rows and convert the column, as with "
                 f"`pd.to_numeric`. {_OR_DECLARE}"
             )
-        if not few and not whole:
+        if not few and not (whole and _are_codes(words)):
             unreadable = np.array([not _is_float(word) for word in words])
             raise ValueError(
                 f"{where} holds numbers as text, such as "
-                f"{cell(unreadable if unreadable.any() else ~plain)}. Convert it with "
+                f"{cell(unreadable if unreadable.any() else plain == whole)}. Convert it with "
                 f"`pd.to_numeric`, or read it with `decimal=` and `thousands=`. {_OR_DECLARE}"
             )
     single = counts == 1
@@ -86,6 +88,18 @@ def refuse_misread(
             f"{cell(single)}, so no two rows would look alike. Drop it if it is an id, or convert "
             f"it if it measures something. {_OR_DECLARE}"
         )
+
+
+def _are_codes(words: list[str]) -> bool:
+    """Whether whole numbers look assigned: few, padded, of one length, or counted up from 0 or 1.
+
+    Others are most often a measurement whose "?" rows were dropped, but which was not converted.
+    """
+    padded = any(len(word) > 1 and word[0] == "0" and word[1] != "." for word in words)
+    one_length = len({len(word) for word in words}) == 1 and len(words[0]) > 2
+    values = np.array(words, float)
+    counted = 0 <= values.min() <= 1 and len(words) >= _USED_SHARE * values.max()
+    return len(words) <= _FEW_CODES or padded or one_length or bool(counted)
 
 
 def refuse_row_numbers(values: np.ndarray, column: Hashable, name: str) -> None:

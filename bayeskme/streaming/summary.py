@@ -13,6 +13,7 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, align
 from bayeskme.numerics.randomness import generator
+from bayeskme.numerics.rounding import reconcile
 from bayeskme.regression.features import inverse_root
 from bayeskme.streaming.batches import Reservoir, pooled_sample, read_batches
 
@@ -76,7 +77,10 @@ class Summary(NamedTuple):
         moments, seen = Moments.empty(len(points)), schema
         sample, rng = Reservoir.empty(schema.width), generator(0)
         for rows, seen in read_batches(batches, schema):
-            _require_constant(rows[:, fixed] != points[0, fixed], seen.select(fixed.nonzero()[0]))
+            if (rows[:, fixed] != points[0, fixed]).any():  # perhaps only by rounding
+                sites, rows = reconcile([points.copy(), rows], ~seen.categorical)
+                moved = rows[:, fixed] != sites[0, fixed]
+                _require_constant(moved, seen.select(fixed.nonzero()[0]))
             sample = sample.offered(rows, rng.random(len(rows)), _KEPT_ROWS)
             for at in range(0, len(rows), _BLOCK_ROWS):
                 block = rows[at : at + _BLOCK_ROWS]

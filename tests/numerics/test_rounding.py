@@ -1,5 +1,6 @@
 """Rounding is not drift, and a small difference that is real still is."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -83,3 +84,14 @@ def test_a_live_column_in_tiny_units_counts(width, change):
     units = np.r_[np.ones(width - 1), 1e-20].astype("f4")
     assert differ(x * units, y * units)
     close(bk.mmd_squared(x * units, y * units), bk.mmd_squared(x, y), 1e-5)
+
+
+def test_dead_columns_do_not_count_under_jit():
+    x, y = embeddings(1)[:40], embeddings(2)[:40].astype("f2").astype("f4")
+    close(jax.jit(bk.mmd_squared)(x, y), bk.mmd_squared(x, y), 1e-5)
+
+
+def test_a_sketch_takes_a_shorter_copy_of_a_constant_column():
+    x = COLUMNS["constant"]
+    first, second = (bk.sketch(batch, x[:9]) for batch in (x, x.astype("f4")))
+    close(first.mean(), second.mean(), 1e-6)

@@ -36,6 +36,7 @@ def with_cell(values, cell):
         (with_cell(np.arange(N) % 20, "twelve"), "'twelve' in row 7"),
         (with_cell(VALUES.round(1), "1,234.5"), "numbers as text, such as '1,234.5' in row 7"),
         ([f"{v:.1f}".replace(".", ",") for v in VALUES], "numbers as text, such as '0,1'"),
+        ([str(18 + i % 45) for i in range(N)], "numbers as text, such as '18' in row 0"),
         ([f"${v:.1f}" for v in abs(VALUES)], "numbers as text"),
         *[
             (DAYS.dt.strftime(form).tolist(), "dates or times as text, such as .* in row 0")
@@ -62,7 +63,7 @@ def test_stray_text_in_a_later_sample_or_an_outcome_is_named():
         ["1", "2", "3+"] * 20,
         ["0.5", "1.0", "placebo"] * 20,
         ["yes", "no", "?"] * 20,
-        [f"{i % 30:05}" for i in range(N)],
+        *[[form.format(i % 40) for i in range(N)] for form in ("{:05}", "{}", "19{:02}")],
         pd.Categorical(with_cell(np.arange(N) % 22, "X")),
         pl.Series([f"P{i}" for i in range(N)], dtype=pl.Categorical),
     ],
