@@ -94,4 +94,4 @@ def test_dead_columns_do_not_count_under_jit():
 def test_a_sketch_takes_a_shorter_copy_of_a_constant_column():
     x = COLUMNS["constant"]
     first, second = (bk.sketch(batch, x[:9]) for batch in (x, x.astype("f4")))
-    close(first.mean(), second.mean(), 1e-6)
+    close(first.mean(x[:9]), second.mean(x[:9]), 1e-6)
