@@ -7,7 +7,7 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design
 from bayeskme.discrepancy.effect import Effect, Parts, value_range
-from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, slot_gram
 from bayeskme.discrepancy.result import TestResult, floor_note
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.two_sample import run_two_sample_test
@@ -22,7 +22,6 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read_weights
 from bayeskme.numerics.partition import cell_sums
-from bayeskme.numerics.pooling import pooled_gram
 from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import relabellings
@@ -168,14 +167,14 @@ def compare(
 def _measure(kernel: Kernel, pooled: Array, design: Design) -> tuple[Effect, Array]:
     """The unbiased MMD², and the witness at each row without its own unit."""
     slots, weights, counts = design.slots(), design.row_weights, design.overlap.diagonal()
-    gram = pooled_gram(Listed((kernel,)), pooled, weights, slots.of_row, design.unit)
+    gram = slot_gram(Listed((kernel,)), pooled, design, slots)
     resamples = relabellings(slots.sample, slots.stratum, _NOISE_RELABELLINGS, 0)
     statistics = relabelled_mmd_squared(gram, design, slots, resamples, pooled.dtype)[0][0]
 
     member = design.sample[:, None] == np.arange(2)
-    present = design.presence[design.unit]
     shares = weights[:, None] * member
-    means = Gram(kernel, pooled).times(shares, design.unit) / (counts - present)
+    own = cell_sums(shares, design.unit)[design.unit]
+    means = Gram(kernel, pooled).times(shares, design.unit) / (counts - own)
     values = means[:, 0] - means[:, 1]
     deviations = values - member @ (values @ shares / counts)
     influence = cell_sums(deviations * (shares @ (np.array([2, -2]) / counts)), design.unit)

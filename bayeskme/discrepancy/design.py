@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import copy_labels_of_samples
 from bayeskme.numerics.inputs import read_groups
 from bayeskme.numerics.partition import ranks_within, renumbered
+from bayeskme.numerics.precision import Array
 from bayeskme.numerics.randomness import generator
 
 MAX_PIECES = 512  # beyond this, pieces are resampled in batches
 _SLOTS = 256  # about so many batches
 _LEAST_BATCHES = 16  # of each sample, so that permutations far outnumber the resamples
 _WITHIN, _SERIAL = "rows within groups", "blocks of consecutive rows"
+_COPIES = "rows with their copies"
 
 
 def read_units(groups: Any, rows: int) -> np.ndarray:
@@ -90,6 +93,22 @@ class Design:
             )
         return design
 
+    def with_copies(self, tables: Sequence[Array]) -> "Design":
+        """This design of independent rows, with each sample's copies of a row as one unit."""
+        found = copy_labels_of_samples(tables)
+        if all(labels is None for labels in found):
+            return self
+        own = [np.arange(len(t)) if f is None else f for t, f in zip(tables, found, strict=True)]
+        units = renumbered(self.sample * len(self.sample) + np.concatenate(own))
+        design = Design(self.sample, units, self.stratum, _COPIES)
+        # A sample of one repeated row is a constant, like any sample of a discrete variable.
+        return design if design.overlap.diagonal().min() > 1 else self
+
+    @property
+    def weighted(self) -> bool:
+        """Whether pieces differ in weight: a row counts as often as it was copied."""
+        return self.pieces == _COPIES
+
     @property
     def serial(self) -> bool:
         """Whether the units are blocks of time."""
@@ -124,7 +143,9 @@ class Design:
 
     @cached_property
     def row_weights(self) -> np.ndarray:
-        """Weights that sum to 1 over each piece."""
+        """Weights that sum to 1 over each piece; if `weighted`, on average in each sample."""
+        if self.weighted:
+            return (self.overlap.diagonal() / np.bincount(self.sample))[self.sample]
         return 1 / np.bincount(self.piece)[self.piece]
 
     def take(self, rows: np.ndarray) -> "Design":

@@ -181,6 +181,9 @@ def _relabelled_scores(
     """Each sample's share at each point, and their gap's absolute z-score in each relabelling."""
     slots, sizes = design.slots(), design.overlap.diagonal()
     sums = pooled_sections(Listed((kernel,)), points, rows, design.row_weights, slots.of_row)[0]
+    # A slot's surplus weight counts at the pooled mean, so that relabelling keeps the totals.
+    surplus = np.bincount(slots.of_row, design.row_weights) - slots.mass
+    sums = sums - sums.sum(axis=1, keepdims=True) * surplus / sizes.sum()
     labels = relabellings(slots.sample, slots.stratum, count, key).columns
     second = sums @ labels.astype(float)
     x, y = (sums.sum(axis=1, keepdims=True) - second) / sizes[0], second / sizes[1]

@@ -6,10 +6,25 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
 from bayeskme.numerics.partition import centre_within
+from bayeskme.numerics.pooling import Family, pooled_gram
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.resampling import Resamples, quadratic_forms
 
 _FLOAT64_SLOTS, _FLOAT64_KERNELS = 64, 4  # with more of both, products are taken in float32
+
+
+def slot_gram(family: Family, rows: Array, design: Design, slots: Slots) -> Array:
+    """Each kernel's weighted sums over the pairs of slots, without pairs from one unit."""
+    gram = pooled_gram(family, rows, design.row_weights, slots.of_row, design.unit)
+    if not design.weighted:
+        return gram
+    # Relabelling changes a sample's total weight. On centred features that does not matter.
+    totals = np.bincount(slots.of_row, design.row_weights)
+    own = design.row_weights * np.bincount(design.piece, design.row_weights)[design.piece]
+    pairs = np.outer(totals, totals) - np.diag(np.bincount(slots.of_row, own))
+    means = gram.sum(axis=2, keepdims=True) / pairs.sum(axis=1, keepdims=True)
+    level = gram.sum(axis=(1, 2), keepdims=True) / pairs.sum()
+    return gram - pairs * (means + means.swapaxes(1, 2) - level)
 
 
 def relabelled_mmd_squared(

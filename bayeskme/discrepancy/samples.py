@@ -61,6 +61,8 @@ class Samples(NamedTuple):
             tables = reconcile(tables, ~schema.categorical)
         _warn_of_sample_labels(tables, schema)
         design = Design.read([len(table) for table in tables], names, groups, within)
+        if groups is None:
+            design = design.with_copies(tables)
         return Samples(tables, schema, design, names, positions)
 
     def as_pair(self) -> "Samples":

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
-from bayeskme.discrepancy.relabelled import relabelled_mmd_squared
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, slot_gram
 from bayeskme.discrepancy.result import NullMoments, TestResult, conclude
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.serial import autocorrelation_time, share_within, without_neighbours
 from bayeskme.kernels.families import GridSizes, LengthscaleGrid, Listed, with_ranks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
-from bayeskme.numerics.pooling import Family, pooled_gram, pooled_sections
+from bayeskme.numerics.pooling import Family, pooled_sections
 from bayeskme.numerics.precision import (
     Array,
     broadcasting,
@@ -84,7 +84,7 @@ def run_two_sample_test(
     resamples = relabellings(slots.sample, slots.stratum, count, key)
     family, rows, probe, exact = _prepare(samples.pooled(), samples.schema, kernel, aggregate)
     if exact:
-        gram = pooled_gram(family, rows, design.row_weights, slots.of_row, design.unit)
+        gram = slot_gram(family, rows, design, slots)
     else:
         gram = _landmark_gram(family, probe, rows, design, slots)
     moments = None
@@ -176,7 +176,7 @@ def _landmark_gram(
     mean = sums.sum(axis=2, keepdims=True) / slots.mass.sum()
     # Sums of float32 kernel values do not resolve fainter axes.
     roots = np.stack([inverse_root(g, 1e-7) for g in _dense(family, landmarks.astype(float))])
-    features = roots.swapaxes(1, 2) @ (sums - mean * slots.mass)
+    features = roots.swapaxes(1, 2) @ (sums - mean * np.bincount(slots.of_row, weights))
     gram = features.swapaxes(1, 2) @ features
     # Rows' pairings with themselves cannot be picked out, but the batches' scatter estimates them.
     scatter = 0.0

@@ -1,8 +1,11 @@
 """Rows that are copies of one another, as from a bootstrap or a join, and not ties by chance."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy
 
+from bayeskme.numerics.partition import ranks_within, renumbered
 from bayeskme.numerics.precision import Array, is_traced
 from bayeskme.numerics.randomness import generator, subset
 
@@ -11,6 +14,7 @@ _SURPRISE = 1e-3  # how unlikely, by chance, a count of ties must be
 _EXCESS = 3.0  # and by what factor it must exceed its expectation, which is only rough
 _LEAST_SINGLE = 0.2  # of the distinct rows; a bootstrap leaves 0.58 of them without a copy
 _PROBES = 128  # distinct rows, whose neighbours show how often rows tie by chance
+_WINDOW = 256  # consecutive values of a column, whose least gap is its resolution there
 _NEIGHBOURS = 4096  # distinct rows among which those neighbours are sought
 
 
@@ -27,12 +31,41 @@ def copy_labels(points: Array) -> np.ndarray | None:
     first, labels, counts = _distinct(np.asarray(points))
     if len(first) == len(points) or len(first) < _LEAST_DISTINCT:
         return None
+    # A join repeats every row equally often, which shows as a common factor of the counts.
+    factor = int(np.gcd.reduce(counts))
+    factor = factor if float(factor) ** -len(counts) < _SURPRISE else 1
+    counts = counts // factor
     # No multiplicity of a resample stands out from a Poisson distribution's.
-    atoms = scipy.stats.poisson.sf(counts - 2, np.median(counts)) < _SURPRISE / len(counts)
-    if not _copied(np.asarray(points[first], float), counts, atoms):
+    atoms = scipy.special.pdtrc(np.maximum(counts - 2, 0), np.median(counts))
+    atoms = atoms < _SURPRISE / len(counts)
+    whole = ~atoms & _copied(np.asarray(points[first], float), counts, atoms)
+    if factor == 1 and not whole.any():
         return None
-    apart = np.where(atoms[labels], len(first) + np.arange(len(labels)), labels)
-    return np.unique(apart, return_inverse=True)[1]
+    return renumbered(labels * len(labels) + ~whole[labels] * (ranks_within(labels) // factor))
+
+
+def copy_labels_of_samples(samples: Sequence[Array]) -> list[np.ndarray | None]:
+    """`copy_labels` for each sample of like rows. One too small to tell learns from the others."""
+    found = [copy_labels(sample) for sample in samples]
+    if is_traced(samples) or all(labels is not None for labels in found):
+        return found
+    parts = [
+        sample if labels is None else sample[np.unique(labels, return_index=True)[1]]
+        for sample, labels in zip(samples, found, strict=True)
+    ]
+    if (pooled := copy_labels(np.concatenate(parts))) is None:
+        return found
+    shares = map(renumbered, np.split(pooled, np.cumsum([len(part) for part in parts])[:-1]))
+    return [
+        own if own is not None or share.max() + 1 == len(share) else share
+        for own, share in zip(found, shares, strict=True)
+    ]
+
+
+def independent_rows(points: Array) -> float:
+    """How many independent rows these are worth: n² / Σ m² for copies in sets of m (Kish, 1965)."""
+    labels = copy_labels(points)
+    return len(points) if labels is None else len(points) ** 2 / (np.bincount(labels) ** 2.0).sum()
 
 
 def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -40,10 +73,11 @@ def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows = np.arange(len(points))
     if np.diff(np.sort(points[:, 0])).all():  # the usual case, at the cost of one sort
         return rows, rows, np.ones_like(rows)
-    if points.shape[1] == 1:
-        return np.unique(points[:, 0], True, True, True)[1:]
-    cells = np.ascontiguousarray(points + 0.0)  # adding 0 makes -0.0 the same bytes as 0.0
-    return np.unique(cells.view(f"V{cells[0].nbytes}")[:, 0], True, True, True)[1:]
+    # Sorting a 64-bit hash is many times quicker than sorting rows. Adding 0 turns -0 into 0.
+    bits = np.add(points, 0.0, dtype=float, order="C").view(np.uint64)
+    bits ^= bits >> np.uint64(32)
+    hashes = bits @ (generator(0).integers(2**63, size=bits.shape[1], dtype=np.uint64) * 2 + 1)
+    return np.unique(hashes, True, True, True)[1:]
 
 
 def _copied(rows: np.ndarray, counts: np.ndarray, atoms: np.ndarray) -> bool:
@@ -51,14 +85,12 @@ def _copied(rows: np.ndarray, counts: np.ndarray, atoms: np.ndarray) -> bool:
     own = counts[~atoms]
     if len(own) < _LEAST_DISTINCT or own.max() == 1:
         return False
-    if np.gcd.reduce(own) > 1:  # every row as often as a join would repeat it
-        return bool(np.gcd.reduce(own) ** -float(len(own)) < _SURPRISE or own.min() == own.max())
     if (own == 1).mean() < _LEAST_SINGLE:  # the values have run out, so they are discrete
         return False
     expected = len(own) * _chance_of_tie(rows, counts, (~atoms).nonzero()[0])
     repeated = (own > 1).sum()
     return bool(
-        repeated > _EXCESS * expected and scipy.stats.poisson.sf(repeated - 1, expected) < _SURPRISE
+        repeated > _EXCESS * expected and scipy.special.pdtrc(repeated - 1, expected) < _SURPRISE
     )
 
 
@@ -68,8 +100,11 @@ def _chance_of_tie(rows: np.ndarray, counts: np.ndarray, among: np.ndarray) -> f
     Distances are in steps of each column's resolution. If a row's nearest neighbour is r steps
     away, it could have fallen on any of at least 2r other places, of which the row is one.
     """
-    gaps = np.diff(np.sort(rows, axis=0), axis=0)
-    steps = rows / np.where(gaps > 0, gaps, np.inf).min(axis=0)
+    order, steps = rows.argsort(axis=0), np.zeros(rows.shape)
+    gaps = np.diff(np.take_along_axis(rows, order, axis=0), axis=0)
+    # Resolution is local, since that of float32, or of rounded values' logarithms, varies.
+    finest = scipy.ndimage.minimum_filter1d(np.where(gaps > 0, gaps, np.inf), _WINDOW, axis=0)
+    np.put_along_axis(steps, order[1:], (gaps / finest).cumsum(axis=0), axis=0)
     probes = generator(0).permutation(among)[:_PROBES]
     others = subset(len(rows), _NEIGHBOURS)
     distances = scipy.spatial.distance.cdist(steps[probes], steps[others], "cityblock")

@@ -8,6 +8,7 @@ import numpy as np
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Summary
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import independent_rows
 from bayeskme.numerics.gram import MAX_ENTRIES
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace, safe_divide
 from bayeskme.numerics.randomness import Key, subset
@@ -34,6 +35,7 @@ class DirichletPosterior(EmbeddingPosterior):
 
     units: Units  # the data's, then the centre's points
     observed: int = eqx.field(static=True)
+    worth: Array  # in independent units; fewer than `observed` where rows were copied
     strength: Array
     effective_rows: Array
 
@@ -43,10 +45,12 @@ class DirichletPosterior(EmbeddingPosterior):
     ) -> "DirichletPosterior":
         """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data."""
         units = data
+        worth = np.float64(len(data) if data.sizes else independent_rows(data.embedding.points))
         if is_traced(strength) or strength:
             centre = wide_centre(data.embedding) if centre is None else centre
-            units = data.joined(centre, strength / (strength + len(data)))
-        return DirichletPosterior(units, len(data), strength, _effective_rows(data))
+            units = data.joined(centre, strength / (strength + worth))
+        rows = _effective_rows(data) if data.sizes else worth
+        return DirichletPosterior(units, len(data), worth, strength, rows)
 
     @property
     def embedding(self) -> Embedding:
@@ -60,8 +64,8 @@ class DirichletPosterior(EmbeddingPosterior):
 
     @property
     def concentration(self) -> Array:
-        """The number of units plus the prior's strength."""
-        return self.observed + self.strength
+        """The number of independent units plus the prior's strength."""
+        return self.worth + self.strength
 
     @broadcasting()
     def expect(self, f: Callable[[Array], Array]) -> Expectation:
@@ -71,7 +75,8 @@ class DirichletPosterior(EmbeddingPosterior):
         """
         data = self.units.take(np.arange(self.observed))
         values = apply_to_rows(f, data.embedding.points, self.schema)
-        return Expectation(data.average(values.reshape(len(values), -1).T), values.shape[1:])
+        means = data.average(values.reshape(len(values), -1).T)
+        return Expectation(means, values.shape[1:], self.worth)
 
     @broadcasting()
     def sample_embeddings(self, num_draws: int, *, key: Key) -> Embedding:
@@ -150,9 +155,10 @@ class DirichletPosterior(EmbeddingPosterior):
     def _summary(self) -> Summary:
         groups = f" in {self.observed:,} groups" if self.units.sizes else ""
         data = f"{len(self.sites):,} rows{groups} of {self.schema.width} column(s)"
-        return Summary(
-            f"Dirichlet posterior over an embedding, from {data}", {"kernel": self.kernel}
-        )
+        title = f"Dirichlet posterior over an embedding, from {data}"
+        copies = f"Some rows are copies, so all are worth {self.worth:,.0f} independent ones."
+        notes = [copies] * bool(self.worth < self.observed)
+        return Summary(title, {"kernel": self.kernel}, notes=notes)
 
 
 def _summarize(values: Array, shares: Array) -> Array:
@@ -182,8 +188,6 @@ def wide_centre(data: Embedding) -> Embedding:
 
 def _effective_rows(data: Units) -> Array:
     """How many independent rows would pin the embedding down as well as these units do."""
-    if data.sizes is None:
-        return np.float64(len(data))
     xp, points = namespace(data), data.embedding.points
     rows = points[subset(len(points), _SCANNED_ROWS)]
     probes = rows[standardize(rows).representatives(_CENTRE_POINTS)]

@@ -31,13 +31,14 @@ class Expectation(Estimate):
     """The posterior over E f(X), under Dirichlet weights on the units' `values` of f."""
 
     values: Array  # (outputs, units)
+    worth: Array  # the units', in independent ones
 
-    def __init__(self, values: Array, shape: tuple[int, ...]) -> None:
+    def __init__(self, values: Array, shape: tuple[int, ...], worth: Array) -> None:
         if not is_traced(values) and not np.isfinite(values).all():
             raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
-        self.name, self.values, self.degrees = "E f(X)", values, values.shape[1] - 1
+        self.name, self.values, self.worth, self.degrees = "E f(X)", values, worth, worth - 1
         self.estimate = values.mean(axis=1).reshape(shape)[()]
-        self.standard_error = self._shaped(safe_sqrt(values.var(axis=1) / (values.shape[1] + 1)))
+        self.standard_error = self._shaped(safe_sqrt(values.var(axis=1) / (worth + 1)))
 
     @property
     def variance(self) -> Array:
@@ -47,7 +48,7 @@ class Expectation(Estimate):
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         """Beta bounds, which follow the skew of the values."""
         v = self.values
-        spread = Spread(v.mean(axis=1), v.var(axis=1), v.min(axis=1), v.max(axis=1), v.shape[1])
+        spread = Spread(v.mean(axis=1), v.var(axis=1), v.min(axis=1), v.max(axis=1), self.worth)
         xp = namespace(v)
         # An indicator that never fired still has a probability above 0.
         binary = ((v == 0) | (v == 1)).all(axis=1)
@@ -66,11 +67,13 @@ class Expectation(Estimate):
             checks.count(num_draws, "num_draws") * units <= _EXACT_ENTRIES
             or units < _GAUSSIAN_UNITS
         ):
-            draws = dirichlet_shares(np.ones(units), num_draws, key) @ self.values.T
+            draws = dirichlet_shares(np.ones(units) * self.worth / units, num_draws, key)
+            draws = draws @ self.values.T
         else:  # by now the draws are Gaussian
             mean = self.values.mean(axis=1)
             root = namespace(mean).linalg.qr(self.values.T - mean, mode="r")
-            draws = mean + normal(key, (num_draws, len(root))) @ root / (units * (units + 1)) ** 0.5
+            root = root / (units * (self.worth + 1)) ** 0.5
+            draws = mean + normal(key, (num_draws, len(root))) @ root
         return draws.reshape(num_draws, *np.shape(self.estimate))
 
     def to_arviz(self, num_draws: int = 1000, *, key: Key = 0) -> Any:
