@@ -9,7 +9,10 @@ from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import read_samples, read_vector
-from bayeskme.numerics.precision import Array, is_traced
+from bayeskme.numerics.precision import Array, is_traced, namespace
+from bayeskme.numerics.row_labels import same_rows
+
+_FLOAT32_RESOLVES = 1e-5  # of the mean kernel value: a hundred times the rounding of its tiles
 
 
 def mmd_squared(
@@ -22,12 +25,27 @@ def mmd_squared(
     relative, non-negative row weights, either of which may be None.
     """
     given = kernel is not None
-    (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True, any_text=given, exact=given)
     pair = (None, None) if weights is None else checks.pair(weights, "weights")
+    same_rows(x=x, weights=pair[0])
+    same_rows(y=y, weights=pair[1])
+    (x, y), schema = read_samples({"x": x, "y": y}, keep_float32=True, any_text=given, exact=given)
     a, b = _shares(pair[0], len(x), "x", unbiased), _shares(pair[1], len(y), "y", unbiased)
     kernel = choose_kernel(kernel, [x, y], schema)
+    within, across = _mean_kernels(kernel, x, y, a, b, unbiased)
+    if unbiased:
+        return within - across
+    single = not is_traced(within, across) and x.dtype == y.dtype == np.float32
+    if single and within - across < _FLOAT32_RESOLVES * abs(within):
+        within, across = _mean_kernels(kernel, x.astype(float), y.astype(float), a, b, unbiased)
+    return namespace(within, across).maximum(within - across, 0)
+
+
+def _mean_kernels(
+    kernel: Kernel, x: Array, y: Array, a: Array, b: Array, unbiased: bool
+) -> tuple[Array, Array]:
+    """E[k(x, x') + k(y, y')] and 2 E k(x, y), under the row shares a and b."""
     within = _mean_within(Gram(kernel, x), a, unbiased) + _mean_within(Gram(kernel, y), b, unbiased)
-    return within - 2 * (a * (Gram(kernel, x, y) @ b)).sum()
+    return within, 2 * (a * (Gram(kernel, x, y) @ b)).sum()
 
 
 def _mean_within(gram: Gram, weights: Array, unbiased: bool) -> Array:

@@ -12,6 +12,7 @@ from bayeskme.numerics.inputs import Schema, read, read_groups, read_samples
 from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.rounding import reconcile
+from bayeskme.numerics.row_labels import same_rows
 
 _MOST_SAMPLES = 100
 _TELLING_ROWS = 5  # in fewer, a column can be constant by chance
@@ -36,6 +37,9 @@ class Samples(NamedTuple):
             )
         positions, named = None, _column_names(by) | _column_names(groups)
         if by is None:
+            if isinstance(groups, tuple | list) and len(groups) == len(given):
+                for sample, labels in zip(given, groups, strict=True):
+                    same_rows(sample=sample, groups=labels)
             names = ("x", "y", *(f"sample {i}" for i in range(3, len(given) + 1)))
             tables, schema = read_samples(
                 dict(zip(names, given, strict=True)), keep_float32=True, labels=named
@@ -43,6 +47,7 @@ class Samples(NamedTuple):
             labelling = _named_columns(groups, "groups", schema, len(tables[0]))
             groups = [_labels(t, labelling) for t in tables] if labelling else groups
         else:
+            same_rows(x=given[0], by=by, groups=groups)
             table, schema = read(given[0], "x", keep_float32=True, labels=named)
             splitting = _named_columns(by, "by", schema, len(table))
             labelling = _named_columns(groups, "groups", schema, len(table))

@@ -77,7 +77,9 @@ def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     bits = np.add(points, 0.0, dtype=float, order="C").view(np.uint64)
     bits ^= bits >> np.uint64(32)
     hashes = bits @ (generator(0).integers(2**63, size=bits.shape[1], dtype=np.uint64) * 2 + 1)
-    return np.unique(hashes, True, True, True)[1:]
+    first, labels, counts = np.unique(hashes, True, True, True)[1:]
+    order = first.argsort()  # by first appearance, which no change of units can alter
+    return first[order], order.argsort()[labels], counts[order]
 
 
 def _copied(rows: np.ndarray, counts: np.ndarray, atoms: np.ndarray) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes
+from bayeskme.interop.summary import Checked
 from bayeskme.numerics import checks
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key, draw, normal
@@ -27,7 +28,7 @@ def dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
     return gammas / gammas.sum(axis=1, keepdims=True)
 
 
-class Expectation(Estimate):
+class Expectation(Checked, Estimate):
     """The posterior over E f(X), under Dirichlet weights on the units' `values` of f."""
 
     values: Array  # (outputs, units)
@@ -86,6 +87,11 @@ class Expectation(Estimate):
         ax.hist(self.sample(4000, key=0).reshape(4000, -1), 60, density=True, histtype="step")
         ax.set(xlabel="E f(X)", ylabel="posterior density")
         return ax
+
+    def _problems(self) -> list[str]:
+        constant = (np.ptp(self.values, axis=1) == 0) & ~np.isin(self.values[:, 0], (0, 1))
+        reason = "f has one value in all the data, which cannot show how far a rare one may lie."
+        return [reason] * bool(constant.any())
 
     def _shaped(self, values: Array) -> Array:
         return values.reshape(np.shape(self.estimate))[()]

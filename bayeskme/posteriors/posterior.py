@@ -11,6 +11,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import read_groups
 from bayeskme.numerics.precision import broadcasting, is_traced
+from bayeskme.numerics.row_labels import same_rows
 from bayeskme.posteriors.dirichlet import DEFAULT_STRENGTH, DirichletPosterior
 from bayeskme.posteriors.flaxman import flaxman, read_number
 from bayeskme.posteriors.process import GaussianProcess
@@ -52,6 +53,7 @@ def posterior(
     ).items():
         if value is not None:
             raise ValueError(f"`{name}` does not apply to the {model!r} model; leave it out.")
+    same_rows(x=x, groups=groups)
     plain = embed(x, kernel=kernel)
     checks.enough_rows(len(plain.points), "x", 2, "an error bar")
     if model == "dirichlet":

@@ -26,8 +26,9 @@ def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> Tes
     # its own rows may be the points, and stand out in a way that only its own covariance shows.
     own = (a.scatter * b.size / a.size + b.scatter * a.size / b.size) / (a.size + b.size)
     variances = np.maximum(variances, ((own @ directions) * directions).sum(axis=0))
-    gaps = directions.T @ (a.mean - b.mean) / np.sqrt(1 / a.size + 1 / b.size)
-    weights = 1 / (variances + _ridges(first, variances, min(a.size, b.size))[:, None])
+    worths = np.array([first.worth, second.worth])
+    gaps = directions.T @ (a.mean - b.mean) / np.sqrt((1 / worths).sum())
+    weights = 1 / (variances + _ridges(first, variances, worths.min())[:, None])
     statistics = _with_null_draws(gaps**2, variances, weights, num_draws, key)
     return _conclude(statistics, first, "the samples have the same distribution", "MMD²")
 
@@ -35,8 +36,8 @@ def two_sample(first: Summary, second: Summary, num_draws: int, key: Key) -> Tes
 def independence(summary: Summary, num_draws: int, key: Key) -> TestResult:
     """The cross-covariance of two kernels' features, against the product of their covariances."""
     summary.require_rows(MIN_ROWS, "a test (`independence_test` is exact for fewer)")
-    size = summary.moments.size
-    covariance, middle = summary.moments.scatter / (size - 1), summary.gram(0).shape[0]
+    size, middle = summary.worth, summary.gram(0).shape[0]
+    covariance = summary.moments.scatter / (summary.moments.size - 1)
     x, y = slice(middle), slice(middle, None)
     a, left = _spectrum(covariance[x, x], summary.feature_map(0), _PAIRED_DIRECTIONS)
     b, right = _spectrum(covariance[y, y], summary.feature_map(1), _PAIRED_DIRECTIONS)

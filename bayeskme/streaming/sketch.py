@@ -88,18 +88,21 @@ class Sketch(GaussianProcess):
         return self._moments.mean[self._positions(z)]
 
     def variance_at(self, z: Array) -> Array:
-        return self._spread_at(z).variance / (self.num_rows + 1)
+        return self._spread_at(z).variance / (self.summary.worth + 1)
 
     def covariance_at(self, z: Array) -> Array:
         at = self._positions(z)
-        return self._moments.scatter[np.ix_(at, at)] / (self.num_rows * (self.num_rows + 1))
+        return self._moments.scatter[np.ix_(at, at)] / (self.num_rows * (self.summary.worth + 1))
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        return self._spread_at(z).bounds_with_unseen(critical, self.kernel.bounds, self.num_rows)
+        spread = self._spread_at(z)
+        return spread.bounds_with_unseen(critical, self.kernel.bounds, spread.size)
 
     def _spread_at(self, z: Array) -> Spread:
         (size, mean, scatter, low, high), at = self._moments, self._positions(z)
-        return Spread(mean[at], scatter.diagonal()[at] / size, low[at], high[at], size)
+        return Spread(
+            mean[at], scatter.diagonal()[at] / size, low[at], high[at], self.summary.worth
+        )
 
     @property
     def _moments(self) -> streamed.Moments:
@@ -206,4 +209,5 @@ def _summary_of(other: Any, kind: type) -> streamed.Summary:
 
 def _describe(summary: streamed.Summary) -> str:
     rows, width = summary.moments.size, summary.schema.width
-    return f"{rows:,} rows of {width} column(s), at {len(summary.points):,} points"
+    copies = f" (with copies, worth {summary.worth:,.0f})" * (summary.worth < rows)
+    return f"{rows:,} rows{copies} of {width} column(s), at {len(summary.points):,} points"

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import independent_rows
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, align
 from bayeskme.numerics.randomness import generator
@@ -115,6 +116,15 @@ class Summary(NamedTuple):
         """The Nyström map, from a kernel's values at the points to coordinates in their span."""
         whitener = inverse_root(self.gram(index).dense(), 1e-9)
         return whitener[:, whitener.any(axis=0)]
+
+    @property
+    def worth(self) -> float:
+        """How many independent rows all are worth, judging by the copies among the kept ones."""
+        size, kept = self.moments.size, len(self.sample)
+        if kept < 2:
+            return size
+        copies = kept / independent_rows(self.sample) - 1  # of each kept row, among the kept
+        return size / (1 + copies * (size - 1) / (kept - 1))
 
     def require_rows(self, minimum: int, purpose: str) -> None:
         if self.moments.size < minimum:

@@ -26,6 +26,7 @@ CHOICES = {
 }
 FLAWS = ("unequal_noise", "imbalance", "rounding", "repeats", "wild", "rare_category", "clusters")
 FLAW_CHANCE = 0.2
+_TIED = ("rare binary", "count", "zero-inflated")
 _LEVELS = (np.arange(2000) + 0.5) / 2000
 _CATEGORIES = np.array(["common", "usual", "scarce", "rare"])
 _CATEGORY_SHARES = np.array([0.6, 0.33, 0.05, 0.02])
@@ -56,6 +57,8 @@ class Conditions:
     def labels(self) -> list[str]:
         """Each single condition that holds."""
         held = {name: value for name, value in asdict(self).items() if value is not False}
+        if self.repeats and (self.rounding or self.values in _TIED):
+            held["repeats among ties"] = held.pop("repeats")  # where copies can pass for chance
         return [name if value is True else f"{name}={value}" for name, value in held.items()]
 
     @property
@@ -110,9 +113,15 @@ class World:
         rows: int | None = None,
         units: np.ndarray | None = None,
         shift: float = 0.0,
+        memory: float = 0.0,
     ) -> pd.DataFrame:
-        """A sample whose columns all have the kind of `values`; `shift` moves their locations."""
+        """A sample whose columns all have the kind of `values`; `shift` moves their locations.
+
+        `memory` is the correlation of consecutive rows, as in a time series.
+        """
         latent, categories = self._latent(rng, rows or self.rows, units)
+        for row in range(1, len(latent) if memory else 0):
+            latent[row] = memory * latent[row - 1] + (1 - memory**2) ** 0.5 * latent[row]
         return self._frame(self._values(special.ndtr(latent), shift, 1.0), categories)
 
     def inputs(

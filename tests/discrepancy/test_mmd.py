@@ -29,3 +29,13 @@ def test_weights(rng):
     close(bk.mmd_squared(x, y, kernel=K, weights=(counts, None)), expected)
     with pytest.raises(ValueError, match="`weights` of x"):
         bk.mmd_squared(x, y, weights=(-counts, None))
+
+
+def test_a_tiny_biased_value_of_float32_rows_is_right(rng):
+    x = rng.normal(size=(1500, 2)).astype("f4")
+    y, kernel = x + np.float32(1e-3), bk.kernels.Gaussian(8.0)
+    single, double = (
+        bk.mmd_squared(x.astype(t), y.astype(t), kernel=kernel, unbiased=False) for t in "fd"
+    )
+    assert single == pytest.approx(double, rel=1e-3)
+    assert double == pytest.approx(2e-6 / 64, rel=0.1)

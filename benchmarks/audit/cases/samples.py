@@ -50,21 +50,41 @@ def witness_locations(world, rng):
     yield rejected("witness_locations", bk.witness_locations(x, y, groups=groups))
 
 
-@case()
+@case(share=0.5)
 def compare(world, rng):
     shift = rng.choice([0.0, rng.uniform(0.1, 1.5)])
     x, y, groups = _pair(world, rng, shift)
-    result, z = bk.compare(x, y, groups=groups), world.table(rng, _QUERIES)
-    yield rejected("compare", result, null=shift == 0)
-    truth, witness = 0.0, np.zeros(_QUERIES)
+    yield from _judge("compare", bk.compare(x, y, groups=groups), world, rng, shift)
+
+
+@case(share=0.5)
+def compare_series(world, rng):
+    """Two stretches of one autoregression, in blocks of three autocorrelation times."""
+    time, rows, shift = (
+        rng.uniform(2, 10),
+        150 + world.rows // 2,
+        rng.choice([0.0, rng.uniform(1, 2)]),
+    )
+    x, y = (world.table(rng, rows, None, s, (time - 1) / (time + 1)) for s in (0.0, shift))
+    yield from _judge(
+        "compare in blocks", bk.compare(x, y, groups=int(3 * time)), world, rng, shift
+    )
+
+
+def _judge(name, result, world, rng, shift):
+    yield rejected(name, result, null=shift == 0)
+    z, truth, witness = world.table(rng, _QUERIES), 0.0, np.zeros(_QUERIES)
     if shift:
-        p, q = (
-            bk.embed(world.table(rng, _REFERENCE // 2, shift=s), kernel=result.kernel)
-            for s in (0.0, shift)
-        )
-        # The mean of the witness over other rows is unbiased, and costs far fewer pairs.
-        near, far = (world.table(rng, 1000, shift=s) for s in (0.0, shift))
-        truth, witness = (p - q)(near).mean() - (p - q)(far).mean(), (p - q)(z)
-    yield covered("compare.interval", result.interval(), truth, result)
-    yield covered("compare.witness.interval", result.witness.interval(z), witness, result)
-    yield covered("compare.witness.band", result.witness.band(z), witness, result, jointly=True)
+        x, y, near, far = (world.table(rng, _REFERENCE // 2, shift=s) for s in (0, shift) * 2)
+        witness = (bk.embed(x, kernel=result.kernel) - bk.embed(y, kernel=result.kernel))(z)
+        truth = _mean_kernel(result.kernel, x, near) + _mean_kernel(result.kernel, y, far)
+        truth -= _mean_kernel(result.kernel, x, far) + _mean_kernel(result.kernel, y, near)
+    yield covered(f"{name}: interval", result.interval(), truth, result)
+    yield covered(f"{name}: witness.interval", result.witness.interval(z), witness, result)
+    yield covered(f"{name}: witness.band", result.witness.band(z), witness, result, jointly=True)
+
+
+def _mean_kernel(kernel, x, y, rows=500, blocks=16):
+    """E k(x, y), from diagonal blocks of the Gram matrix: many rows for few pairs."""
+    parts = (slice(i * rows, (i + 1) * rows) for i in range(blocks))
+    return np.mean([kernel.gram(x[part], y[part]).mean() for part in parts])
