@@ -10,6 +10,8 @@ from bayeskme.numerics.precision import Array, is_traced
 
 Levels = tuple[Hashable, ...] | None
 
+_FEW_LEVELS = 10  # in an order; with more, a coefficient each is far noisier than a curve
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -38,7 +40,7 @@ class Schema:
 
     @property
     def categorical(self) -> np.ndarray:
-        return np.array([levels is not None for levels in self.levels])
+        return np.array([levels is not None for levels in self.levels], bool)
 
     @property
     def nominal(self) -> np.ndarray:
@@ -46,6 +48,12 @@ class Schema:
         nominal = self.categorical
         nominal[list(self.ordered)] = False
         return nominal
+
+    @property
+    def indicated(self) -> np.ndarray:
+        """The categorical columns in which a linear model gives each level a coefficient."""
+        few = np.array([len(levels or ()) <= _FEW_LEVELS for levels in self.levels], bool)
+        return self.nominal | self.categorical & few
 
     @property
     def labels(self) -> list[str]:

@@ -116,17 +116,21 @@ class Trend:
 
 
 def _indicators(rows: Array, schema: Schema) -> Array:
-    if not schema.categorical.any():
+    if not schema.indicated.any():
         return rows
     columns = [
-        column[:, None] if levels is None else column[:, None] == np.arange(len(levels))[None]
-        for column, levels in zip(rows.T, schema.levels, strict=True)
+        column[:, None] == np.arange(width)[None] if indicated else column[:, None]
+        for column, width, indicated in zip(rows.T, _widths(schema), schema.indicated, strict=True)
     ]
     return namespace(rows).hstack(columns).astype(float)
 
 
+def _widths(schema: Schema) -> np.ndarray:
+    return np.where(schema.indicated, [len(levels or ()) for levels in schema.levels], 1)
+
+
 def _check_width(rows: int, schema: Schema) -> None:
-    widths = [len(levels or (0,)) for levels in schema.levels]
+    widths = _widths(schema)
     limit = min(_MAX_COLUMNS, MAX_ENTRIES // rows)
     if sum(widths) > limit:
         raise ValueError(

@@ -129,6 +129,10 @@ def test_ordered_categories_count_as_their_ranks(library):
     close(
         bk.conditional(column, y).mean(levels[:3]), bk.conditional(ranks, y).mean([0, 1, 2]), 1e-5
     )
+    slopes = [
+        bk.iv_regression(y, y + VALUES[::-1], c).average_derivative() for c in (column, ranks)
+    ]
+    close(slopes[0].interval(), slopes[1].interval(), 1e-5)
     assert set(np.ravel(bk.herd(bk.embed(column), 3))) <= set(levels)
 
 

@@ -45,7 +45,7 @@ class Dictionary(NamedTuple):
         columns also multiply the others.
         """
         schema, n = table.schema, len(table.rows)
-        rows = np.where(schema.categorical, table.rows, squash(standardize(table.rows).values))
+        rows = np.where(schema.indicated, table.rows, squash(standardize(table.rows).values))
         tuning = seen[subset(len(seen), _TUNING_ROWS)]
         problem = Problem.of(rows[tuning], schema, outcome[tuning, None])
         lengthscale, penalty = maximize_evidence(problem, Gaussian())
@@ -62,7 +62,7 @@ class Dictionary(NamedTuple):
                 if sum(b.shape[1] for b in family) * factor.shape[2] <= _MAX_WIDTH
             ]
         families += [
-            [_jumps(table.rows[:, ~schema.categorical], smooth, outcome)],
+            [_jumps(table.rows[:, ~schema.indicated], smooth, outcome)],
             [principal_features(kernel, rows, rank, 2 * rank)],
             [principal_features(choose_kernel(None, [rows], schema), rows, rank // 2, rank)],
         ]
@@ -91,9 +91,9 @@ def _additive(table: Table, soft: np.ndarray, columns: np.ndarray) -> list[Famil
     """The trend in these columns, then their squares, then their bumps."""
     schema, raw = table.schema.select(columns), table.rows[:, columns]
     clipped = standardize(raw).values.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
-    rows = np.where(schema.categorical, raw, clipped)
+    rows = np.where(schema.indicated, raw, clipped)
     trend = Table(rows, schema).columns()
-    varied = [j for j in columns[~schema.categorical] if len(np.unique(soft[:, j])) > 2]
+    varied = [j for j in columns[~schema.indicated] if len(np.unique(soft[:, j])) > 2]
     if not varied:
         return [[trend], [], []]
     count = int(np.clip(min(len(rows) ** _KNOT_RATE, _MAX_WIDTH / len(varied)), *_KNOTS))
