@@ -7,7 +7,7 @@ import numpy as np
 
 from bayeskme.discrepancy.design import Design
 from bayeskme.discrepancy.effect import Effect, Parts, value_range
-from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, slot_gram
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, share_of_variance, slot_gram
 from bayeskme.discrepancy.result import TestResult, floor_note
 from bayeskme.discrepancy.samples import Samples
 from bayeskme.discrepancy.two_sample import run_two_sample_test
@@ -159,7 +159,8 @@ def compare(
         Embedding(chosen, t.astype(float), read_weights(None, len(t)), schema) for t in tables
     )
     units = None if groups is None else np.split(design.unit, [cut])
-    witness, sides = Witness.between(first, second, units), (scores[:cut], scores[cut:])
+    witness = Witness.between(first, second, units, share_of_variance(tables, design))
+    sides = scores[:cut], scores[cut:]
     return Comparison(test, effect, witness, sides, count, names, positions, peaks)
 
 

@@ -1,16 +1,26 @@
 """MMD² under every relabelling of the slots, from the slots' Gram matrices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
+from bayeskme.discrepancy.serial import autocorrelation_time, share_within
 from bayeskme.numerics.partition import centre_within
 from bayeskme.numerics.pooling import Family, pooled_gram
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.resampling import Resamples, quadratic_forms
 
 _FLOAT64_SLOTS, _FLOAT64_KERNELS = 64, 4  # with more of both, products are taken in float32
+
+
+def share_of_variance(tables: Sequence[Array], design: Design) -> Array:
+    """The share of the sampling variance that lies within units: below 1 for blocks of time."""
+    if not design.serial:
+        return 1.0
+    time = sum(map(autocorrelation_time, tables)) / len(tables)
+    return share_within(np.median(np.bincount(design.slots().of_row)), time)
 
 
 def slot_gram(family: Family, rows: Array, design: Design, slots: Slots) -> Array:

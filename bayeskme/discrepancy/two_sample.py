@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from bayeskme.discrepancy.design import Design, Slots
-from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, slot_gram
+from bayeskme.discrepancy.relabelled import relabelled_mmd_squared, share_of_variance, slot_gram
 from bayeskme.discrepancy.result import NullMoments, TestResult, conclude
 from bayeskme.discrepancy.samples import Samples
-from bayeskme.discrepancy.serial import autocorrelation_time, share_within, without_neighbours
+from bayeskme.discrepancy.serial import without_neighbours
 from bayeskme.kernels.families import GridSizes, LengthscaleGrid, Listed, with_ranks
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
@@ -97,8 +97,7 @@ def run_two_sample_test(
     statistics, rounding = relabelled_mmd_squared(gram, design, slots, resamples, rows.dtype)
     if design.serial:
         # Permuting blocks reproduces only the part of the spread that lies within them.
-        time = sum(map(autocorrelation_time, samples.tables)) / len(samples.tables)
-        share = share_within(np.median(np.bincount(slots.of_row)), time)
+        share = share_of_variance(samples.tables, design)
         statistics = statistics / namespace(share).where(np.arange(len(statistics[0])), share, 1)
     name = _statistic_name(design, len(family), aggregate)
     return conclude(

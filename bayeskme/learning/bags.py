@@ -59,6 +59,14 @@ class Bags:
         """The bag of each row."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
+    def take(self, chosen: np.ndarray) -> "Bags":
+        """The bags at these increasing positions."""
+        rows = np.isin(self.slots, chosen)
+        gaussians = {i: self.gaussians[at] for i, at in enumerate(chosen) if at in self.gaussians}
+        ids = None if self.ids is None else [self.ids[at] for at in chosen]
+        own = self.sizes[chosen], self.sampled[chosen], self.schema, gaussians, ids
+        return Bags(self.points[rows], self.weights[rows], *own)
+
     def sums(self, values: Array) -> Array:
         """The weighted sum over each bag, of values with one entry or row per point."""
         return cell_sums(scale_rows(self.weights, values), self.slots)

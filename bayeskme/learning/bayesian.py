@@ -19,6 +19,7 @@ from bayeskme.learning.bags import Bags, ScoredById, read_bags, read_targets
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.tuning import SCALES, point_kernels
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import copy_labels
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.robust import z_scores
 from bayeskme.numerics.threads import blas_threads
@@ -44,6 +45,11 @@ class _LinearPosterior(NamedTuple):
         """E wᵀCw for each C = axesᵀ diag(variances) axes."""
         moment = (self.covariance + np.outer(self.mean, self.mean))[1:, 1:]
         return variances @ row_forms(axes, moment)
+
+    def noise(self, variances: np.ndarray, axes: np.ndarray) -> np.ndarray:
+        """σ² + κ wᵀCw: the variance of each label about its line."""
+        _, floor, kappa = np.exp(self.logs)
+        return floor + kappa * self.input_noise(variances, axes)
 
 
 def _fit_posterior(
@@ -98,6 +104,17 @@ def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) ->
     return line
 
 
+def _held_out_errors(
+    encoder: _Encoder, line: _LinearPosterior, bags: Bags, means: np.ndarray, y: np.ndarray
+) -> np.ndarray:
+    """Each label's error when it is left out, in predictive standard deviations; in order."""
+    design, variances = encoder(bags, means)
+    noise = line.noise(variances, encoder.axes)
+    # Leaving out a row divides both its residual and its noise's share by 1 - leverage.
+    kept = np.maximum(noise - row_forms(design, line.covariance), 1e-12 * noise)
+    return np.sort(abs(y - design @ line.mean) / kept**0.5)
+
+
 class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
     """Predict a number from a bag, with an interval that widens as the bag gets smaller.
 
@@ -126,6 +143,10 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
         if targets.shape[1] != 1:
             raise ValueError(f"`y` has {targets.shape[1]} columns. Fit one model to each.")
         checks.enough_rows(len(targets), "y", 3, "fitting")
+        # A copy of a bag and its label would pass for a label without noise.
+        if (copies := copy_labels(np.c_[bags.sums(bags.points), targets])) is not None:
+            distinct = np.sort(np.unique(copies, return_index=True)[1])
+            bags, targets = bags.take(distinct), targets[distinct]
         y, (self.centre_,), (spread,) = z_scores(targets)
         self.spread_, fits = spread or 1.0, []
         for kernel in point_kernels(self.kernel, bags, SCALES):
@@ -138,8 +159,11 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
                 for shrink in (True, False) if self.uncertain_bags else (False,):
                     encoder = _Encoder(landmarks, prior, spread, shrink)
                     line = _regress(encoder, bags, means, y[:, 0])
-                    fits.append((line.log_evidence + _SHRINKAGE_ODDS * shrink, encoder, line))
-        _, self.encoder_, self.line_ = max(fits, key=lambda fit: fit[0])
+                    fits.append(
+                        (line.log_evidence + _SHRINKAGE_ODDS * shrink, encoder, line, means)
+                    )
+        _, self.encoder_, self.line_, means = max(fits, key=lambda fit: fit[0])
+        self.errors_ = _held_out_errors(self.encoder_, self.line_, bags, means, y[:, 0])
         self.kernel_, self.schema_ = self.encoder_.landmarks.kernel, bags.schema
         return self
 
@@ -149,13 +173,20 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
         bags, line = read_bags(bags, like=self.schema_), self.line_
         design, variances = self.encoder_(bags, self.encoder_.landmarks.means(bags))
         mean = self.centre_ + self.spread_ * (design @ line.mean)
-        _, floor, kappa = np.exp(line.logs)
-        noise = floor + kappa * line.input_noise(variances, self.encoder_.axes)
+        noise = line.noise(variances, self.encoder_.axes)
         variance = row_forms(design, line.covariance) + noise
         return (mean, self.spread_ * variance**0.5) if return_std else mean
 
     def predict_interval(self, bags: Any, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`, between which each bag's label lies with probability `prob`."""
+        """`(lower, upper)`, between which each bag's label lies with probability `prob`.
+
+        It reaches as many standard deviations as held-out labels needed, and no fewer than the
+        normal distribution does.
+        """
         reach = scipy.special.ndtri((1 + checks.probability(prob)) / 2)
+        if count := len(self.errors_):
+            rank = min(int(np.ceil(prob * (count + 1))), count)
+            student = scipy.special.stdtrit(count - 1, (1 + prob) / 2)
+            reach = max(student, self.errors_[rank - 1])
         mean, std = self.predict(bags, return_std=True)
         return mean - reach * std, mean + reach * std

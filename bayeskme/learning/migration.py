@@ -58,9 +58,14 @@ def _direction(state: State) -> None:
         state["forest_"], state["slopes_"] = _ForestAlone(forest, columns), np.zeros(width)
 
 
+def _bayesian(state: State) -> None:
+    if "line_" in state:
+        state.setdefault("errors_", np.empty(0))
+
+
 def _restore(estimator: BaseEstimator, state: State) -> None:
     state = dict(state)
-    for convert in (_bags, _domains, _direction):
+    for convert in (_bags, _domains, _direction, _bayesian):
         convert(state)
     BaseEstimator.__setstate__(estimator, state)
 
@@ -74,5 +79,6 @@ def install() -> None:
     vars(domains).update(
         _Embedded=DomainMeans, _DomainKernel=DomainKernel, _Product=Product, _Fit=ProductFit
     )
-    for changed in (_BlendModel, domains._DomainModel, DICA, direction.CauseEffectClassifier):
+    regressors = domains._DomainModel, bayesian.BayesianDistributionRegressor
+    for changed in (_BlendModel, *regressors, DICA, direction.CauseEffectClassifier):
         changed.__setstate__ = _restore

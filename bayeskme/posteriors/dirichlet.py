@@ -41,11 +41,15 @@ class DirichletPosterior(EmbeddingPosterior):
 
     @staticmethod
     def fit(
-        data: Units, strength: Array = 0.0, centre: Embedding | None = None
+        data: Units, strength: Array = 0.0, centre: Embedding | None = None, share: Array = 1.0
     ) -> "DirichletPosterior":
-        """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data."""
+        """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data.
+
+        Units that depend on one another are each worth only a `share` of an independent one.
+        """
         units = data
-        worth = np.float64(len(data) if data.sizes else independent_rows(data.embedding.points))
+        count = len(data) if data.sizes else independent_rows(data.embedding.points)
+        worth = share * np.float64(count)
         if is_traced(strength) or strength:
             centre = wide_centre(data.embedding) if centre is None else centre
             units = data.joined(centre, strength / (strength + worth))
@@ -157,7 +161,7 @@ class DirichletPosterior(EmbeddingPosterior):
         data = f"{len(self.sites):,} rows{groups} of {self.schema.width} column(s)"
         title = f"Dirichlet posterior over an embedding, from {data}"
         copies = f"Some rows are copies, so all are worth {self.worth:,.0f} independent ones."
-        notes = [copies] * bool(self.worth < self.observed)
+        notes = [copies] * bool(self.worth < self.observed and not groups)
         return Summary(title, {"kernel": self.kernel}, notes=notes)
 
 

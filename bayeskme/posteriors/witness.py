@@ -26,12 +26,18 @@ class Witness(GaussianProcess):
     matched: tuple[tuple[int, ...], ...] | None = eqx.field(static=True)
 
     @staticmethod
-    def between(x: Embedding, y: Embedding, labels: list[np.ndarray] | None) -> "Witness":
-        """From two plain embeddings in the same schema, and each row's unit if grouped."""
+    def between(
+        x: Embedding, y: Embedding, labels: list[np.ndarray] | None, share: Array = 1.0
+    ) -> "Witness":
+        """From two plain embeddings in the same schema, and each row's unit if grouped.
+
+        Each unit is worth a `share` of an independent one.
+        """
         if labels is None:
             return Witness(DirichletPosterior.fit(Units(x)), DirichletPosterior.fit(Units(y)), None)
         first, second = (
-            DirichletPosterior.fit(Units.of(*pair)) for pair in zip((x, y), labels, strict=True)
+            DirichletPosterior.fit(Units.of(*pair), share=share)
+            for pair in zip((x, y), labels, strict=True)
         )
         shared, *positions = np.intersect1d(
             np.unique(labels[0]), np.unique(labels[1]), return_indices=True
