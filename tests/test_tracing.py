@@ -62,7 +62,7 @@ def conditional(x=X, y=Y, scale=1.3, scale_y=1.3, penalty=0.05):
 
 
 def answers(fit, z=Z):
-    return fit.mean(z), fit.expect(first, z), fit(z)(Z)
+    return fit.mean(z), fit(z)(Z)
 
 
 def rule(method, other=OTHER, x=X, y=Y, scale=1.3, scale_y=1.3, penalty=0.05, penalty_2=0.1):
@@ -217,6 +217,7 @@ TRACEABLE = {
         conditional(x, y, scale, scale_y, penalty)
     ),
     "conditional, fitted": lambda z: answers(fitted("conditional"), z),
+    "conditional, expect": lambda z, scale: conditional(scale=scale).expect(first, z),
     "conditional, sum rule": lambda x, other, w: conditional(x).marginalize(
         bk.embed(other, kernel=K, weights=w)
     )(Z),

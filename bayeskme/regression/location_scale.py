@@ -8,6 +8,7 @@ Any regression can supply the two curves.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,7 +16,7 @@ import jax
 import numpy as np
 
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.precision import Array, namespace
+from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.regression.smoother import Smoother
 
 _LOG_FLOOR = 1e-3  # of the median square: a residual near 0 has a wild logarithm
@@ -68,6 +69,14 @@ def smoother_fit(smoother: Smoother, targets: Array) -> Fit:
     centre, basis = smoother.shares @ targets, _KernelBasis(smoother.kernel, smoother.basis)
     slopes = smoother.coefficients(targets - centre[None])
     return Fit(basis, centre, slopes, targets - smoother.approximation.residuals(targets))
+
+
+def smoother_regression(smoother: Smoother) -> Regression:
+    """`smoother_fit` for repeated use. A trace caches no factor, so it gets the linear maps."""
+    if not is_traced(smoother):
+        return partial(smoother_fit, smoother)
+    unit = smoother_fit(smoother, np.eye(len(smoother.x)))
+    return lambda t: Fit(unit.basis, unit.intercept @ t, unit.slopes @ t, unit.held_out @ t)
 
 
 class LocationScale(NamedTuple):

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import bayeskme as bk
-from bayeskme.embeddings import signed
-from bayeskme.embeddings.conditioning.residuals import _predictive_levels
 from bayeskme.kernels import Gaussian, Linear, Matern
 from bayeskme.numerics.inputs import read
 from bayeskme.regression import tuning
@@ -37,7 +35,7 @@ def test_given_model_is_centred_kernel_ridge():
     x, y, z = curve()
     c, shares = bk.conditional(x, y, **GIVEN), np.full(60, 1 / 60)
     close(c.mean(z), ridge(x, y, z, shares, 0.01))
-    close(c.expect(np.cos, z)[:, 0], ridge(x, np.cos(y), z, shares, 0.01))
+    close(c(z).expect(np.cos)[:, 0], ridge(x, np.cos(y), z, shares, 0.01))
     close(c(z)([0.3])[:, 0], ridge(x, gaussian(y, [0.3])[:, 0], z, shares, 0.01))
 
 
@@ -131,16 +129,6 @@ def test_quantiles_and_draws_follow_the_noise(rng):
     scores = (c.quantile(z, levels) - 3 * z) / np.exp(z / 2)
     close(stats.norm.cdf(scores), np.tile(levels, (2, 1)).T, 0.06)
     close(c.sample(z, 4000, key=1).std(axis=0) / np.exp(z / 2), np.ones(2), 0.1)
-
-
-@pytest.mark.parametrize("nearby", [12, 30])
-def test_a_new_value_falls_below_a_quantile_of_few_rows_at_its_level(rng, nearby):
-    """The points are uniform, so each is its own chance of lying above a new one."""
-    points, levels = (np.arange(500)[:, None] + 0.5) / 500, np.linspace(0.75, 0.9, 16)[:, None]
-    weights = rng.permuted(np.tile(np.arange(500) < nearby, (2000, 1)), axis=1) / nearby
-    chances = signed.quantiles(points, weights, _predictive_levels(levels, weights))
-    close(chances.mean(), levels.mean(), 0.006)
-    assert signed.quantiles(points, weights, levels).mean() < levels.mean() - 0.006
 
 
 def test_draws_keep_dependence_and_counts_stay_whole(rng):

@@ -23,7 +23,7 @@ def conditional(x, y, z, prior, scales):
     first, second = Gaussian(scales[0]), Gaussian(scales[1])
     c = bk.conditional(x, y, kernel_x=first, kernel_y=second, regularization=scales[2])
     inputs = bk.embed(prior, kernel=first)
-    return c.expect(lambda rows: rows**2, z), c.marginalize(inputs)(z), c.joint(inputs).weights
+    return c.mean(z), c(z).weights, c.marginalize(inputs)(z), c.joint(inputs).weights
 
 
 def rule(x, y, z, prior, scales, method="importance"):
@@ -73,6 +73,17 @@ def test_each_argument_gives_the_eager_value_and_slope(call, name):
         value, gradient = map(np.asarray, jax.jit(jax.value_and_grad(total))(at))
     close(value, total(at), 1e-8)
     close(np.vdot(gradient, step), (total(at + step) - total(at - step)) / 2, 1e-10)
+
+
+def test_a_function_for_numpy_takes_traced_queries():
+    c, step = bk.conditional(X, {"a": Y[:, 0]}), np.full(Z.shape, 1e-6)
+
+    def total(z):
+        return c.expect(lambda rows: np.exp(rows["a"]), z).sum()
+
+    with jax.enable_x64():
+        gradient = np.asarray(jax.jit(jax.grad(total))(Z))
+    close(np.vdot(gradient, step), (total(Z + step) - total(Z - step)) / 2, 1e-10)
 
 
 def test_the_coverage_checks_trace_too():

@@ -12,7 +12,6 @@ from bayeskme.embeddings.arguments import (
     optional_penalty,
     require_given,
 )
-from bayeskme.embeddings.conditioning.conditional import regression_problem
 from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
 from bayeskme.embeddings.conditioning.extrapolation import Conditioned, warn
 from bayeskme.embeddings.conditioning.filter_step import (
@@ -22,6 +21,7 @@ from bayeskme.embeddings.conditioning.filter_step import (
     run,
     run_in_numpy,
 )
+from bayeskme.embeddings.conditioning.problem import regression_problem
 from bayeskme.interop.plots import axes, plain
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel

@@ -11,8 +11,7 @@ from bayeskme.embeddings.arguments import (
     require_given,
 )
 from bayeskme.embeddings.conditioning.bayes_smoother import weighted_smoother
-from bayeskme.embeddings.conditioning.conditional import regression_problem
-from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding, Settings
+from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding
 from bayeskme.embeddings.conditioning.density_ratio import (
     DensityRatio,
     fit_ratio,
@@ -20,7 +19,9 @@ from bayeskme.embeddings.conditioning.density_ratio import (
 )
 from bayeskme.embeddings.conditioning.extrapolation import warn
 from bayeskme.embeddings.conditioning.likelihood import LikelihoodBlend, fit_blend
+from bayeskme.embeddings.conditioning.problem import Settings, regression_problem
 from bayeskme.embeddings.conditioning.resampling import condensed, weighted_lengthscale
+from bayeskme.embeddings.conditioning.support import Support
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
@@ -73,8 +74,14 @@ class BayesRule(ConditionalEmbedding):
         uncovered = namespace(self).logical_not(self.reliable)
         return super().outside(z) | (self.predictive.at(z) < _FEWEST_NEARBY) | uncovered
 
-    def _tuned(self, targets: Array, pooled: bool) -> Smoother:
-        problem = Problem.of(self.x, self.schema_x, targets, self.ratio.weights, pooled=pooled)
+    @property
+    def _shares(self) -> Array:
+        return self.ratio.weights
+
+    def _without_folds(self, targets: Array) -> Array | None:
+        return super()._without_folds(targets) if self.method == "importance" else None
+
+    def _tune(self, problem: Problem) -> Smoother:
         return weighted_smoother(problem, self.ratio, self.method, self.given, flatten=False)
 
     def plot(self, ax: Any = None) -> Any:
@@ -145,11 +152,15 @@ def bayes_rule(
         warn(f"`hidden` does not cover `prior`: {ratio.overlap}. Add pairs where it has mass.")
     problem = regression_problem(x, schema_x, y, schema_y, shares=ratio.weights)
     given, blend = Settings(kernel_x, kernel_y, penalty), None
+    if given.complete:  # a trace cannot look for copies, and it must give the same answer
+        problem = problem._replace(units=None, copies=None)
     smoother = weighted_smoother(problem, ratio, method, given, flatten=True)
     if method == "importance" and kernel_x is None and penalty is None:
         blend = fit_blend(target, y, problem, smoother, _predictive(x, schema_x, ratio))
-    scalar = is_column(hidden, schema_y)
-    return BayesRule(smoother, y, schema_x, schema_y, given, scalar, ratio, blend, method)
+    outcome = is_column(hidden, schema_y), Support.of(y, schema_y, smoother, problem.copies)
+    return BayesRule(
+        smoother, y, schema_x, schema_y, given, *outcome, problem.copies, ratio, blend, method
+    )
 
 
 def _predictive(seen: Array, schema: Schema, ratio: DensityRatio) -> Embedding:

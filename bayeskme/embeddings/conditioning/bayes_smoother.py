@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from bayeskme.embeddings.conditioning.conditional_embedding import Settings
 from bayeskme.embeddings.conditioning.density_ratio import DensityRatio
+from bayeskme.embeddings.conditioning.problem import Settings
 from bayeskme.embeddings.conditioning.resampling import distinct_rows
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
@@ -60,7 +60,9 @@ def weighted_smoother(
     shares, tuned = problem.shares, regularization is None
     if kernel is None or tuned:
         flatten = flatten and tuned and method == "importance"
-        kernel, regularization, shares = _select(problem, kernel, regularization, flatten)
+        kernel, regularization, shares = _select(
+            problem, kernel, regularization, flatten, ratio.reached
+        )
     if method == "importance":
         return problem._replace(shares=shares).fit(kernel, regularization, slack=0.1)
     ratios = len(problem.x) * ratio.signed
@@ -70,13 +72,13 @@ def weighted_smoother(
 
 
 def _select(
-    problem: Problem, kernel: Kernel | None, given: float | None, flatten: bool
+    problem: Problem, kernel: Kernel | None, given: float | None, flatten: bool, reached: np.ndarray
 ) -> tuple[Kernel, float, np.ndarray]:
     """The kernel, regularisation and shares with the least weighted leave-one-out error.
 
     To `flatten` is to mix in shares that ignore `hidden`: a little bias for less variance.
     """
-    flat = _flat_shares(problem) if flatten else problem.shares
+    flat = _flat_shares(problem, reached) if flatten else problem.shares
     sample, sample_flat = _tuning_sample(problem, flat)
     size, sample_size = (1 / (p.shares @ p.shares) for p in (problem, sample))
 
@@ -110,8 +112,8 @@ def _starts(problem: Problem) -> list[tuple[np.ndarray, float]]:
     return [(wide, _NEARLY_LINEAR[1]), maximize_evidence(drawn, Gaussian())]
 
 
-def _flat_shares(problem: Problem) -> np.ndarray:
-    """The shares averaged over rows with similar `seen`.
+def _flat_shares(problem: Problem, reached: np.ndarray) -> np.ndarray:
+    """The shares averaged over the `reached` rows with similar `seen`.
 
     Equal shares would not do: they would swamp the prior wherever it predicts few rows.
     """
@@ -119,7 +121,7 @@ def _flat_shares(problem: Problem) -> np.ndarray:
     weighted, plain = (distinct_rows(x, w, _EVIDENCE_ROWS) for w in (problem.shares, equal))
     kernel = kernel_with(starting_lengthscale(x[weighted[0]], problem.schema) / 2, problem.schema)
     above, below = (Gram(kernel, x, x[rows]) @ shares for rows, shares in (weighted, plain))
-    flat = above / (below + 1 / _EVIDENCE_ROWS)
+    flat = reached * above / (below + 1 / _EVIDENCE_ROWS)
     return flat / flat.sum()
 
 

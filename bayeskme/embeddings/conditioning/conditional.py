@@ -8,19 +8,19 @@ from bayeskme.embeddings.arguments import (
     optional_penalty,
     require_given,
 )
-from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding, Settings
+from bayeskme.embeddings.conditioning.conditional_embedding import ConditionalEmbedding
 from bayeskme.embeddings.conditioning.extrapolation import (
     ExtrapolationWarning as ExtrapolationWarning,
 )
+from bayeskme.embeddings.conditioning.problem import Settings, regression_problem
+from bayeskme.embeddings.conditioning.support import Support
 from bayeskme.kernels.base import Kernel
-from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read, read_groups, same_length
-from bayeskme.numerics.precision import Array, broadcasting
+from bayeskme.numerics.inputs import read, read_groups, same_length
+from bayeskme.numerics.precision import broadcasting
 from bayeskme.numerics.row_labels import same_rows
-from bayeskme.regression.features import principal_features
 from bayeskme.regression.smoother import fit_smoother
-from bayeskme.regression.tuning import Problem, tuned_smoother
+from bayeskme.regression.tuning import tuned_smoother
 
 
 @broadcasting()
@@ -63,27 +63,14 @@ def conditional(
         raise ValueError("`groups` names a single unit, but leaving one out needs at least 2.")
     if kernel_x is not None and regularization is not None:
         # A trace cannot look for copies, and it must give the same answer.
-        smoother = fit_smoother(kernel_x, inputs, regularization, units=units)
+        smoother, copies = fit_smoother(kernel_x, inputs, regularization, units=units), None
     else:
         problem = regression_problem(inputs, schema_x, outputs, schema_y, kernel_y, units=units)
-        smoother = tuned_smoother(problem, kernel_x, regularization)
-    return ConditionalEmbedding(smoother, outputs, schema_x, schema_y, given, scalar)
-
-
-def regression_problem(
-    x: Array,
-    schema_x: Schema,
-    y: Array,
-    schema_y: Schema,
-    kernel_y: Kernel | None = None,
-    shares: Array | None = None,
-    units: Array | None = None,
-) -> Problem:
-    """What a fit is tuned on: y's numeric columns, or else features of its categories."""
-    if not schema_y.categorical.all():
-        return Problem.of(x, schema_x, y[:, ~schema_y.categorical], shares, units=units)
-    features = principal_features(choose_kernel(kernel_y, [y], schema_y), y)
-    return Problem.of(x, schema_x, features, shares, pooled=True, units=units)
+        smoother, copies = tuned_smoother(problem, kernel_x, regularization), problem.copies
+    support = Support.of(outputs, schema_y, smoother, copies)
+    return ConditionalEmbedding(
+        smoother, outputs, schema_x, schema_y, given, scalar, support, copies
+    )
 
 
 def require_conditional(value: Any) -> ConditionalEmbedding:

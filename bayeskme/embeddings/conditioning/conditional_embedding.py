@@ -1,20 +1,24 @@
 """The conditional embedding: the distribution of Y given x, as weights on the observed outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.arguments import require_given
+from bayeskme.embeddings.conditioning.atoms import Atoms
 from bayeskme.embeddings.conditioning.extrapolation import (
     Conditioned,
     Extent,
     out_of_reach,
     warn_if_any,
 )
-from bayeskme.embeddings.conditioning.residuals import ResidualModel
+from bayeskme.embeddings.conditioning.predictions import Predictions
+from bayeskme.embeddings.conditioning.predictive import Predictive
+from bayeskme.embeddings.conditioning.problem import Settings, regression_problem
+from bayeskme.embeddings.conditioning.support import Support
 from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.operators import paired
@@ -22,15 +26,13 @@ from bayeskme.interop.plots import plot_function
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
-from bayeskme.numerics import checks
 from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, safe_divide
-from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.robust import z_scores
-from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.regression.features import principal_features
+from bayeskme.regression.retuning import retuned_predictions
 from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, tuned_smoother
 
@@ -38,23 +40,11 @@ _CLOUD = 256  # points that stand for each Gaussian of a distribution of inputs
 _OUTSIDE_MASS = 0.2  # of such a distribution; a Gaussian's tails always reach beyond the data
 
 
-class Settings(NamedTuple):
-    """What the user fixed. None was left to be chosen from the data."""
-
-    kernel_x: Kernel | None
-    kernel_y: Kernel | None
-    regularization: Array | None
-
-    @property
-    def complete(self) -> bool:
-        """Whether a regression on x has nothing left to tune."""
-        return self.kernel_x is not None and self.regularization is not None
-
-
-class ConditionalEmbedding(Summarized, eqx.Module):
+class ConditionalEmbedding(Predictions, Summarized, eqx.Module):
     """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
 
-    Ask it for `mean`, `expect`, `quantile` or `sample` at new rows, or call it for embeddings.
+    At new rows, `mean`, `expect`, `cdf`, `quantile`, `sample` and `score` all describe one
+    predictive distribution. Call it for the embeddings, whose weights may be negative.
     """
 
     # A mean and a shape need different smoothing, so what is tuned is tuned twice. `smoother`
@@ -65,6 +55,8 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     schema_y: Schema = eqx.field(static=True)
     given: Settings
     scalar: bool = eqx.field(static=True)  # whether y came without a column axis
+    support: Support
+    copies: np.ndarray | None  # for each row, the position of its first copy
 
     _kernel_name: ClassVar[str] = "kernel_x"  # as the front door calls it
     __hash__ = object.__hash__  # so that `jax.jit(c.mean)` works
@@ -100,44 +92,6 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         self._require_few(len(read(x_new, "x_new", self.schema_x)[0]))
         z, far = self.read_queries(x_new)
         return Conditioned(self.kernel_y, self.y, self.weights_at(z), self.schema_y, far)
-
-    @broadcasting()
-    def mean(self, x_new: Any) -> Array:
-        """E[Y | x] at each row of `x_new`."""
-        self._require_numeric()
-        means = self.mean_at(self._queries(x_new))
-        return means[:, 0] if self.scalar else means
-
-    @broadcasting()
-    def expect(self, f: Callable[[Array], Array], x_new: Any) -> Array:
-        """E[f(Y) | x] at each row of `x_new`. `f` takes all outputs at once, as `(n, d)`."""
-        values = apply_to_rows(f, self.y, self.schema_y)
-        flat = self.predict(values.reshape(len(values), -1), self._queries(x_new))
-        return flat.reshape(len(flat), *values.shape[1:])
-
-    @broadcasting()
-    def quantile(self, x_new: Any, q: Any) -> Array:
-        """Quantiles of each column of Y given x, with shape `q.shape + mean(x_new).shape`."""
-        checks.require_concrete(self, x_new, q, what="`quantile`")
-        levels = checks.positive(q, "q", or_zero=True)
-        if levels.max() > 1:
-            raise ValueError(f"`q` must lie between 0 and 1, not {q!r}.")
-        self._require_numeric()
-        z = self._queries(x_new)
-        found = self._residual_model.quantiles(z, self.mean_at(z), levels.ravel())
-        return found.reshape(*levels.shape, len(z), *found.shape[2 : 3 - self.scalar])
-
-    @broadcasting()
-    def sample(self, x_new: Any, num_draws: int, *, key: Key) -> Array:
-        """Draws of Y given x, with shape `(num_draws,) + mean(x_new).shape`."""
-        checks.require_concrete(self, x_new, key, what="`sample`")
-        z, rng = self._queries(x_new), generator(key)
-        checks.count(num_draws, "num_draws")
-        draws = self._residual_model.draws(z, self.mean_at(z), num_draws, rng)
-        if self.schema_y.categorical.any():
-            columns = self.schema_y.decode(draws.reshape(-1, draws.shape[-1])).values()
-            draws = np.column_stack(list(columns)).reshape(draws.shape)
-        return draws[..., 0] if self.scalar else draws
 
     @broadcasting()
     def marginalize(self, inputs: Any) -> Conditioned:
@@ -204,18 +158,6 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         """Which rows are well beyond the data's range, or out of the kernel's reach."""
         return self._extent.excludes(z) | out_of_reach(self.kernel_x, self.smoother.basis, z)
 
-    def predict(self, targets: Array, z: Array) -> Array:
-        """The fit to `(n, k)` functions of the outputs, at a clean matrix."""
-        if self.shape_smoother is self.smoother:
-            fit = self.smoother.predict(targets, z)
-        else:
-            linear = self._linear_part(targets)
-            fit = self.smoother.predict(linear, z) + self.shape_smoother.predict(
-                targets - linear, z
-            )
-        shift = self._mean_shift(z)
-        return fit if shift is None else fit + shift @ (self._mean_gradients @ targets)
-
     def _require_few(self, queries: int) -> None:
         if queries * len(self.y) > MAX_ENTRIES:
             raise ValueError(
@@ -235,11 +177,17 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         if self.given.complete:
             return self.smoother
         self._require_tunable(targets)
-        return self._tuned(targets, pooled)
+        return self._tune(
+            Problem.of(
+                self.x, self.schema_x, targets, self._shares, pooled=pooled, units=self.groups
+            )
+        )
 
-    def _tuned(self, targets: Array, pooled: bool) -> Smoother:
-        shares, units = self.smoother.shares, self.groups
-        problem = Problem.of(self.x, self.schema_x, targets, shares, pooled=pooled, units=units)
+    @property
+    def _shares(self) -> Array:
+        return self.smoother.shares
+
+    def _tune(self, problem: Problem) -> Smoother:
         return tuned_smoother(problem, self.given.kernel_x, self.given.regularization)
 
     def _require_tunable(self, *values: Any) -> None:
@@ -264,7 +212,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
     def mean_at(self, z: Array) -> Array:
         """The mean of each of Y's columns, at a clean matrix."""
         means, shift = self._smoothed_mean(z), self._mean_shift(z)
-        return means if shift is None else means + shift
+        return self.support.admit_means(means if shift is None else means + shift)
 
     def _smoothed_mean(self, z: Array) -> Array:
         centre, coefficients = self._mean
@@ -302,7 +250,7 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         return y @ (slopes @ targets)
 
     def _combine(self, weights: Callable[[Smoother], Array]) -> Array:
-        """The weights that `predict` applies, from each smoother's own."""
+        """Each smoother's weights, for its own part of a function of Y."""
         rest = weights(self.shape_smoother)
         if self.shape_smoother is self.smoother:
             return rest
@@ -310,10 +258,25 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         return rest + ((weights(self.smoother) - rest) @ y) @ slopes
 
     @concrete_cache
-    def _residual_model(self) -> ResidualModel:
-        return ResidualModel(
-            self.smoother, self.y, self.schema_y, partial(self.retuned, pooled=True)
-        )
+    def _predictive(self) -> Predictive:
+        if not self.given.complete:
+            self._require_tunable()
+        tune = partial(self.retuned, pooled=True)
+        outcome = self.y, self.schema_y, self.support
+        model = Predictive.fit(self.smoother, *outcome, tune, self._without_folds, self.copies)
+        return model if self.given.complete else model.localized(self.schema_y)
+
+    def _without_folds(self, targets: Array) -> Array | None:
+        """Held-out predictions of targets, where tuning the mean's kernel may have overfitted."""
+        if self.given.kernel_x is not None:
+            return None
+        tables = self.x, self.schema_x, self.y, self.schema_y
+        problem = regression_problem(*tables, self.given.kernel_y, self._shares, self.groups)
+        return retuned_predictions(problem, targets, self._tune)
+
+    def atoms_at(self, z: Array) -> Iterator[tuple[slice, Atoms]]:
+        """The predictive distributions at a clean matrix, a few rows at a time."""
+        return self._predictive.blocks(z, self.mean_at(z), self.schema_y)
 
     def _as_inputs(self, inputs: Any) -> Embedding:
         source = as_embedding(inputs, self.kernel_x, "inputs")
@@ -327,12 +290,6 @@ class ConditionalEmbedding(Summarized, eqx.Module):
         far = sizes @ self.outside(sample.points) > _OUTSIDE_MASS * sizes.sum(axis=-1)
         warn_if_any(far, "distributions in `inputs` reach")
         return far
-
-    def _require_numeric(self) -> None:
-        if self.schema_y.categorical.any():
-            raise TypeError(
-                "`y` holds categories, which have no mean or quantile. Use `expect` or `sample`."
-            )
 
 
 def _sum_rule(smoother: Smoother, source: Embedding) -> Array:

@@ -33,6 +33,7 @@ _CLOUD = 1024  # points that stand for each Gaussian of the target
 _SCALES = 0.25, 0.5, 1.0, 2.0  # of the median lengthscale
 _PENALTIES = Range(1e-3, 1e2, size=11, rounds=1)
 _TEST_SCALES = 0.4, 1.0  # of the functions whose means should match: a rough kind and a smooth one
+_OUT_OF_REACH = 1e-12  # of the largest kernel mean: over seven lengthscales from the target
 _NOISE = 0.1  # the variance of what gets averaged, relative to its smooth part
 _LEAST_SIZE = 10  # fewer draws give not even a rough standard deviation
 _DRAW_MISMATCH = 0.4  # m draws from a Gaussian miss it by an MMD² of about this over m
@@ -47,6 +48,7 @@ class DensityRatio(Summarized, eqx.Module):
 
     weights: Array
     signed: Array
+    reached: np.ndarray  # false for a row so far from the target that it must have no weight
     kernel: Kernel
     regularization: Array
     _target: "_Target"
@@ -127,11 +129,15 @@ def fit_ratio(
 ) -> DensityRatio:
     """`density_ratio` for a clean matrix and a target from `read_distribution`. Does not warn."""
     goal = _Target(target, x)
+    reached = np.ones(len(x), bool)
     if kernel is None or regularization is None:
         kernel, regularization = _select(x, goal, kernel, regularization)
+        reached = goal.reaches(kernel)
     smoother = fit_smoother(kernel, x, regularization, slack=0.1)
     signed = smoother.weights(target.under(kernel).at(smoother.basis)[:, None])[0]
-    return DensityRatio(nearest_probabilities(signed), signed, kernel, regularization, goal)
+    signed = signed * reached / (signed @ reached)
+    weights = nearest_probabilities(signed)
+    return DensityRatio(weights * reached, signed, reached, kernel, regularization, goal)
 
 
 class _Target(eqx.Module):
@@ -143,6 +149,16 @@ class _Target(eqx.Module):
     @concrete_cache
     def cloud(self) -> Embedding:
         return condensed(self.embedding.discretized(_CLOUD), 2 * _TUNING_ROWS)
+
+    def reaches(self, kernel: Kernel) -> np.ndarray:
+        """Which rows the kernel ties to the target at all, or all rows if too few are.
+
+        The others would keep a tiny weight, through which one wild value would rule a mean.
+        """
+        cloud = self.cloud.with_weights(abs(self.cloud.weights))
+        values = abs(cloud.under(kernel).at(self.x))
+        near = values >= _OUT_OF_REACH * values.max()
+        return near | (near.sum() < _LEAST_SIZE) | (kernel.bounds is None)
 
     @concrete_cache
     def sample_lengthscale(self) -> Array:
