@@ -1,5 +1,6 @@
 """Level, power and cost of the conditional tests and the Stein test."""
 
+import itertools
 import time
 from functools import partial
 
@@ -30,6 +31,13 @@ def _triple(rng, effect, n=100, width=1, mean=np.sin, scale=lambda s: 0.3, noise
     x, y = (mean(signal) + scale(signal) * e for e in (a, b + effect * a))
     x, y = (after(x), after(y)) if after else (x, y)
     return partial(bk.conditional_independence_test, x, y, z)
+
+
+def _sum_of_curves(rng, effect, n=200, width=6):
+    """Every column has an effect of its own, which no single kernel learns from so few rows."""
+    z, (a, b) = rng.normal(size=(n, width)), 0.3 * rng.normal(size=(2, n))
+    signal = np.sin(2 * z).sum(axis=1) / width**0.5
+    return partial(bk.conditional_independence_test, signal + a, signal + b + effect * a, z)
 
 
 def _grouped(rng, effect):
@@ -86,6 +94,9 @@ CONDITIONAL = {
     "product": partial(_triple, width=2, mean=lambda s: s * np.cos(s), scale=lambda s: 0.2),
     "uneven": partial(_shifted, width=3, sizes=(120, 40), spread=0.4),
     "wide_groups": _wide_groups,
+    "sum": _sum_of_curves,
+    "linear": partial(_triple, mean=lambda s: s, scale=lambda s: 1),
+    "weak": partial(_triple, n=200, width=5, mean=lambda s: 0.2 * s, scale=lambda s: 1),
 }
 
 
@@ -114,6 +125,55 @@ def conditional_level(repeats=2000, only="", seed=1):
 def conditional_power(repeats=200, only="", seed=1):
     """Rejections at 0.05 when y takes half of x's noise, or the second sample shifts by a scale"""
     _rates(CONDITIONAL, repeats, 0.5, only, seed)
+
+
+def _kci(call):
+    """causal-learn's KCI at its defaults on the same data."""
+    from causallearn.utils.cit import CIT
+
+    if call.func is bk.conditional_two_sample_test:
+        x1, y1, x2, y2 = call.args
+        columns = np.repeat([0, 1], [len(x1), len(x2)]), np.r_[y1, y2], np.vstack([x1, x2])
+    else:
+        columns = call.args
+    table = np.column_stack([np.asarray(column, float) for column in columns])
+    return CIT(table, "kci")(0, 1, list(range(2, table.shape[1])))
+
+
+def beside_kci(repeats=200, only="", seed=1):
+    """Level, and power when y takes 0.3 of x's noise, beside causal-learn's KCI on the same data"""
+    row("problem", "level", "KCI's level", "power", "KCI's power")
+    for index, (name, problem) in enumerate(CONDITIONAL.items()):
+        if (only and name not in only.split(",")) or problem(np.random.default_rng(0), 0).keywords:
+            continue
+        rates = []
+        for effect in (0.0, 0.3):
+            calls = [
+                problem(np.random.default_rng([seed, index, i]), effect) for i in range(repeats)
+            ]
+            ours = [call(num_permutations=FLIPS, key=i).p_value for i, call in enumerate(calls)]
+            rates += [np.mean(np.array(p) <= 0.05) for p in (ours, list(map(_kci, calls)))]
+        row(name, *rates)
+
+
+def hsic_coverage(repeats=500, seed=1):
+    """Coverage of the 95% interval on HSIC, for two AR(1) series cut into blocks of time"""
+    row("rows", "ρ", "block", "correlation", "coverage", "level or power", "unreliable", "width")
+    designs = (400, 0.9, 20), (200, 0.9, 50), (300, 0.7, 6), (120, 0.5, 30)
+    for (n, rho, block), link in itertools.product(designs, (0.0, 0.7)):
+        covariance = np.array([[1, link], [link, 1]])
+        terms = np.eye(2) + np.array([2 * covariance, 2 * np.eye(2), covariance + np.eye(2)])
+        truth, findings = np.linalg.det(terms) ** -0.5 @ [1, 1, -2], []
+        for i in range(repeats):
+            rng = np.random.default_rng([seed, n, i])
+            x, y = np.linalg.cholesky(covariance) @ autoregression(rng, (n, 2), rho).T
+            result = bk.independence_test(
+                x, y, kernel=bk.kernels.Gaussian(), groups=block, num_permutations=FLIPS, key=i
+            )
+            lower, upper = result.interval()
+            inside = lower - 1e-12 <= truth <= upper
+            findings.append([inside, result.p_value <= 0.05, not result.reliable, upper - lower])
+        row(n, rho, block, link, *np.mean(findings, axis=0))
 
 
 def _stein(points, scores):
@@ -194,4 +254,13 @@ def scaling(n=10_000):
 
 
 if __name__ == "__main__":
-    main(conditional_level, conditional_power, stein_level, stein_power, stein_nuts, scaling)
+    main(
+        conditional_level,
+        conditional_power,
+        beside_kci,
+        hsic_coverage,
+        stein_level,
+        stein_power,
+        stein_nuts,
+        scaling,
+    )

@@ -63,6 +63,7 @@ def conclude_hsic(
     hypothesis: str,
     resampling: str,
     remark: str = "",
+    handicaps: Array = 0.0,
 ) -> TestResult:
     """One test from the resampled squared norms of every pair of the two sides' kernels."""
     ranks = " and ".join(str(side.values.shape[1]) for side in sides)
@@ -74,6 +75,7 @@ def conclude_hsic(
         resampling=resampling,
         exhaustive=resamples.exhaustive,
         kernels=[f"{a} with {b}" for a in sides[0].names for b in sides[1].names],
+        handicaps=handicaps,
     )
 
 

@@ -1,5 +1,6 @@
 """The Hilbert-Schmidt independence criterion: the squared norm of the cross-covariance."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -9,12 +10,22 @@ from bayeskme.discrepancy.effect import Effect, value_range
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import copy_labels
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema, read, same_length
 from bayeskme.numerics.partition import cell_sums, effects_between
-from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.precision import (
+    Array,
+    broadcasting,
+    is_traced,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+)
+from bayeskme.numerics.row_labels import same_rows
 
 _MAX_ROWS = 500_000
+_FEW_UNITS = 128  # with more, centring costs under 2%, and it hardly matters of which part
 
 
 class Variable(NamedTuple):
@@ -24,12 +35,28 @@ class Variable(NamedTuple):
     schema: Schema
     given: Kernel | None
 
+    def take(self, rows: np.ndarray) -> "Variable":
+        return self._replace(rows=self.rows[rows])
+
     def kernel(self) -> Kernel:
         return choose_kernel(self.given, [self.rows], self.schema)
 
 
+def without_copies(variables: Sequence[Variable]) -> np.ndarray | None:
+    """The positions of one of each set of rows that are copies in all variables; None if none are.
+
+    A copy is no new evidence, but agrees with its original in everything, which looks like
+    dependence.
+    """
+    if is_traced([variable.rows for variable in variables]):
+        return None
+    labels = copy_labels(np.hstack([variable.rows for variable in variables]))
+    return None if labels is None else np.sort(np.unique(labels, return_index=True)[1])
+
+
 def read_variables(x: Any, y: Any, kernel: Any) -> tuple[Variable, Variable]:
     """Read paired rows. `kernel` is one for both sides, or a pair."""
+    same_rows(x=x, y=y)
     first, second = (
         checks.pair(kernel, "kernel") if isinstance(kernel, tuple | list) else (kernel, kernel)
     )
@@ -74,8 +101,13 @@ def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.nd
     first, second = (_Centred.of(k, rows, units) for k, rows in zip(kernels, (x, y), strict=True))
     # Centring uses up degrees of freedom: as many as for this number of equally large units.
     effective = max(float(n**2 / (sizes @ sizes)), 4.0)
-    pairs = (n**2 - sizes @ sizes) * (effective - 3) / (effective - 1)
-    sums = _product_gram(first, second).times(np.ones(n), units) / pairs
+    sums = _product_gram(first, second).times(np.ones(n), units)
+    if len(sizes) < min(n, _FEW_UNITS):
+        between, mixed = _between_unit_parts(first, second, units)
+        sums = sums + between * 2 / (effective - 3) + mixed / (effective - 2)
+    else:
+        sums = sums * (effective - 1) / (effective - 3)
+    sums = sums / (n**2 - sizes @ sizes)
     own = _mean_product(first, first, True) * _mean_product(second, second, True)
     influence = 2 * cell_sums(sums - sums.mean(), units)
     noise = safe_sqrt(2 * own / (n * (n - 3)))
@@ -124,6 +156,25 @@ class _CentredProduct(eqx.Module):
 
     def _sides(self, x: Array) -> tuple[Array, Array]:
         return x[:, : self.split], x[:, self.split :]
+
+
+def _between_unit_parts(
+    first: _Centred, second: _Centred, units: np.ndarray
+) -> tuple[Array, Array]:
+    """Each row's sum of products that come from two units' means, and from one unit's mean.
+
+    Centring on G units shrinks the former by (G - 3) / (G - 1) and the latter by (G - 2) / (G - 1).
+    It leaves what varies within both units as it is.
+    """
+    sizes = np.bincount(units)
+    own = units[:, None] == np.arange(len(sizes))
+    shares, means = own / sizes[None], []
+    for kernel, rows in (first, second):
+        offsets = rows[:, -1]
+        to_units = Gram(kernel, rows[:, :-1]) @ shares - offsets[:, None] - (offsets @ shares)[None]
+        means.append(to_units * ~own)
+    left, right = (namespace(mean).asarray(shares.T @ mean)[units] for mean in means)
+    return (left * right) @ sizes, 2 * ((means[0] - left) * (means[1] - right)) @ sizes
 
 
 def _product_gram(first: _Centred, second: _Centred) -> Gram:

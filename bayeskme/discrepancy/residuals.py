@@ -7,54 +7,67 @@ from typing import NamedTuple
 import numpy as np
 
 from bayeskme.discrepancy.design import MAX_PIECES
-from bayeskme.discrepancy.features import KernelFeatures
+from bayeskme.discrepancy.features import KernelFeatures, Pair
 from bayeskme.discrepancy.hsic import Variable
 from bayeskme.numerics.partition import cell_members, centre_within
+from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import generator
-from bayeskme.numerics.robust import squash, standardize
-from bayeskme.regression.smoother import Smoother, fit_smoother
-from bayeskme.regression.tuning import Problem, tuned_smoother
+from bayeskme.numerics.robust import z_scores
+from bayeskme.regression.path import RidgePath
+from bayeskme.regression.select import Range, select
+from bayeskme.regression.stepwise import Chosen, path_of, search_rows, select_terms
+from bayeskme.regression.terms import Coordinate, Table, Term, curve_widths, drawn_in
 
 Step = Callable[[np.ndarray], np.ndarray]  # a linear map from targets to residuals
 
-_SCALES = {1.0: 12, 0.4: 20}  # fewer and wider than a plain test's, since each must be regressed
-_UNDERSMOOTHING = 8.0  # divides the penalty that predicts best
-_MAX_PENALTY = 0.3  # of the kernel's height; where z explains little, tuning would fit nothing
+# Fewer and wider than a plain test's, since each must be regressed. The first is nearly linear.
+_SCALES = {3.0: 8, 1.0: 12, 0.4: 20}
+_UNDERSMOOTHING = 8.0  # divides the penalties that predict best
+_SPARE = 0.1  # the share of the rows that is spent on terms for which there is no evidence
+_SPARE_SCALE = 0.7  # of their surfaces, in median distances: between those that the search tries
+_LEAST_SPARE_PENALTY = 0.3  # effects beyond twice the noise would have been found
+_TARGETS = 3  # leading components of each side, for which terms are chosen
 _FEW_VALUES = 20  # shifting so coarse a grid would make its features vary faster with z
+_SPREAD_PENALTIES = Range(1.0, 1e6, rounds=1)  # from the mean's own to a constant spread
+_LEAST_SPREAD = 0.5  # of the usual; a smaller one would magnify the mean's error
 _PROBES = 48  # sign-flipped copies of each side's residuals, for `variance_inflation`
 
 
 class Residuals(NamedTuple):
-    """Residual features, and the regressions that they have been through."""
+    """Residual features, the regressions that they have been through, and the rows' worth left."""
 
     features: KernelFeatures
     steps: list[Step]
-
-
-def squashed(variable: Variable) -> np.ndarray:
-    """The rows with far values drawn in, smoothly and invertibly, so that none rules a fit."""
-    values: np.ndarray = squash(standardize(variable.rows).values)
-    return np.where(variable.schema.categorical, variable.rows, values)
+    degrees: float
 
 
 def residualize(
-    x: Variable, y: Variable, z: Variable, strata: np.ndarray | None
+    x: Variable, y: Variable, z: Table, strata: np.ndarray | None
 ) -> tuple[Residuals, Residuals]:
     """Each side's features less their conditional embedding, or their mean within `strata`.
 
-    With both sides residualised, the bias of their covariance is a product of two errors.
+    With both sides residualised, the bias of their covariance is a product of two errors. Only what
+    both sides share can add up, so one regression is chosen for both.
     """
-
-    def regression(targets: np.ndarray, pooled: bool = False) -> Step:
-        if strata is not None:
-            return partial(centre_within, cells=strata)
-        return partial(_studentized, _undersmoothed(z, targets, pooled))
-
-    sides = [_centred_features(variable, regression) for variable in (x, y)]
-    # Only what both sides share can bias the test, so one smoother is tuned on both.
-    shared = regression(np.hstack([_unit_variance(side.features.values) for side in sides]), True)
+    n = len(z.rows)
+    if strata is not None:
+        centre = partial(centre_within, cells=strata)
+        sides, last, degrees = (
+            [_shifted(v, centre, np.ones_like) for v in (x, y)],
+            centre,
+            n - strata.max() - 1,
+        )
+    else:
+        values = _alternating([_leading(_values(v)) for v in (x, y)])
+        means = select_terms(z, values)
+        path = path_of(means, n)
+        sides = [_shifted(v, partial(_studentized, path), partial(_spreads, path)) for v in (x, y)]
+        shapes = _alternating([_leading(usual_scale(features)) for features, _ in sides])
+        model = [*means, *select_terms(z, shapes, means, _fitted_means(path, values, means))]
+        path = path_of(_undersmoothed(model, z), n)
+        last, degrees = partial(_studentized, path), n - 1 - path.shrinkage(1.0).sum()
     first, second = (
-        Residuals(f._replace(values=shared(f.values).astype(np.float32)), [*steps, shared])
+        Residuals(f._replace(values=last(f.values).astype(np.float32)), [*steps, last], degrees)
         for f, steps in sides
     )
     return first, second
@@ -68,7 +81,7 @@ def variance_inflation(first: Residuals, second: Residuals, units: np.ndarray) -
     """
     size, rng = int(units.max()) + 1, generator(0)
     probes = []
-    for features, steps in (first, second):
+    for features, steps, _ in (first, second):
         magnitudes = np.linalg.norm(features.values, axis=0).astype(float)
         leading = features.values[:, np.argsort(-magnitudes)[:2]]
         probe = rng.choice([-1.0, 1.0], (size, _PROBES))[units]
@@ -85,33 +98,108 @@ def variance_inflation(first: Residuals, second: Residuals, units: np.ndarray) -
     return max(((left.T @ right) ** 2).sum() / flipped, 1.0) if flipped else 1.0
 
 
-def _centred_features(variable: Variable, regression: Callable[[np.ndarray], Step]) -> Residuals:
-    """KernelFeatures of the variable less its conditional mean, a shift that keeps the hypothesis.
+def rare_event_allowance(sides: Pair, statistics: np.ndarray) -> np.ndarray:
+    """For each pair of kernels, how far the flips' mean falls short of shuffled rows'.
 
-    KernelFeatures of a variable that follows z closely would vary too fast in z to be regressed.
+    Where two rare events never coincide, the largest product that could occur is missing from the
+    data. Flips then understate the variance, and the lack of coincidences looks significant.
+    """
+    left, right = (side.members @ (side.values.astype(float) ** 2).mean(axis=0) for side in sides)
+    shuffled = np.outer(left, right).ravel() / len(sides[0].values)
+    return np.maximum(safe_divide(shuffled, statistics[:, 1:].mean(axis=1)), 1)[:, None]
+
+
+def usual_scale(features: KernelFeatures) -> np.ndarray:
+    """The features at the median lengthscale, or of the only kernel."""
+    return features.parts()[:2][-1]
+
+
+def _values(variable: Variable) -> np.ndarray:
+    """The numbers whose conditional means describe the variable best."""
+    if variable.given is not None or variable.schema.nominal.any():
+        return KernelFeatures.of(variable, {1.0: _TARGETS}).values
+    return z_scores(drawn_in(variable.rows)).values
+
+
+def _leading(values: np.ndarray) -> np.ndarray:
+    """The first few principal components, but none with under a hundredth of the first's."""
+    centred = values - values.mean(axis=0, dtype=float)
+    variances, axes = np.linalg.eigh(centred.T @ centred)
+    return (centred @ axes[:, variances >= variances[-1] / 100])[:, : -_TARGETS - 1 : -1]
+
+
+def _alternating(sides: list[np.ndarray]) -> np.ndarray:
+    """Both sides' columns, with each side's first ahead of the rest."""
+    return np.hstack([*(side[:, :1] for side in sides), *(side[:, 1:] for side in sides)])
+
+
+def _shifted(
+    variable: Variable, regression: Step, spreads: Step
+) -> tuple[KernelFeatures, list[Step]]:
+    """Features of the variable less its conditional mean and over its conditional spread.
+
+    That keeps the hypothesis. Features of a variable that follows z closely would vary too fast in
+    z to be regressed, and the noisiest rows would drown the others.
     """
     if variable.given is not None:
-        return Residuals(KernelFeatures.of(variable), [])
-    rows, steps = squashed(variable), []
-    shifted = ~variable.schema.categorical & [len(np.unique(c)) > _FEW_VALUES for c in rows.T]
+        return KernelFeatures.of(variable), []
+    categorical = variable.schema.nominal
+    rows = np.where(categorical, variable.rows, drawn_in(variable.rows))
+    shifted = ~categorical & [len(np.unique(c)) > min(_FEW_VALUES, len(c) - 1) for c in rows.T]
     if shifted.any():
-        steps.append(regression(rows[:, shifted]))
-        rows[:, shifted] = steps[0](rows[:, shifted])
-    return Residuals(KernelFeatures.of(variable._replace(rows=rows), _SCALES), steps)
+        residuals = regression(rows[:, shifted])
+        rows[:, shifted] = residuals / spreads(residuals)
+    features = KernelFeatures.of(variable._replace(rows=rows), _SCALES)
+    return features, [regression] * bool(shifted.any())
 
 
-def _undersmoothed(z: Variable, targets: np.ndarray, pooled: bool) -> Smoother:
-    """A closer fit than predicts best: noise in a fit averages out in the test, bias adds up."""
-    tuned = tuned_smoother(Problem.of(z.rows, z.schema, targets, pooled=pooled), None, None)
-    penalty = min(tuned.penalty / _UNDERSMOOTHING, _MAX_PENALTY)
-    return fit_smoother(tuned.kernel, z.rows, penalty / len(z.rows), slack=0.3)
+def _spreads(path: RidgePath, residuals: np.ndarray) -> np.ndarray:
+    """Each residual's expected size, relative to its column's, from the mean's own terms."""
+    roots = np.sqrt(abs(residuals))  # nearly normal, even for heavy tails
+    roots = (roots + 1e-30) / (roots + 1e-30).mean(axis=0)
+    penalty = select(lambda grid: -path.log_evidence(roots, grid).sum(axis=1), _SPREAD_PENALTIES)
+    return np.maximum((roots - path.held_out_residuals(roots, penalty)) ** 2, _LEAST_SPREAD)
 
 
-def _studentized(smoother: Smoother, targets: np.ndarray) -> np.ndarray:
+def _fitted_means(path: RidgePath, values: np.ndarray, model: list[Chosen]) -> list[Coordinate]:
+    """Each side's leading mean. The spread and shape of counts, say, are curves in it."""
+    if not model:
+        return []
+    fits = path.vectors @ (path.shrinkage(1.0) * (path.vectors.T @ values[:, :2]))
+    columns = frozenset().union(*(term.columns for term, _ in model))
+    return [Coordinate(fit, columns) for fit in fits.T if np.ptp(fit)]
+
+
+def _undersmoothed(model: list[Chosen], z: Table) -> list[Chosen]:
+    """A closer fit than predicts best: noise in a fit averages out in the test, bias adds up.
+
+    Effects too weak to be chosen add up too. So a share of the rows goes to curves in all columns,
+    and above all to further detail in the columns that are known to matter.
+    """
+    n, at = len(z.rows), search_rows(len(z.rows))
+    closer = [Chosen(term, penalty / _UNDERSMOOTHING) for term, penalty in model]
+    if not z.varying:
+        return closer
+    coordinates = list(dict.fromkeys(term.coordinate for term, _ in model if term.coordinate))
+    for c in coordinates:
+        if c.tangent is not None:
+            closer.append(Chosen(Term(c.tangent.__getitem__, 0.0, c.columns), 1.0))
+    used = frozenset().union(*(term.columns for term, _ in model))
+    widths = curve_widths(n)
+    spare = [*z.lines(), *(c.curve(widths[:3][-1], 1) for c in coordinates)]
+    spare += z.sums_of_curves()[-1:]
+    spare += [z.surface(c, _SPARE_SCALE, at, 0.0) for c in {used, z.varying} if len(c) > 1]
+    features = np.hstack([term.features(at) for term in spare])
+    values = RidgePath.from_features(features - features.mean(axis=0)).values * n / len(features)
+
+    def misses(penalties: np.ndarray) -> np.ndarray:
+        return abs((values / (values + penalties[:, None])).sum(axis=1) - _SPARE * n)
+
+    penalty = float(select(misses, Range(_LEAST_SPARE_PENALTY, 10.0 * n, rounds=2)))
+    return closer + [Chosen(term, penalty) for term in spare]
+
+
+def _studentized(path: RidgePath, targets: np.ndarray) -> np.ndarray:
     """Leave-one-out residuals, scaled down where few neighbours make them uncertain."""
-    weights = np.sqrt(np.maximum(1 - smoother.leverage, 0))
-    return smoother.residuals(targets.astype(float)) * weights[:, None]
-
-
-def _unit_variance(values: np.ndarray) -> np.ndarray:
-    return values.astype(float) / np.sqrt(float(values.var(axis=0).sum()) + 1e-30)
+    slack = 1 - 1 / len(targets) - path.vectors**2 @ path.shrinkage(1.0)
+    return path.held_out_residuals(targets.astype(float), 1.0) * np.sqrt(np.maximum(slack, 0))

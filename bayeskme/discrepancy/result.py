@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.interop.plots import axes
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.resampling import p_value
 
@@ -16,7 +16,7 @@ _WINSORIZED = 0.997  # the quantile above which resamples are capped: a normal's
 _SKEWNESS = 0.01, 2.8  # a sum of chi-squares lies between a normal and one chi-square, √8
 
 
-class TestResult(Summarized, eqx.Module):
+class TestResult(Checked, eqx.Module):
     """The outcome of a resampling test.
 
     Attributes:
@@ -28,6 +28,7 @@ class TestResult(Summarized, eqx.Module):
         resampling: What was resampled.
         kernels: A description of each kernel.
         scores: Each kernel's own evidence, roughly a z-score.
+        problems: Why the result is not `.reliable`; empty if it is.
     """
 
     __test__: ClassVar[bool] = False  # not a pytest class
@@ -40,6 +41,7 @@ class TestResult(Summarized, eqx.Module):
     resampling: str = eqx.field(static=True)
     kernels: tuple[str, ...] = eqx.field(static=True)
     scores: Array
+    problems: tuple[str, ...] = eqx.field(static=True, default=(), kw_only=True)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the null distribution and the observed statistic."""
@@ -52,6 +54,9 @@ class TestResult(Summarized, eqx.Module):
         ax.set(xlabel="statistic", ylabel="resamples", title=f"Null: {self.hypothesis}")
         ax.legend()
         return ax
+
+    def _problems(self) -> Sequence[str]:
+        return self.problems
 
     def _summary(self) -> Summary:
         count, strongest = len(self.kernels), self.kernels[int(np.argmax(self.scores))]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -50,6 +51,9 @@ def read_scored(
     schema, unconstrain = None, lambda draw: draw
     if (model := _as_model(target, args, kwargs)) is None:
         values, schema = _read_free(draws)
+        if schema is not None and _takes_names(target, schema):
+            values = dict(zip(schema.names, values.T, strict=True))
+            schema = schema.select(np.argsort(schema.names))  # as JAX flattens a dict
         log_density = partial(_scalar, target)
     else:
         from numpyro.handlers import block
@@ -101,6 +105,26 @@ def _scalar(log_density: Callable, draw: Any) -> Array:
     if value is None or jnp.size(value) != 1:
         raise TypeError(f"{remedy} It returned {value!r}.")
     return jnp.sum(value)
+
+
+def _takes_names(log_density: Callable, schema: Schema) -> bool:
+    """Whether the function works on a dict of the columns, and so can match them by name."""
+    if not schema.named:
+        return False
+    try:
+        jax.eval_shape(partial(_scalar, log_density), dict.fromkeys(schema.names, 0.0))
+    except (TypeError, AttributeError):
+        return False
+    return True
+
+
+def _in_index_order(names: list[Any]) -> list[Any]:
+    """Columns like "w[1, 0]" in the order of their indices. Other labels keep their own order."""
+    found = [re.fullmatch(r"[^\[]*((?:\[[\d, ]+\])+)", str(name)) for name in names]
+    indices = [tuple(map(int, re.findall(r"\d+", match[1]))) for match in found if match]
+    if len(indices) < len(names):
+        return names
+    return [name for _, name in sorted(zip(indices, names, strict=True))]
 
 
 def _as_model(target: Any, args: Sequence[Any], kwargs: Mapping | None) -> Callable | None:
@@ -171,7 +195,9 @@ def _read_sites(draws: Any, shapes: Mapping[str, tuple], single: bool) -> dict[s
         if len(shapes) == 1 and not any(columns.values()):
             draws = dict.fromkeys(shapes, draws)
         else:
-            draws = {site: draws[found] for site, found in columns.items() if found}
+            draws = {
+                site: draws[_in_index_order(found)] for site, found in columns.items() if found
+            }
     elif single:
         draws = {
             "draws": next(iter(draws.values())) if len(draws) == 1 else read(draws, "draws")[0]

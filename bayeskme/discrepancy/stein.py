@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from bayeskme.discrepancy.scores import Scored, read_scored
 from bayeskme.discrepancy.serial import autocorrelation_time, correlation_length, share_within
 from bayeskme.discrepancy.stein_kernel import SteinKernels
 from bayeskme.numerics import checks
+from bayeskme.numerics.copies import copy_labels
 from bayeskme.numerics.folds import consecutive_folds
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.pooling import pooled_gram
 from bayeskme.numerics.precision import Array
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.resampling import quadratic_forms, sign_flips
+from bayeskme.numerics.row_labels import same_rows
 
 _MULTIPLES = (2.0, 0.8, 0.3)  # of the median distance
 _EXACT_ROWS = 5_000  # past this, the statistic uses landmarks
@@ -26,6 +29,9 @@ _LEAST_ROWS = 20
 _LEAST_BLOCKS = 12  # which have 2,048 distinct sign flips
 _MAX_SLOTS = 256
 _BLOCK_TIMES = 5  # autocorrelation times in a block
+_STUCK_STAYS = 50  # median stays in one place; a geometric stay outlasts that once in 2⁵⁰
+_STUCK_SHARE = 1 / 64  # of the draws; a shorter stay cannot be a whole chain, and matters little
+_CHANCE_TIME = 10  # an autocorrelation time that a few independent draws can show by chance
 
 
 def ksd_squared(
@@ -72,6 +78,7 @@ def stein_test(
         target: A NumPyro model or distribution, tested in unconstrained space; or a JAX function
             from one draw to its log density, smooth on all real numbers. It gets a dict if the
             draws are a dict or ArviZ output, and otherwise an array in the order of the columns.
+            One that looks a frame's columns up by name gets a dict too.
         model_args: The model's arguments, observed data included.
         model_kwargs: Its keyword arguments.
         kernel: An `InverseMultiquadric` or a `Gaussian`. None fuses three inverse multiquadrics,
@@ -82,6 +89,7 @@ def stein_test(
         key: Seeds the sign flips.
     """
     count = checks.count(num_permutations, "num_permutations")
+    same_rows(draws=draws, groups=groups)
     scored = read_scored(draws, target, model_args, model_kwargs)
     checks.require_concrete(scored, kernel, key, what="`stein_test`")
     return run_stein_test(scored, kernel, groups, count, key)
@@ -92,6 +100,9 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
     n = len(scored.points)
     checks.enough_rows(n, "draws", _LEAST_ROWS, "a Stein test")
     family, rows, names = SteinKernels.of(scored, kernel, _MULTIPLES)
+    _refuse_stuck(scored.points)
+    if groups is None or isinstance(groups, numbers.Integral):
+        rows = _beside_originals(rows, scored.points)
     blocks = _Blocks.choose(rows) if groups is None else _Blocks.read(groups, n)
     slots, exact = blocks.slots, n <= _EXACT_ROWS
     if exact:
@@ -104,7 +115,7 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
     signs = sign_flips(len(sizes), count, key)
     statistics = quadratic_forms(gram, signs.columns)
     statistics[:, 1:] /= blocks.share
-    return conclude(
+    result = conclude(
         statistics,
         30 * np.finfo(float).eps * np.abs(gram).sum(axis=(1, 2)),
         hypothesis="the draws follow the target",
@@ -113,6 +124,39 @@ def run_stein_test(scored: Scored, kernel: Any, groups: Any, count: int, key: Ke
         exhaustive=signs.exhaustive,
         kernels=names,
     )
+    if blocks.time <= max(n / _LEAST_BLOCKS, _CHANCE_TIME):
+        return result
+    problem = (
+        f"The {n:,} draws are worth only about {n / blocks.time:.0f} independent ones. Run the "
+        "sampler for longer, and check that every chain moves and that the chains agree."
+    )
+    return replace(result, problems=(problem,))
+
+
+def _refuse_stuck(points: np.ndarray) -> None:
+    """A chain that stands still looks like strong autocorrelation, which would excuse it."""
+    n = len(points)
+    for column in points.T:
+        starts = np.flatnonzero(np.diff(column, prepend=np.nan, append=np.nan))
+        stays = np.diff(starts)
+        # Where there are hardly any stays, their median says nothing of a working chain.
+        usual = np.median(stays) if len(stays) >= _LEAST_ROWS else 1
+        if stays.max() >= max(_STUCK_STAYS * usual, _STUCK_SHARE * n) and len(stays) > 1:
+            raise ValueError(
+                f"`draws` keep one value for {stays.max():,} draws in a row, from draw "
+                f"{starts[stays.argmax()]:,} of {n:,} (chain after chain). A chain is stuck, so "
+                "they do not follow a density. Retune the sampler, or start that chain elsewhere."
+            )
+
+
+def _beside_originals(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The rows with each copy moved next to its original, so that they share a block.
+
+    Copies are kept, since after importance resampling they are the weights.
+    """
+    if (labels := copy_labels(points)) is None:
+        return rows
+    return rows[np.argsort(np.unique(labels, return_index=True)[1][labels], kind="stable")]
 
 
 class _Blocks(NamedTuple):
@@ -122,6 +166,7 @@ class _Blocks(NamedTuple):
     reach: int
     share: float  # of the long-run variance that lies within slots, and so is seen by flips
     description: str
+    time: float = 1.0  # of autocorrelation, where it was measured
 
     @staticmethod
     def choose(rows: np.ndarray) -> "_Blocks":
@@ -129,7 +174,7 @@ class _Blocks(NamedTuple):
         blocks = n / (_BLOCK_TIMES * correlation_length(time))
         size = int(np.clip(blocks, _LEAST_BLOCKS, min(n, _MAX_SLOTS)))
         words = f"{size} blocks of about {n / size:.0f} draws (autocorrelation time {time:.3g})"
-        return _Blocks(consecutive_folds(n, size), 1, share_within(n / size, time), words)
+        return _Blocks(consecutive_folds(n, size), 1, share_within(n / size, time), words, time)
 
     @staticmethod
     def read(groups: Any, n: int) -> "_Blocks":

@@ -155,3 +155,19 @@ def test_level_power_and_coverage(rng, monkeypatch, rho, large):
     truth = np.linalg.det(terms) ** -0.5 @ [1, 1, -2]
     assert_rate_at_least([holds(r.interval(), truth) for r in results], 0.95)
     assert_rate_at_least([holds(r.interval(), 0) == (rho == 0) for r in results], 0.9)
+
+
+def test_hsic_from_four_blocks_is_unbiased(rng):
+    covariance = np.array([[1, 0.8], [0.8, 1]])
+    terms = np.eye(2) + np.array([2 * covariance, 2 * np.eye(2), covariance + np.eye(2)])
+    truth = np.linalg.det(terms) ** -0.5 @ [1, 1, -2]
+    pairs = rng.multivariate_normal([0, 0], covariance, (40, 60))
+    results = [bk.independence_test(*pair.T, kernel=K, groups=15) for pair in pairs]
+    estimates = np.array([result.hsic for result in results])
+    assert abs(estimates.mean() - truth) < 3 * estimates.std() / len(pairs) ** 0.5
+    assert_rate_at_least([holds(result.interval(), truth) for result in results], 0.95)
+
+
+def test_blocks_shorter_than_the_memory_are_not_reliable(rng):
+    x, y = lfilter([1], [1, -0.97], rng.normal(size=(2, 300)))
+    assert not bk.independence_test(x, y, groups=3, num_permutations=19).reliable

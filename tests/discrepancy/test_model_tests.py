@@ -121,3 +121,64 @@ def test_stein_refusals(rng):
         bk.stein_test(x, dist.Exponential(1.0))
     with pytest.raises(TypeError, match="one log density"):
         bk.stein_test(x.reshape(25, 2), lambda v: -v)
+
+
+def test_a_sum_of_curves_in_six_columns_is_not_dependence():
+    assert rejections(CONDITIONAL["sum"], 0.0, 6) <= 2  # exceeded once in 450 at 0.05
+    assert rejections(CONDITIONAL["sum"], 1.0, 1) == 1
+
+
+def test_rare_events_that_never_coincide_are_not_dependence(rng):
+    x, y = np.zeros((2, 200))
+    x[:8], y[8:16] = 1, 1
+    assert bk.conditional_independence_test(x, y, rng.normal(size=200)).p_value > 0.2
+    order, groups = rng.permutation(200), rng.integers(60, size=200)
+    assert bk.independence_test(x[order], y[order], groups=groups).p_value > 0.2
+
+
+def test_copies_of_rows_count_once(rng):
+    rows, taken = rng.normal(size=(3, 40)), np.arange(120) % 40
+    for test, width in ((bk.conditional_independence_test, 3), (bk.independence_test, 2)):
+        copied = test(*rows[:width, taken], num_permutations=99)
+        assert copied.p_value == test(*rows[:width], num_permutations=99).p_value
+        assert "80 copies" in copied.resampling
+
+
+def test_resampled_draws_keep_the_stein_level(rng):
+    draws = rng.normal(size=(100, 10))[rng.integers(100, size=200)]
+    assert bk.stein_test(draws, standard).p_value > 0.01
+
+
+@pytest.mark.parametrize("z", [None, np.empty((30, 0)), pd.DataFrame(index=range(30))])
+def test_an_empty_z_points_to_the_plain_test(rng, z):
+    with pytest.raises(ValueError, match=r"no column.*`independence_test`"):
+        bk.conditional_independence_test(*rng.normal(size=(2, 30)), z)
+
+
+@pytest.mark.parametrize("stuck", [1, 4])
+def test_stuck_chains_are_refused(rng, stuck):
+    chains = rng.normal(size=(4, 100))
+    chains[:stuck] = chains[:stuck, :1]
+    with pytest.raises(ValueError, match="100 draws in a row.*stuck"):
+        bk.stein_test(chains, standard)
+
+
+def test_a_chain_that_barely_moves_is_not_reliable(rng):
+    chains = rng.normal(size=(4, 100))
+    assert bk.stein_test(chains, standard).reliable
+    chains[0] = 2 + chains[0] / 1e4
+    result = bk.stein_test(chains, standard)
+    assert not result.reliable and "every chain moves" in repr(result)
+
+
+def test_columns_of_draws_are_matched_by_name(rng):
+    def model():
+        numpyro.sample("w", dist.Normal(jnp.array([0.0, 5.0]), 1))
+
+    def log_density(draw):
+        return standard(draw["w[0]"]) + standard(draw["w[1]"] - 5)
+
+    draws = pd.DataFrame({"w[1]": rng.normal(5, 1, 50), "w[0]": rng.normal(size=50)})
+    expected = bk.ksd_squared(draws.to_numpy()[:, ::-1], lambda w: standard(w - jnp.array([0, 5])))
+    for target in (model, log_density):
+        assert bk.ksd_squared(draws, target) == pytest.approx(expected, rel=1e-4)
