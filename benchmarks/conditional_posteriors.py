@@ -16,7 +16,8 @@ CURVES = {
 
 def coverage(repeats=40, only=None, n=None):
     """95% intervals and bands on E[Y | x] and E[Y² | x], with noise that varies tenfold"""
-    row("curve", "d", "n", "Y", "quiet half", "noisy half", "band", "Y²", "Y² band", "width")
+    rates = "Y", "quiet half", "noisy half", "band", "Y²", "Y² band"
+    row("curve", "d", "n", *rates, "width", "half-width", "band's", "Y²'s")
     sizes = ((1, n), (3, n)) if n else ((1, 100), (1, 500), (3, 400))
     for curve, (d, n) in itertools.product([only] if only else CURVES, sizes):
         rng, hits = np.random.default_rng(n), []
@@ -45,6 +46,7 @@ def coverage(repeats=40, only=None, n=None):
                     square.mean(),
                     square_band.all(),
                     (post.variance(z).mean() / np.mean((post.mean(z) - truth) ** 2)) ** 0.5,
+                    *(np.mean(high - low) / 2 for (low, high), _ in cases[:3]),
                 ]
             )
         row(curve, d, n, *np.mean(hits, axis=0))

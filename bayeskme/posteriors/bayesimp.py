@@ -1,5 +1,7 @@
 """The Bayesian conditional embedding and two-stage posterior of BayesIMP (Chau et al., 2021)."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +12,16 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inputs import read, read_vector
+from bayeskme.numerics.inputs import Schema, read, read_groups, read_vector
 from bayeskme.numerics.inverse import CholeskyInverse, Inverse, gaussian_log_density
-from bayeskme.numerics.precision import Array, broadcasting, namespace
+from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.robust import standardize
+from bayeskme.numerics.row_labels import same_rows
 from bayeskme.posteriors.conditioned import ConditionedProcess
+from bayeskme.posteriors.errors import Errors
 from bayeskme.posteriors.flaxman import Convolved, read_number
 from bayeskme.posteriors.functionals import Domain, Functionals
-from bayeskme.posteriors.process import LinearProcess
+from bayeskme.posteriors.process import GaussianProcess, LinearProcess, row_blocks
 from bayeskme.posteriors.published import (
     JITTER,
     NOT_CALIBRATED,
@@ -25,14 +29,18 @@ from bayeskme.posteriors.published import (
     observe,
     observe_share,
 )
+from bayeskme.posteriors.regression import CheckedCurve, conditional_errors, learned_errors
 from bayeskme.regression.landmarks import traceable_nystrom
 from bayeskme.regression.select import Range, select
+from bayeskme.regression.smoother import fit_smoother
+from bayeskme.regression.tuning import Problem
 
 _LIMIT = 5_000  # rows in each stage
 _EVIDENCE_ROWS = 200  # settings are chosen on so many, since each trial costs their cube
 _OUTPUT_SCALES = np.geomspace(2, 0.07, 10)  # of the default lengthscale on y
 # The share of the kernel on y that its basis may leave out. Rounding grows as its inverse.
 _TOLERANCE = 1e-7
+_ERROR_LANDMARKS = 24  # values of y, through which the error in f is passed to the first stage
 _REMEDY = (
     "Give `kernel_x`, `kernel_y` and `regularization` to `conditional`, and `amplitude` and "
     "`noise` to `bayes_imp`; or call it outside `jit`."
@@ -42,8 +50,8 @@ _REMEDY = (
 class TwoStagePosterior(LinearProcess):
     """The function posterior over the mean outcome given x that `bayes_imp` returns.
 
-    Its intervals state the model's belief; they are not calibrated error bars. `kernel_x`,
-    `regularization`, `kernel_y`, `amplitude` and `noise` are the settings, given or chosen.
+    This is the published model, of `model="bayesimp"`: its intervals state a belief.
+    `kernel_x`, `regularization`, `kernel_y`, `amplitude` and `noise` are its settings.
     """
 
     # The function is centre + ⟨f, μ(x)⟩. In an orthonormal basis, f has these coefficients, and
@@ -87,6 +95,44 @@ class TwoStagePosterior(LinearProcess):
         return Summary(title, {name: getattr(self, name) for name in names}, notes=[NOT_CALIBRATED])
 
 
+class TwoStageCurve(CheckedCurve):
+    """The function posterior that `bayes_imp` returns: BayesIMP's mean, with error bars.
+
+    It has the `published` model's `kernel_x`, `regularization`, `kernel_y`, `amplitude` and `noise`.
+    """
+
+    published: TwoStagePosterior
+    second: Errors  # of f. `errors` are those of averaging its fit, and its error, over Y given x
+
+    kernel_x = property(lambda self: self.published.kernel_x)
+    regularization = property(lambda self: self.published.regularization)
+    kernel_y = property(lambda self: self.published.kernel_y)
+    amplitude = property(lambda self: self.published.amplitude)
+    noise = property(lambda self: self.published.noise)
+
+    @property
+    def schema(self) -> Schema:
+        return self.published.schema
+
+    @property
+    def sites(self) -> Array:
+        return self.published.sites
+
+    @property
+    def label(self) -> str:
+        return self.published.label
+
+    def mean_at(self, z: Array) -> Array:
+        return self.published.mean_at(z)
+
+    def _problems(self) -> Sequence[str]:
+        stages = ("First", self.errors), ("Second", self.second)
+        return [f"{name} stage: {reason}" for name, stage in stages for reason in stage.problems()]
+
+    def _summary(self) -> Summary:
+        return replace(self.published._summary(), notes=())
+
+
 @broadcasting()
 def bayes_imp(
     conditional: ConditionalEmbedding,
@@ -95,7 +141,9 @@ def bayes_imp(
     *,
     amplitude: Any = None,
     noise: Any = None,
-) -> TwoStagePosterior:
+    groups: Any = None,
+    model: str = "residual",
+) -> GaussianProcess:
     """A function posterior over x ↦ E[f(Y) | x], when f is learned from a second data set.
 
     It traces if `amplitude`, `noise` and all three settings of `conditional` are given.
@@ -106,13 +154,58 @@ def bayes_imp(
         outcome: f plus noise, at each of those rows.
         amplitude: a in the prior f ~ GP(0, a r), where r is `kernel_y` convolved with itself.
         noise: The variance of `outcome` about f. None selects either from the data.
+        groups: A label per row of `y`, for the second data set's independent units.
+        model: "residual", whose intervals are error bars from each stage's held-out residuals, or
+            "bayesimp", the published model's belief. Their means are the same.
     """
+    checks.one_of(model, "model", ("residual", "bayesimp"))
+    same_rows(y=y, outcome=outcome, groups=groups)
     kernel_y = _checked_kernel(require_conditional(conditional))
     sites, schema = read(y, "y", conditional.schema_y)
     values = read_vector(outcome, "outcome", len(sites))
     checks.enough_rows(len(sites), "y", 3, "the second stage")
     checks.dense_size(len(sites), "BayesIMP", "Pass a subsample of `y` and `outcome`.", _LIMIT)
     amplitude, noise = read_number(amplitude, "amplitude"), read_number(noise, "noise")
+    units = None if groups is None else read_groups({"groups": (groups, len(sites))})[0]
+    if units is not None and not units.any():
+        raise ValueError("`groups` names a single unit, but leaving one out needs at least 2.")
+    published = _two_stages(conditional, Domain(sites, schema), values, amplitude, noise)
+    if model == "bayesimp":
+        return published
+    if conditional.given.kernel_y is None or amplitude is None or noise is None:
+        problem = Problem.of(sites, schema, values[:, None], units=units)
+        second = learned_errors(problem, values[:, None])[0]
+    else:  # the user has stated the whole prior on f
+        prior = convolved(
+            kernel_y, namespace(conditional.y, sites).concatenate([conditional.y, sites])
+        )
+        smoother = fit_smoother(prior, sites, noise / amplitude / len(sites), units=units)
+        second = Errors.of(smoother.approximation, schema, values[:, None], learned=False)
+    first = conditional_errors(conditional, _with_error_roots(second, conditional.y))[0]
+    return TwoStageCurve(first, published, second)
+
+
+def _with_error_roots(errors: Errors, y: Array) -> Array:
+    """The fit at each row of y, then columns G with G Gᵀ near the covariance of its errors."""
+    xp = namespace(errors, y)
+    landmarks = xp.asarray(y)[standardize(y).representatives(_ERROR_LANDMARKS)]
+    size = len(landmarks)
+    blocks = [errors.at(xp.concatenate([landmarks, block])).covariance for block in row_blocks(y)]
+    inner = Inverse.cholesky(
+        blocks[0][:size, :size], _TOLERANCE * blocks[0][:size, :size].trace() + 1e-30
+    )
+    roots = inner.whiten(xp.hstack([block[:size, size:] for block in blocks])).T
+    # Rows far from any landmark keep their whole variance, as if it were shared.
+    variances = xp.concatenate([block.diagonal()[size:] for block in blocks])
+    roots = roots * safe_sqrt(safe_divide(variances, (roots**2).sum(axis=1)))[:, None]
+    return xp.hstack([errors.mean_at(y), roots])
+
+
+def _two_stages(
+    conditional: ConditionalEmbedding, second: Domain, values: Array, amplitude: Array, noise: Array
+) -> TwoStagePosterior:
+    """The published posterior, given `values` of the outcome at the `second` data set's rows."""
+    kernel_y, sites = _checked_kernel(conditional), second.rows
     pooled = namespace(conditional.y, sites).concatenate([conditional.y, sites])
     centred = values - values.mean()
     if conditional.given[1] is None or amplitude is None or noise is None:
@@ -130,7 +223,7 @@ def bayes_imp(
     # Functions are written in an orthonormal basis of the rows' span, where L⁻¹ is the identity.
     span = traceable_nystrom(kernel_y, pooled, len(pooled), _TOLERANCE)
     prior, basis = convolved(kernel_y, pooled), Functionals(span.points, span.whitener.T)
-    f = observe(prior, Domain(sites, schema), centred, noise / amplitude)
+    f = observe(prior, second, centred, noise / amplitude)
     # One covariance serves both stages: between f's coordinates and its values at all rows.
     cross, n = f.prior.covariance_between(Functionals(pooled), basis), len(conditional.y)
     marginal = f.prior.covariance_between(basis, basis)

@@ -1,36 +1,37 @@
 """Posteriors over E[f(Y) | x], and over the conditional embedding at one x."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
 from bayeskme.embeddings.embedding import Embedding
-from bayeskme.interop.summary import Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
+from bayeskme.numerics.precision import (
+    Array,
+    broadcasting,
+    is_traced,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+)
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors import bayesimp
 from bayeskme.posteriors.bands import Spread
+from bayeskme.posteriors.errors import Errors, unit_sums
 from bayeskme.posteriors.process import EmbeddingPosterior, GaussianProcess
-from bayeskme.posteriors.regression import (
-    RegressionPosterior,
-    error_covariance,
-    is_open,
-    prior_amplitude,
-    rough_smoother,
-)
+from bayeskme.posteriors.regression import RegressionPosterior, conditional_errors
 from bayeskme.regression.features import principal_features
-from bayeskme.regression.smoother import Smoother
 
 
-class ConditionalEmbeddingPosterior(EmbeddingPosterior):
+class ConditionalEmbeddingPosterior(Checked, EmbeddingPosterior):
     """The posterior over y ↦ E[k(y, Y) | x] at one x."""
 
     embedding: Embedding
-    smoother: Smoother
+    errors: Errors  # of the regression of Y's features, whose weights the embedding has
     bias: Array  # the smoothing bias's variance, per unit of marginal variance
 
     def variance_at(self, z: Array) -> Array:
@@ -46,15 +47,27 @@ class ConditionalEmbeddingPosterior(EmbeddingPosterior):
         limits = self.embedding.kernel.bounds
         if limits is None:
             return super().bounds_at(z, critical)
-        size = namespace(self).maximum(1 / ((self.embedding.weights**2).sum() + self.bias), 1.0)
+        weights, correlation = self.embedding.weights, self.errors.correlation
+        shared = self._by_unit(weights)
+        squares = (1 - correlation) * weights @ weights + correlation * shared @ shared
+        size = namespace(self).maximum(1 / (squares + self.bias), 1.0)
         spread = Spread(self.mean_at(z), size * self.variance_at(z), *limits, size)
         return spread.bounds(critical, limits)
 
     def _root(self, values: Array) -> Array:
-        shares = self.smoother.shares
-        noise = self.embedding.weights[:, None] * self.smoother.residuals(values)
-        bias = (self.bias * shares[:, None]) ** 0.5 * (values - (shares @ values)[None])
-        return namespace(noise).concatenate([noise, bias])
+        smoother = self.errors.smoother
+        noise = self._by_unit(self.embedding.weights[:, None] * smoother.residuals(values))
+        centred = values - (smoother.shares @ values)[None]
+        return namespace(noise).concatenate(
+            [noise, safe_sqrt(self.bias * smoother.shares[:, None]) * centred]
+        )
+
+    def _by_unit(self, values: Array) -> Array:
+        units = self.errors.smoother.units
+        return values if units is None else unit_sums(values, units)
+
+    def _problems(self) -> Sequence[str]:
+        return self.errors.problems()
 
     def _summary(self) -> Summary:
         return Summary("Posterior over the embedding of Y at one x", {"kernel": self.kernel})
@@ -69,8 +82,8 @@ def conditional_posterior(
     `conditional` is the result of that call, and `f` takes all rows of y at once and gives one
     number for each. Ask the result for `.mean(z)`, `.interval(z)` or `.band(z)`.
 
-    It widens away from the data and follows noise that varies with x. Unless `kernel_x` was
-    given, it is a Matérn fit of its own, so its mean differs a little from `conditional.mean`.
+    It widens away from the data, follows noise that varies with x, and counts the conditional's
+    `groups` as its independent units. Without `f`, its mean is `conditional.mean`.
     """
     require_conditional(conditional)
     y, schema = conditional.y, conditional.schema_y
@@ -79,8 +92,7 @@ def conditional_posterior(
         raise ValueError("`f` must give one number per row of y, like `lambda y: y[:, 0]`.")
     if not is_traced(values) and not np.isfinite(values).all():
         raise ValueError("`f` gives missing or infinite values for some rows of y.")
-    pilot = conditional.smoother if f is None else conditional.retuned(values)
-    return RegressionPosterior.fit(conditional, pilot, values)
+    return RegressionPosterior(conditional_errors(conditional, values)[0], conditional, f is None)
 
 
 @broadcasting()
@@ -102,12 +114,8 @@ def conditional_embedding_posterior(
     if model == "bayesimp":
         return bayesimp.embedding_posterior(conditional, z)
     features = principal_features(conditional.kernel_y, conditional.y)
-    if is_open(conditional, features):
-        smoother = rough_smoother(conditional, features, conditional.smoother.shares)
-    else:
-        smoother = conditional.retuned(features, pooled=True).approximation
-    weights = smoother.weights(smoother.sections(z))[0]
-    amplitude = prior_amplitude(smoother, features) / (features.var(axis=0).sum() + 1e-300)
-    bias = error_covariance(smoother, z, amplitude, 0 * weights)[0, 0]
-    embedding = Embedding(conditional.kernel_y, conditional.y, weights, conditional.schema_y)
-    return ConditionalEmbeddingPosterior(embedding, smoother, namespace(bias).maximum(bias, 0))
+    errors, rows = conditional_errors(conditional, features)
+    weights = errors.smoother.weights(errors.smoother.sections(z))[0]
+    bias = safe_divide(errors.at(z).bias[0], errors.targets.var(axis=0).sum())
+    embedding = Embedding(conditional.kernel_y, conditional.y[rows], weights, conditional.schema_y)
+    return ConditionalEmbeddingPosterior(embedding, errors, bias)
