@@ -30,9 +30,9 @@ from bayeskme.posteriors.published import (
     observe_share,
 )
 from bayeskme.posteriors.regression import CheckedCurve, conditional_errors, learned_errors
+from bayeskme.regression.features import inverse_root
 from bayeskme.regression.landmarks import traceable_nystrom
 from bayeskme.regression.select import Range, select
-from bayeskme.regression.smoother import fit_smoother
 from bayeskme.regression.tuning import Problem
 
 _LIMIT = 5_000  # rows in each stage
@@ -48,9 +48,9 @@ _REMEDY = (
 
 
 class TwoStagePosterior(LinearProcess):
-    """The function posterior over the mean outcome given x that `bayes_imp` returns.
+    """The function posterior that `bayes_imp` returns if `amplitude` and `noise` are given.
 
-    This is the published model, of `model="bayesimp"`: its intervals state a belief.
+    This is the published model. Its intervals state a belief; they are not calibrated error bars.
     `kernel_x`, `regularization`, `kernel_y`, `amplitude` and `noise` are its settings.
     """
 
@@ -98,7 +98,7 @@ class TwoStagePosterior(LinearProcess):
 class TwoStageCurve(CheckedCurve):
     """The function posterior that `bayes_imp` returns: BayesIMP's mean, with error bars.
 
-    It has the `published` model's `kernel_x`, `regularization`, `kernel_y`, `amplitude` and `noise`.
+    `published` is the paper's own posterior. Its five settings are attributes here too.
     """
 
     published: TwoStagePosterior
@@ -142,11 +142,12 @@ def bayes_imp(
     amplitude: Any = None,
     noise: Any = None,
     groups: Any = None,
-    model: str = "residual",
 ) -> GaussianProcess:
     """A function posterior over x ↦ E[f(Y) | x], when f is learned from a second data set.
 
-    It traces if `amplitude`, `noise` and all three settings of `conditional` are given.
+    Its mean is BayesIMP's, and its error bars come from both stages' held-out residuals. If you
+    give `amplitude` and `noise`, you have stated the model, and get the published posterior under
+    it. That traces, if all three settings of `conditional` are given too.
 
     Args:
         conditional: Y given x. Its lengthscales are kept; BayesIMP's evidence chooses the rest.
@@ -155,12 +156,9 @@ def bayes_imp(
         amplitude: a in the prior f ~ GP(0, a r), where r is `kernel_y` convolved with itself.
         noise: The variance of `outcome` about f. None selects either from the data.
         groups: A label per row of `y`, for the second data set's independent units.
-        model: "residual", whose intervals are error bars from each stage's held-out residuals, or
-            "bayesimp", the published model's belief. Their means are the same.
     """
-    checks.one_of(model, "model", ("residual", "bayesimp"))
     same_rows(y=y, outcome=outcome, groups=groups)
-    kernel_y = _checked_kernel(require_conditional(conditional))
+    _checked_kernel(require_conditional(conditional))
     sites, schema = read(y, "y", conditional.schema_y)
     values = read_vector(outcome, "outcome", len(sites))
     checks.enough_rows(len(sites), "y", 3, "the second stage")
@@ -169,36 +167,33 @@ def bayes_imp(
     units = None if groups is None else read_groups({"groups": (groups, len(sites))})[0]
     if units is not None and not units.any():
         raise ValueError("`groups` names a single unit, but leaving one out needs at least 2.")
-    published = _two_stages(conditional, Domain(sites, schema), values, amplitude, noise)
-    if model == "bayesimp":
-        return published
-    if conditional.given.kernel_y is None or amplitude is None or noise is None:
-        problem = Problem.of(sites, schema, values[:, None], units=units)
-        second = learned_errors(problem, values[:, None])[0]
-    else:  # the user has stated the whole prior on f
-        prior = convolved(
-            kernel_y, namespace(conditional.y, sites).concatenate([conditional.y, sites])
+    stated = amplitude is not None and noise is not None
+    if stated and units is not None:
+        raise ValueError(
+            "`amplitude` and `noise` state a model of independent rows, which has no `groups`. "
+            "Leave either one to be learned."
         )
-        smoother = fit_smoother(prior, sites, noise / amplitude / len(sites), units=units)
-        second = Errors.of(smoother.approximation, schema, values[:, None], learned=False)
+    published = _two_stages(conditional, Domain(sites, schema), values, amplitude, noise)
+    if stated:
+        return published
+    outcomes = values[:, None]
+    second = learned_errors(Problem.of(sites, schema, outcomes, units=units), outcomes)[0]
     first = conditional_errors(conditional, _with_error_roots(second, conditional.y))[0]
     return TwoStageCurve(first, published, second)
 
 
-def _with_error_roots(errors: Errors, y: Array) -> Array:
+def _with_error_roots(errors: Errors, y: np.ndarray) -> np.ndarray:
     """The fit at each row of y, then columns G with G Gᵀ near the covariance of its errors."""
-    xp = namespace(errors, y)
-    landmarks = xp.asarray(y)[standardize(y).representatives(_ERROR_LANDMARKS)]
-    size = len(landmarks)
-    blocks = [errors.at(xp.concatenate([landmarks, block])).covariance for block in row_blocks(y)]
-    inner = Inverse.cholesky(
-        blocks[0][:size, :size], _TOLERANCE * blocks[0][:size, :size].trace() + 1e-30
-    )
-    roots = inner.whiten(xp.hstack([block[:size, size:] for block in blocks])).T
+    distinct = np.unique(y, axis=0)
+    landmarks = distinct[standardize(distinct).representatives(_ERROR_LANDMARKS)]
+    size, inner = len(landmarks), errors.at(landmarks).covariance
+    blocks = (errors.at(np.vstack([landmarks, block])).covariance for block in row_blocks(y))
+    parts = [(block[size:, :size].copy(), block.diagonal()[size:].copy()) for block in blocks]
+    cross, variances = map(np.concatenate, zip(*parts, strict=True))
+    roots = cross @ inverse_root(inner, _TOLERANCE)
     # Rows far from any landmark keep their whole variance, as if it were shared.
-    variances = xp.concatenate([block.diagonal()[size:] for block in blocks])
-    roots = roots * safe_sqrt(safe_divide(variances, (roots**2).sum(axis=1)))[:, None]
-    return xp.hstack([errors.mean_at(y), roots])
+    roots *= safe_sqrt(safe_divide(variances, (roots**2).sum(axis=1)))[:, None]
+    return np.hstack([errors.mean_at(y), roots])
 
 
 def _two_stages(

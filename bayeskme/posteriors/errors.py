@@ -10,9 +10,10 @@ from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.partition import summing
 from bayeskme.numerics.precision import Array, is_traced, namespace, safe_divide, safe_sqrt
+from bayeskme.numerics.robust import z_scores
 from bayeskme.posteriors.bands import student_critical
 from bayeskme.regression.components import unseen_noise
-from bayeskme.regression.noise_level import NoiseLevel
+from bayeskme.regression.noise_level import NoiseLevel, SmoothedLevel
 from bayeskme.regression.smoother import Smoother
 
 _LEAST_DEGREES = 4.0  # Student's distribution has a variance of its variance only from here
@@ -40,7 +41,7 @@ class Errors(eqx.Module):
     smoother: Smoother
     targets: Array  # (n, k)
     amplitude: Array  # the curve's prior variance, in units of the kernel
-    level: NoiseLevel
+    level: NoiseLevel | SmoothedLevel
     smooth: Array  # each row's noise variance, by that level
     own: Array  # each row's residual, less the fit's own error; it shows what the level misses
     correlation: Array  # of the noise within a unit
@@ -56,16 +57,16 @@ class Errors(eqx.Module):
         squares = squares + unseen_noise(targets, np.ones(targets.shape[1]))
         noise, own = shares @ squares, xp.where(residuals[:, 0] < 0, -1, 1) * safe_sqrt(squares)
         fitted = (targets - residuals)[:, 0]
-        level = NoiseLevel.fit(smoother.x, schema, fitted, squares)
+        level: NoiseLevel | SmoothedLevel
+        if learned:
+            level = NoiseLevel.fit(smoother.x, schema, fitted, squares)
+            # What a low-rank fit leaves of its kernel is in the residuals too.
+            amplitude = noise / (smoother.penalty + smoother.error)
+        else:
+            level, amplitude = SmoothedLevel(smoother, squares), prior_amplitude(smoother, targets)
         smooth = noise * level(smoother.x, fitted)
-        # What a low-rank fit leaves of its kernel is in the residuals too.
-        amplitude = (
-            noise / (smoother.penalty + smoother.error)
-            if learned
-            else prior_amplitude(smoother, targets)
-        )
         scores = safe_divide(own, safe_sqrt(smooth))
-        scores = safe_divide(scores - scores.mean(), scores.std())
+        scores = z_scores(scores[:, None]).values[:, 0]
         correlation, count = _within_units(scores, units)
         # The variance's own relative variance is 2 / degrees. The noise is learned from the
         # units, the amplitude from the fit's parameters, and heavy tails blur each local level.

@@ -98,7 +98,8 @@ def _smooth_kernel(problem: Problem) -> tuple[Kernel, float]:
     kernels = [kernel_with(scale, problem.schema, _FAMILY) for scale in scales]
     penalties, errors = zip(*(_held_out_errors(problem, k) for k in kernels), strict=True)
     gains = problem.shares * (errors[1] - errors[0])
-    pays = 4 * max(gains.sum(), 0) ** 2 > 2 * (len(tuned) + 1) * (gains @ gains)
+    settings = 1 + np.count_nonzero(np.ptp(problem.x, axis=0))
+    pays = 4 * max(gains.sum(), 0) ** 2 > 2 * settings * (gains @ gains)
     return kernels[not pays], penalties[not pays]
 
 

@@ -8,6 +8,7 @@ from bayeskme.numerics.precision import Array, namespace, safe_divide
 from bayeskme.numerics.robust import Standardized, squash, standardize, z_scores
 from bayeskme.regression.path import RidgePath
 from bayeskme.regression.select import Range, select
+from bayeskme.regression.smoother import Smoother
 
 _ROWS = 4096  # that fit the few slopes
 _MOST_LEVELS = 32  # of a categorical column that gets a slope for each
@@ -52,35 +53,52 @@ class NoiseLevel(eqx.Module):
     @staticmethod
     def fit(x: Array, schema: Schema, fitted: Array, squares: Array) -> "NoiseLevel":
         """From each row's held-out fitted value and squared residual."""
-        xp = namespace(x, fitted, squares)
         squares = safe_divide(squares, squares.mean())
-        # One more row like the largest could turn up anywhere. Its share keeps a region where
-        # rare events happen to be missing from being called quiet.
-        floor = xp.clip((squares**2).mean() / len(squares), 1e-12, 1)
+        floor = _floor(squares)
         if len(x) > _ROWS:
-            rows = standardize(xp.column_stack([x, fitted])).representatives(_ROWS)
-            x, fitted, squares = (xp.asarray(part)[rows] for part in (x, fitted, squares))
-        terms = _Terms(standardize(x), xp.sort(fitted), schema)
+            rows = standardize(np.column_stack([x, fitted])).representatives(_ROWS)
+            x, fitted, squares = x[rows], fitted[rows], squares[rows]
+        terms = _Terms(standardize(x), np.sort(fitted), schema)
         design = terms(x, fitted)
         design = design - design.mean(axis=0, keepdims=True)
         slopes = _gamma_slopes(design, squares + 1e-12)
-        total = xp.exp(terms(x, fitted) @ slopes).mean()
-        return NoiseLevel(terms, slopes, -xp.log(total), floor)
+        total = np.exp(terms(x, fitted) @ slopes).mean()
+        return NoiseLevel(terms, slopes, -np.log(total), floor)
 
     def __call__(self, x: Array, fitted: Array) -> Array:
         logs = self.intercept + self.terms(x, fitted) @ self.slopes
         return self.floor + (1 - self.floor) * namespace(logs).exp(logs)
 
 
+class SmoothedLevel(eqx.Module):
+    """The same level by the regression's own smoother. It tunes nothing, so it traces."""
+
+    smoother: Smoother
+    squares: Array
+
+    def __call__(self, x: Array, fitted: Array) -> Array:
+        squares = safe_divide(self.squares, self.smoother.shares @ self.squares)
+        floor, level = _floor(squares), self.smoother.predict(squares, x)
+        return floor + (1 - floor) * namespace(level).maximum(level, 0)
+
+
+def _floor(squares: Array) -> Array:
+    """One over the effective number of rows behind the mean of these squares, which is 1.
+
+    One more row like the largest could turn up anywhere, so a region where rare events happen to
+    be missing is not that quiet.
+    """
+    return namespace(squares).clip((squares**2).mean() / len(squares), 1e-12, 1)
+
+
 def _gamma_slopes(design: Array, squares: Array) -> Array:
     """Fisher scoring for the log of their mean, with each step's penalty chosen by the evidence."""
-    xp = namespace(design, squares)
     path = RidgePath.from_features(design, trend=np.ones((len(design), 1)))
     slopes = np.zeros(design.shape[1])
     for _ in range(_SCORING_STEPS):
         logs = design @ slopes
-        ratios = squares * xp.exp(-logs)
-        working = (logs + xp.minimum(ratios / ratios.mean(), _LARGEST_PULL))[:, None]
+        ratios = squares * np.exp(-logs)
+        working = (logs + np.minimum(ratios / ratios.mean(), _LARGEST_PULL))[:, None]
         working = z_scores(working)
         penalty = select(
             lambda grid, t=working.values: -path.log_evidence(t, grid)[:, 0], _PENALTIES

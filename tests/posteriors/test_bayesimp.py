@@ -30,7 +30,7 @@ def test_embedding_posterior_is_gaussian_conditioning():
 
 def test_two_stage_posterior_has_the_three_terms():
     y, outcome, z = np.array([0.7, 2.2, 3.8, 5.3, 6.8]), np.array([1, 3, 3.5, 2, 0]), [-1.0, 0.4]
-    post = bk.bayes_imp(bk.conditional(X, Y, **GIVEN), y, outcome, model="bayesimp")
+    post = bk.bayes_imp(bk.conditional(X, Y, **GIVEN), y, outcome).published
     pooled, centred = np.concatenate([Y, y]), outcome - outcome.mean()
     prior = convolved(Gaussian(1.0), pooled[:, None])
     amplitude, ratio = post.amplitude, post.noise / post.amplitude
@@ -59,7 +59,7 @@ def test_tuned_model_finds_the_curve_in_any_units(rng):
 def test_two_huge_values_do_not_swamp_the_rest(rng):
     x, other = rng.uniform(0, 10, (2, 60))
     y = np.append(rng.normal(x[:-2]), [1e9, 1e9 + 1])
-    post = bk.bayes_imp(bk.conditional(x, y), other, rng.normal(other / 10, 0.1), model="bayesimp")
+    post = bk.bayes_imp(bk.conditional(x, y), other, rng.normal(other / 10, 0.1))
     close(np.array(post.interval([3, 7])), np.array([[0.3, 0.7]] * 2), 0.25)
 
 
@@ -76,7 +76,6 @@ def test_chosen_settings_maximise_the_evidence_and_can_be_given_back(rng):
     x, y, z = rng.uniform(-2, 2, 60), rng.uniform(-3, 3, 40), np.linspace(-1.5, 1.5, 4)
     first, outcome = x + 0.4 * rng.normal(size=60), np.sin(y) + 0.1 * rng.normal(size=40)
     post = bk.bayes_imp(bk.conditional(x, first), y, outcome)
-    belief = post.published.interval(z)
     gram = convolved(post.kernel_y, np.append(first, y)[:, None]).gram(y)
 
     def evidence(a, b):
@@ -87,12 +86,10 @@ def test_chosen_settings_maximise_the_evidence_and_can_be_given_back(rng):
     names = "kernel_x", "kernel_y", "regularization"
     c = bk.conditional(x, first, **{name: getattr(post, name) for name in names})
     both = {"amplitude": post.amplitude, "noise": post.noise}
-    close(bk.bayes_imp(c, y, outcome, **both).mean(z), post.mean(z))
-    close(bk.bayes_imp(c, y, outcome, **both, model="bayesimp").interval(z), belief)
+    close(bk.bayes_imp(c, y, outcome, **both).interval(z), post.published.interval(z))
     for name, value in both.items():
-        close(
-            bk.bayes_imp(c, y, outcome, **{name: value}, model="bayesimp").interval(z), belief, 1e-2
-        )
+        found = bk.bayes_imp(c, y, outcome, **{name: value}).published
+        close(found.interval(z), post.published.interval(z), 1e-2)
     with pytest.raises(ValueError, match="`noise` must be one number"):
         bk.bayes_imp(c, y, outcome, noise=[1, 2])
 
@@ -103,3 +100,5 @@ def test_the_second_stage_counts_its_groups(rng):
     c, outcome = bk.conditional(x, rng.normal(x, 0.4)), rng.normal(effects[groups], 0.2)
     variance = bk.bayes_imp(c, y, outcome, groups=groups).variance([0.0])
     assert 0.8 < variance / (effects.var(ddof=1) / 10) < 3
+    with pytest.raises(ValueError, match="has no `groups`"):
+        bk.bayes_imp(c, y, outcome, amplitude=1.0, noise=1.0, groups=groups)

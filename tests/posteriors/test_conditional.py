@@ -48,7 +48,8 @@ def test_copies_add_no_certainty(rng):
     (x, y), z = kinked(rng, 40), np.linspace(-1, 1, 5)
     fits = [bk.conditional(np.tile(x, k), np.tile(y, k), kernel_y=Gaussian(1.0)) for k in (1, 3)]
     close(*(np.array(bk.conditional_posterior(c).interval(z)) for c in fits), 1e-4)
-    close(*(np.array(bk.conditional_embedding_posterior(c, [0]).band(z)) for c in fits), 1e-4)
+    # Copies move the landmarks of y's features, and so the tuning, a little.
+    close(*(np.array(bk.conditional_embedding_posterior(c, [0]).band(z)) for c in fits), 1e-2)
 
 
 def test_clusters_are_the_units(rng):
