@@ -141,7 +141,7 @@ def compare(
         num_permutations: Relabellings for the p-value; all are used if there are fewer.
         key: Seeds the relabellings.
     """
-    samples = Samples.read([x, y], by, groups).as_pair()
+    samples = Samples.read([x, y], by, groups, exact=kernel is not None).as_pair()
     tables, schema, design, names, positions = samples
     chosen, cut = choose_kernel(kernel, tables, schema), len(tables[0])
     test = run_two_sample_test(samples, kernel, False, num_permutations, key)

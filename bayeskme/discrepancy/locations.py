@@ -142,7 +142,9 @@ def witness_locations(
     """
     count = checks.count(num_locations, "num_locations")
     permutations = checks.count(num_permutations, "num_permutations")
-    samples, schema, design, names, _ = Samples.read([x, y], by, groups).as_pair()
+    samples, schema, design, names, _ = Samples.read(
+        [x, y], by, groups, exact=kernel is not None
+    ).as_pair()
     checks.require_concrete(samples, kernel, what="`witness_locations`")
     rows, (found, held) = np.concatenate(samples, dtype=float), _halves(design, names, key)
     some = [rows[subset(len(rows), _SCALED_ROWS)]]

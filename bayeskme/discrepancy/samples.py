@@ -28,8 +28,13 @@ class Samples(NamedTuple):
     positions: list[np.ndarray] | None
 
     @staticmethod
-    def read(given: list[Any], by: Any, groups: Any, within: bool = False) -> "Samples":
-        """From `[x, y, ...]`, or from `[x, None]` split `by` a column or by labels."""
+    def read(
+        given: list[Any], by: Any, groups: Any, within: bool = False, *, exact: bool = False
+    ) -> "Samples":
+        """From `[x, y, ...]`, or from `[x, None]` split `by` a column or by labels.
+
+        Samples that differ only by rounding are made equal, unless they are wanted `exact`.
+        """
         if (by is None) == (given[1] is None) or (by is not None and len(given) > 2):
             raise TypeError(
                 "Give either the samples `x` and `y`, or one table `x` and, as `by`, the column "
@@ -42,7 +47,7 @@ class Samples(NamedTuple):
                     same_rows(sample=sample, groups=labels)
             names = ("x", "y", *(f"sample {i}" for i in range(3, len(given) + 1)))
             tables, schema = read_samples(
-                dict(zip(names, given, strict=True)), keep_float32=True, labels=named
+                dict(zip(names, given, strict=True)), keep_float32=True, labels=named, exact=exact
             )
             labelling = _named_columns(groups, "groups", schema, len(tables[0]))
             groups = [_labels(t, labelling) for t in tables] if labelling else groups
@@ -62,7 +67,7 @@ class Samples(NamedTuple):
             if not len(kept):
                 raise ValueError("`x` has no column to compare, besides `by` and `groups`.")
             tables, schema = [table[:, kept] for table in tables], schema.select(kept)
-        if by is not None:
+        if by is not None and not exact:
             tables = reconcile(tables, ~schema.categorical)
         _warn_of_sample_labels(tables, schema)
         design = Design.read([len(table) for table in tables], names, groups, within)

@@ -70,7 +70,7 @@ def two_sample_test(
         key: Seeds the permutations.
     """
     checks.one_of(method, "method", ("fuse", "agg"))
-    samples = Samples.read([x, y, *more], by, groups, within_groups)
+    samples = Samples.read([x, y, *more], by, groups, within_groups, exact=kernel is not None)
     return run_two_sample_test(samples, kernel, method == "agg", num_permutations, key)
 
 

@@ -13,7 +13,7 @@ from bayeskme.interop.plots import plot_function
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read, read_vector
+from bayeskme.numerics.inputs import Schema, read, read_vector, same_rows
 from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
 from bayeskme.numerics.randomness import Key, normal
 from bayeskme.posteriors.bands import pointwise_critical, simultaneous_critical, student_critical
@@ -89,6 +89,11 @@ class GaussianProcess(Summarized, eqx.Module):
             noise: Its variance, which may be 0; one for each observation; or their covariance.
             weights: With shape `(observations, len(x))`, to observe weighted sums of f(x).
         """
+        if weights is None:
+            same_rows(x=x, values=values, noise=noise)
+        else:  # the observations are then the weights' rows, and x their columns
+            same_rows(values=values, noise=noise)
+            same_rows(x=x, weights=weights if np.ndim(weights) == 1 else None)
         observed, schema = read_functionals(x, weights, self.schema)
         values = read_vector(values, "values", observed.size)
         try:

@@ -95,3 +95,9 @@ def test_a_sketch_takes_a_shorter_copy_of_a_constant_column():
     x = COLUMNS["constant"]
     first, second = (bk.sketch(batch, x[:9]) for batch in (x, x.astype("f4")))
     close(first.mean(x[:9]), second.mean(x[:9]), 1e-6)
+
+
+def test_a_kernel_of_the_users_sees_the_values_as_given():
+    x, narrow = np.full(20, 14.62), bk.kernels.Gaussian(1e-3)
+    assert differ(x, x.astype("f2"), kernel=narrow)
+    assert bk.mmd_squared(x, x.astype("f2"), kernel=narrow) > 1

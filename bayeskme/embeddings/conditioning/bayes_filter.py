@@ -29,7 +29,7 @@ from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.numerics import checks
 from bayeskme.numerics.folds import consecutive_folds
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
-from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.inputs import Schema, read, same_length, same_rows
 from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.regression.features import Nystrom
@@ -173,6 +173,7 @@ def bayes_filter(
     Returns:
         A `BayesFilter`. Call it on new observations, and read `.mean` of the result.
     """
+    same_rows(states=states, observations=observations)
     (x, schema_x), (y, schema_y) = read(states, "states"), read(observations, "observations")
     same_length("observations", len(y), len(x))
     checks.enough_rows(len(x), "states", 3 * _FOLDS, "learning a filter")

@@ -28,7 +28,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.folds import FOLDS
-from bayeskme.numerics.inputs import Schema, read, same_length
+from bayeskme.numerics.inputs import Schema, read, same_length, same_rows
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.regression.smoother import Smoother
 from bayeskme.regression.tuning import Problem, kernel_with
@@ -135,6 +135,7 @@ def bayes_rule(
         A `BayesRule`: `.mean(z)`, `.quantile(z, q)` and `.sample(...)` answer for seen values `z`.
     """
     checks.one_of(method, "method", ("importance", "original"))
+    same_rows(hidden=hidden, seen=seen)
     (y, schema_y), (x, schema_x) = read(hidden, "hidden"), read(seen, "seen")
     same_length("seen", len(x), len(y))
     checks.enough_rows(len(y), "hidden", FOLDS, "Bayes' rule")
