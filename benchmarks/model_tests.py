@@ -245,6 +245,7 @@ def scaling(n=10_000):
         rng = np.random.default_rng(0)
         calls = {
             "conditional": _triple(rng, 0.0, n=size),
+            "conditional, ten columns": _sum_of_curves(rng, 0.0, size, 10),
             "stein": partial(bk.stein_test, autoregression(rng, (size, 5)), lambda x: -x @ x / 2),
         }
         for name, call in calls.items():

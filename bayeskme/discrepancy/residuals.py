@@ -63,8 +63,9 @@ def residualize(
         path = path_of(means, n)
         sides = [_shifted(v, partial(_studentized, path), partial(_spreads, path)) for v in (x, y)]
         shapes = _alternating([_leading(usual_scale(features)) for features, _ in sides])
-        model = [*means, *select_terms(z, shapes, means, _fitted_means(path, values, means))]
-        path = path_of(_undersmoothed(model, z), n)
+        indexes = _fitted_means(path, values, means)
+        model = [*means, *select_terms(z, shapes, means, indexes)]
+        path = path_of(_undersmoothed(model, z, indexes), n)
         last, degrees = partial(_studentized, path), n - 1 - path.shrinkage(1.0).sum()
     first, second = (
         Residuals(f._replace(values=last(f.values).astype(np.float32)), [*steps, last], degrees)
@@ -163,24 +164,24 @@ def _spreads(path: RidgePath, residuals: np.ndarray) -> np.ndarray:
 
 def _fitted_means(path: RidgePath, values: np.ndarray, model: list[Chosen]) -> list[Coordinate]:
     """Each side's leading mean. The spread and shape of counts, say, are curves in it."""
-    if not model:
+    columns = frozenset().union(*(term.columns for term, _ in model))
+    if len(columns) == 1 or not model:  # then it is a curve in that column already
         return []
     fits = path.vectors @ (path.shrinkage(1.0) * (path.vectors.T @ values[:, :2]))
-    columns = frozenset().union(*(term.columns for term, _ in model))
     return [Coordinate(fit, columns) for fit in fits.T if np.ptp(fit)]
 
 
-def _undersmoothed(model: list[Chosen], z: Table) -> list[Chosen]:
+def _undersmoothed(model: list[Chosen], z: Table, indexes: list[Coordinate]) -> list[Chosen]:
     """A closer fit than predicts best: noise in a fit averages out in the test, bias adds up.
 
     Effects too weak to be chosen add up too. So a share of the rows goes to curves in all columns,
-    and above all to further detail in the columns that are known to matter.
+    and above all to further detail in the columns and `indexes` that are known to matter.
     """
     n, at = len(z.rows), search_rows(len(z.rows))
     closer = [Chosen(term, penalty / _UNDERSMOOTHING) for term, penalty in model]
     if not z.varying:
         return closer
-    coordinates = list(dict.fromkeys(term.coordinate for term, _ in model if term.coordinate))
+    coordinates = dict.fromkeys([*(t.coordinate for t, _ in model if t.coordinate), *indexes])
     for c in coordinates:
         if c.tangent is not None:
             closer.append(Chosen(Term(c.tangent.__getitem__, 0.0, c.columns), 1.0))

@@ -53,7 +53,9 @@ def read_scored(
         values, schema = _read_free(draws)
         if schema is not None and _takes_names(target, schema):
             values = dict(zip(schema.names, values.T, strict=True))
-            schema = schema.select(np.argsort(schema.names))  # as JAX flattens a dict
+            schema = schema.select(
+                np.argsort(list(map(str, schema.names)))
+            )  # as JAX flattens a dict
         log_density = partial(_scalar, target)
     else:
         from numpyro.handlers import block

@@ -6,6 +6,7 @@ Tipping and Faul's (2003) fast marginal likelihood, a block of features at a tim
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from bayeskme.regression.terms import Coordinate, Rows, Table, Term, curve_width
 _SEARCH_ROWS = 8_000  # the most that the search reads
 _PENALTIES = np.logspace(-4, 4, 17)  # noise to signal, for features of about unit variance
 _ROUNDS = 8  # of adding terms; each adds all that gain at least half as much as the best
-_STEP_ROUNDS = 2  # steps go first, since a wiggly curve could hide them but not fit them
+_SHORT_ROUNDS = 2  # for a start, or for a finish
 _SURFACE_SCALES = 1.0, 0.4  # of the median distance
 _INDEXES = 2  # targets that get an index of their own
 _FAINT = 1e-2  # a direction that is kept less than this hardly changes a candidate's gain
@@ -77,13 +78,16 @@ def select_terms(
         coordinates += [table.index(target, at) for target in search.targets.T[:_INDEXES]]
     widths = curve_widths(len(scaled))
     curves = search.prepare([c.curve(w, len(coordinates)) for c in coordinates for w in widths])
-    if not known:
-        search.grow(lines, coordinates, _STEP_ROUNDS)
+    # A wiggly curve can hide steps that it does not fit, and steps a curve, so each gets a start.
+    stepped = copy(search)
     search.grow(lines + curves, coordinates, _ROUNDS)
+    if not known and stepped.grow([], coordinates, _SHORT_ROUNDS):
+        stepped.grow(lines + curves, coordinates, _ROUNDS)
+        search = min(search, stepped, key=lambda found: found.deviance)
     if len(table.varying) > 1:
         wide = search.prepare(list(_joint_terms(table, search)))
-        if search.grow(wide, [], _STEP_ROUNDS):
-            search.grow(lines + curves, coordinates, _STEP_ROUNDS)
+        if search.grow(wide, [], _SHORT_ROUNDS):
+            search.grow(lines + curves, coordinates, _SHORT_ROUNDS)
     return [Chosen(candidate.term, penalty) for candidate, penalty in search.model[len(known) :]]
 
 
@@ -128,7 +132,7 @@ class _Search:
             for gain, candidate, penalty in offers:
                 columns = candidate.term.columns or {-1}
                 if gain >= offers[0].gain / 2 and not taken & columns:
-                    self.model.append((candidate, penalty))
+                    self.model = [*self.model, (candidate, penalty)]
                     taken |= columns
             self._refit()
             if held == {id(candidate) for candidate, _ in self.model}:
@@ -148,7 +152,7 @@ class _Search:
             )
             totals = np.maximum(values, 0)[:, None] + _PENALTIES[:, None]
             volumes = np.log(totals / _PENALTIES[:, None]).sum(axis=2)
-            gains = self._gains((1 / totals) @ pulls**2, volumes)
+            gains = self._gains((1 / totals) @ pulls**2, volumes).sum(axis=2)
             for candidate, gain in zip(alike, gains, strict=True):
                 offers.append(
                     _Offer(gain.max() - candidate.term.price, candidate, _PENALTIES[gain.argmax()])
@@ -156,7 +160,11 @@ class _Search:
         return offers
 
     def _best_step(self, coordinate: Coordinate, rivals: int) -> list[_Offer]:
-        """The best of all cuts, from running sums along the coordinate."""
+        """The best of all cuts, from running sums along the coordinate.
+
+        One target alone places the cut. Several would place it where their errors disagree, which
+        would leave their residuals correlated.
+        """
         values, rows = coordinate.values[self.at], len(self.targets)
         order = np.argsort(values)
         cuts = np.diff(values[order]).nonzero()[0]
@@ -165,7 +173,7 @@ class _Search:
         pulls, known = (part[order].cumsum(axis=0)[cuts] for part in (self.residuals, self.root))
         sizes = (cuts + 1) * (1 - (cuts + 1) / rows) - np.einsum("ij,ij->i", known, known)
         totals = np.maximum(sizes, 0) + 1  # a jump is about as large as the noise, to begin with
-        gains = self._gains(pulls**2 / totals[:, None], np.log(totals))
+        gains = self._gains(pulls**2 / totals[:, None], np.log(totals)).max(axis=1)
         # Neighbouring cuts are nearly one rival.
         term = coordinate.step(values[order[cuts[gains.argmax()]]], rivals * len(cuts) ** 0.5)
         if gains.max() <= term.price:
@@ -173,9 +181,9 @@ class _Search:
         return [_Offer(gains.max() - term.price, self.prepare([term])[0], 1.0)]
 
     def _gains(self, explained: np.ndarray, volumes: np.ndarray) -> np.ndarray:
-        """The fall in deviance, where each target's noise takes its most likely value."""
+        """Each target's fall in deviance, where its noise takes its most likely value."""
         left = np.maximum(1 - explained / self.squares, 1e-12)
-        return -(len(self.targets) - 1) * np.log(left).sum(axis=-1) - left.shape[-1] * volumes
+        return -(len(self.targets) - 1) * np.log(left) - volumes[..., None]
 
     def _refit(self) -> None:
         """Tune the penalties, and drop the terms that no longer pay, the weakest first."""
@@ -206,11 +214,13 @@ class _Search:
 
     def _factorize(self) -> None:
         self.root = np.empty((len(self.targets), 0))
-        self.residuals = self.targets
+        self.residuals, volume = self.targets, 0.0
         if self.model:
             path = RidgePath.from_features(np.hstack([c.features / p**0.5 for c, p in self.model]))
-            kept = path.shrinkage(1.0)[:, 0]
+            kept, volume = path.shrinkage(1.0)[:, 0], np.log1p(path.values).sum()
             root = path.vectors * np.sqrt(kept)
             self.residuals = self.targets - root @ (root.T @ self.targets)
             self.root = root[:, kept > _FAINT]
         self.squares = np.maximum((self.targets * self.residuals).sum(axis=0), 1e-12)
+        misfit = ((len(self.targets) - 1) * np.log(self.squares) + volume).sum()
+        self.deviance = misfit + sum(candidate.term.price for candidate, _ in self.model)

@@ -9,7 +9,8 @@ from bayeskme.discrepancy.stein import run_stein_test
 from bayeskme.numerics.inputs import Schema
 from benchmarks.audit.case import case, covered, rejected
 
-_REFERENCE = 2000  # rows that stand for the population
+_PART_ROWS = 350  # the true HSIC is a mean over parts, which is cheaper than all pairs
+_REFERENCE = 16  # times the sample's rows stand for the population
 
 
 @case()
@@ -25,8 +26,10 @@ def independence_test(world, rng):
     result, truth = bk.independence_test(x, y, groups=groups), 0.0
     yield rejected("independence_test", result, null=not linked)
     if linked:
-        many = world.inputs(rng, _REFERENCE)
-        truth = bk.hsic(many, world.outcome(rng, many), kernel=result.kernel)
+        parts = (
+            world.inputs(rng, _PART_ROWS) for _ in range(1 + _REFERENCE * world.rows // _PART_ROWS)
+        )
+        truth = np.mean([bk.hsic(p, world.outcome(rng, p), kernel=result.kernel) for p in parts])
     yield covered("independence_test.interval", result.interval(), truth, result)
 
 
