@@ -10,6 +10,7 @@ from bayeskme.discrepancy.features import KernelFeatures, conclude_hsic, flipped
 from bayeskme.discrepancy.hsic import Variable, read_variables, without_copies
 from bayeskme.discrepancy.permuted import permuted_norms
 from bayeskme.discrepancy.residuals import (
+    Fit,
     rare_event_allowance,
     residualize,
     usual_scale,
@@ -28,6 +29,7 @@ _ROWS_PER_VALUE = 10  # numbers that repeat this often serve as categories
 _SUSPECT = (
     0.1  # an effect of z that is missed fakes dependence, so only small p-values are in doubt
 )
+_LEAST_NOISE = 1e-4  # of the variance: the least noise that the regression's penalties allow for
 _LEAST_LEFT = 0.6  # of the rows' worth; a regression that needs more is short of rows
 _ROWS_PER_COLUMN = 5, 16  # to notice a curve in every column, and to fit them all
 _HANDICAPS = np.array([0, 0.5, 0.8, 0.8])  # z-scores, of finer kernels: most dependence is smooth
@@ -142,7 +144,7 @@ def _test(
         checks.enough_rows(given, name, _LEAST_ROWS, "a conditional test")
     table = Table(z.rows, z.schema)
     z = z._replace(rows=table.rows)
-    left, right = residualize(x, y, table, strata if discrete else None)
+    left, right, fit = residualize(x, y, table, strata if discrete else None)
     sides = _with_interactions(left.features, z, name), right.features
     if discrete and units is None:
         rows = np.arange(n)[:, None]
@@ -160,14 +162,19 @@ def _test(
     result = conclude_hsic(
         statistics, resamples, sides, hypothesis, resampling, remark, handicaps.reshape(-1, 1)
     )
-    if discrete or result.p_value > _SUSPECT:
+    if fit is None or result.p_value > _SUSPECT:
         return result
-    return replace(result, problems=_unlearned(n, len(table.varying), left.degrees, name))
+    return replace(result, problems=_unlearned(n, len(table.varying), fit, name))
 
 
-def _unlearned(rows: int, columns: int, degrees: float, name: str) -> tuple[str, ...]:
-    """Why effects of z may have been missed, given the rows' worth that the regression left."""
-    saturated = bool(degrees < _LEAST_LEFT * rows)
+def _unlearned(rows: int, columns: int, fit: Fit, name: str) -> tuple[str, ...]:
+    """Why effects of z may have been missed."""
+    if fit.unexplained < _LEAST_NOISE:
+        return (
+            f"`{name}` determines both variables almost exactly, so what is left of them may be "
+            "the regression's own error, which they share.",
+        )
+    saturated = bool(fit.degrees < _LEAST_LEFT * rows)
     if rows >= _ROWS_PER_COLUMN[saturated] * columns:
         return ()
     return (

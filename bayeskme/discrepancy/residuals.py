@@ -34,44 +34,47 @@ _PROBES = 48  # sign-flipped copies of each side's residuals, for `variance_infl
 
 
 class Residuals(NamedTuple):
-    """Residual features, the regressions that they have been through, and the rows' worth left."""
+    """Residual features, and the regressions that they have been through."""
 
     features: KernelFeatures
     steps: list[Step]
+
+
+class Fit(NamedTuple):
+    """The rows' worth that the regression leaves, and the larger share that it leaves of x or y."""
+
     degrees: float
+    unexplained: float
 
 
 def residualize(
     x: Variable, y: Variable, z: Table, strata: np.ndarray | None
-) -> tuple[Residuals, Residuals]:
+) -> tuple[Residuals, Residuals, Fit | None]:
     """Each side's features less their conditional embedding, or their mean within `strata`.
 
     With both sides residualised, the bias of their covariance is a product of two errors. Only what
-    both sides share can add up, so one regression is chosen for both.
+    both sides share can add up, so one regression is chosen for both. Strata need no `Fit`.
     """
-    n = len(z.rows)
     if strata is not None:
         centre = partial(centre_within, cells=strata)
-        sides, last, degrees = (
-            [_shifted(v, centre, np.ones_like) for v in (x, y)],
-            centre,
-            n - strata.max() - 1,
-        )
-    else:
-        values = _alternating([_leading(_values(v)) for v in (x, y)])
-        means = select_terms(z, values)
-        path = path_of(means, n)
-        sides = [_shifted(v, partial(_studentized, path), partial(_spreads, path)) for v in (x, y)]
-        shapes = _alternating([_leading(usual_scale(features)) for features, _ in sides])
-        indexes = _fitted_means(path, values, means)
-        model = [*means, *select_terms(z, shapes, means, indexes)]
-        path = path_of(_undersmoothed(model, z, indexes), n)
-        last, degrees = partial(_studentized, path), n - 1 - path.shrinkage(1.0).sum()
-    first, second = (
-        Residuals(f._replace(values=last(f.values).astype(np.float32)), [*steps, last], degrees)
-        for f, steps in sides
-    )
-    return first, second
+        first, second = (_regressed(_shifted(v, centre, np.ones_like), centre) for v in (x, y))
+        return first, second, None
+    n, values = len(z.rows), _alternating([_leading(_values(v)) for v in (x, y)])
+    means = select_terms(z, values)
+    path = path_of(means, n)
+    sides = [_shifted(v, partial(_studentized, path), partial(_spreads, path)) for v in (x, y)]
+    shapes = _alternating([_leading(usual_scale(side.features)) for side in sides])
+    indexes = _fitted_means(path, values, means)
+    model = [*means, *select_terms(z, shapes, means, indexes)]
+    path = path_of(_undersmoothed(model, z, indexes), n)
+    first, second = (_regressed(side, partial(_studentized, path)) for side in sides)
+    shares = safe_divide(_studentized(path, values).var(axis=0), values.var(axis=0))
+    return first, second, Fit(n - 1 - path.shrinkage(1.0).sum(), shares.max())
+
+
+def _regressed(side: Residuals, step: Step) -> Residuals:
+    values = step(side.features.values).astype(np.float32)
+    return Residuals(side.features._replace(values=values), [*side.steps, step])
 
 
 def variance_inflation(first: Residuals, second: Residuals, units: np.ndarray) -> float:
@@ -82,7 +85,7 @@ def variance_inflation(first: Residuals, second: Residuals, units: np.ndarray) -
     """
     size, rng = int(units.max()) + 1, generator(0)
     probes = []
-    for features, steps, _ in (first, second):
+    for features, steps in (first, second):
         magnitudes = np.linalg.norm(features.values, axis=0).astype(float)
         leading = features.values[:, np.argsort(-magnitudes)[:2]]
         probe = rng.choice([-1.0, 1.0], (size, _PROBES))[units]
@@ -134,16 +137,14 @@ def _alternating(sides: list[np.ndarray]) -> np.ndarray:
     return np.hstack([*(side[:, :1] for side in sides), *(side[:, 1:] for side in sides)])
 
 
-def _shifted(
-    variable: Variable, regression: Step, spreads: Step
-) -> tuple[KernelFeatures, list[Step]]:
+def _shifted(variable: Variable, regression: Step, spreads: Step) -> Residuals:
     """Features of the variable less its conditional mean and over its conditional spread.
 
     That keeps the hypothesis. Features of a variable that follows z closely would vary too fast in
     z to be regressed, and the noisiest rows would drown the others.
     """
     if variable.given is not None:
-        return KernelFeatures.of(variable), []
+        return Residuals(KernelFeatures.of(variable), [])
     categorical = variable.schema.nominal
     rows = np.where(categorical, variable.rows, drawn_in(variable.rows))
     shifted = ~categorical & [len(np.unique(c)) > min(_FEW_VALUES, len(c) - 1) for c in rows.T]
@@ -151,7 +152,7 @@ def _shifted(
         residuals = regression(rows[:, shifted])
         rows[:, shifted] = residuals / spreads(residuals)
     features = KernelFeatures.of(variable._replace(rows=rows), _SCALES)
-    return features, [regression] * bool(shifted.any())
+    return Residuals(features, [regression] * bool(shifted.any()))
 
 
 def _spreads(path: RidgePath, residuals: np.ndarray) -> np.ndarray:

@@ -124,8 +124,22 @@ def test_stein_refusals(rng):
 
 
 def test_a_sum_of_curves_in_six_columns_is_not_dependence():
-    assert rejections(CONDITIONAL["sum"], 0.0, 6) <= 2  # exceeded once in 450 at 0.05
+    assert rejections(CONDITIONAL["sum"], 0.0, 4) <= 1  # exceeded once in 70 at 0.05
     assert rejections(CONDITIONAL["sum"], 1.0, 1) == 1
+
+
+def test_a_finding_with_more_columns_than_can_be_learned_is_not_reliable(rng):
+    z, x = rng.normal(size=(60, 20)), rng.normal(size=60)
+    y = x + 0.3 * rng.normal(size=60)
+    many, few = (bk.conditional_independence_test(x, y, given) for given in (z, z[:, :2]))
+    assert few.p_value < 0.01 and few.reliable
+    assert not many.reliable and "`z` is not learned well enough" in repr(many)
+
+
+def test_functions_of_z_without_noise_give_no_reliable_finding(rng):
+    z = rng.normal(size=80)
+    result = bk.conditional_independence_test(z, 2 * z, z)
+    assert result.p_value > 0.1 or "almost exactly" in result.problems[0]
 
 
 def test_rare_events_that_never_coincide_are_not_dependence(rng):
