@@ -1,13 +1,17 @@
 """Speed and accuracy of `conditional`, beside scikit-learn."""
 
+import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.model_selection import GridSearchCV
 
 import bayeskme as bk
 from benchmarks.common import best_time, in_fresh_process, main, row, timed
+from benchmarks.tables import TABLES, split
 
 CURVES = {
     "smooth": lambda x: np.sin(x[:, 0]) + 0.5 * x[:, 1 % x.shape[1]] * x[:, -1],
@@ -73,5 +77,27 @@ def scaling():
         row(name, "100,000", small[0], "1,000,000", large, "ratio", large / small[0], error, memory)
 
 
+def _boosted_quantiles(x, y, z, levels):
+    columns = pd.get_dummies(pd.concat([x, z])).to_numpy(float)
+    model = partial(HistGradientBoostingRegressor, "quantile", early_stopping=True, random_state=0)
+    fits = (model(quantile=level).fit(columns[: len(x)], y) for level in levels)
+    return np.array([fit.predict(columns[len(x) :]) for fit in fits])
+
+
+def quantiles(repeats=3, seed=0):
+    """Held-out pinball loss at five levels, and coverage of 90% intervals, beside boosted trees"""
+    warnings.simplefilter("ignore", bk.ExtrapolationWarning)
+    levels = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+    row("table", "rows", "our loss", "our coverage", "trees' loss", "trees' coverage")
+    for name in TABLES:
+        found = []
+        for repeat in range(repeats):
+            x, y, z, truth = split(name, [seed, repeat])
+            for q in bk.conditional(x, y).quantile(z, levels), _boosted_quantiles(x, y, z, levels):
+                loss = ((truth - q) * (levels[:, None] - (truth < q))).mean()
+                found.append([loss, ((q[0] <= truth) & (truth <= q[-1])).mean()])
+        row(name, len(x), *np.reshape(found, (repeats, 4)).mean(axis=0))
+
+
 if __name__ == "__main__":
-    main(fit_and_predict, tuning, scaling)
+    main(fit_and_predict, tuning, scaling, quantiles)

@@ -49,4 +49,6 @@ def split(name, seed, most=2000, held=1000):
     table = table.iloc[np.random.default_rng(seed).permutation(len(table))]
     held = min(held, len(table) // 3)
     parts = table[held:][:most], table[:held]
-    return [side for part in parts for side in (part[inputs.split()], part[outcome].to_numpy(float))]
+    return [
+        side for part in parts for side in (part[inputs.split()], part[outcome].to_numpy(float))
+    ]

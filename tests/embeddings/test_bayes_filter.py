@@ -1,3 +1,6 @@
+import dataclasses
+import warnings
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -26,6 +29,7 @@ def test_is_close_to_the_kalman_filter(tracker):
 def test_the_scan_is_the_plain_loop_in_float64_and_compiles_once(tracker):
     start = np.full(400, 1 / 400)
     loop = filter_step.run_in_numpy(tracker.recursion, start, tracker.features(SEEN))
+    tracker = dataclasses.replace(tracker, blend=None, kalman=None)
     np.testing.assert_allclose(tracker(SEEN).weights, loop, atol=1e-10)
     compiled = filter_step._scan._cache_size()
     np.testing.assert_allclose(tracker(SEEN[:37]).weights, loop[:37], atol=1e-10)
@@ -83,3 +87,28 @@ def test_bad_input_is_named(tracker):
         bk.bayes_filter(STATES[:10], SEEN[:10])
     with pytest.raises(ValueError, match="`observations` has shape"):
         tracker(SEEN[:, 0])
+
+
+def test_quantiles_cover_and_are_as_wide_as_the_errors(tracker):
+    filtered = tracker(SEEN)
+    lower, upper = filtered.quantile([0.05, 0.95])
+    assert 0.85 < ((lower <= STATES) & (upper >= STATES)).mean() < 0.96
+    exact = 2 * 1.645 * (MODEL.kalman_means(SEEN) - STATES).std()
+    assert 0.9 < (upper - lower).mean() / exact < 1.25
+
+
+def test_a_state_that_drifts_out_of_range_is_followed_or_flagged(rng):
+    model = state_space.linear(np.array([[0.97]]), np.eye(1), 0.25, 0.5)
+    recorded = model.sample(rng, 300)
+    drift = np.minimum(np.arange(100) / 40, 1)[:, None] * (recorded[0].min() - 0.8)
+    seen = drift + rng.normal(0, 0.5, (100, 1))
+    tuned = bk.bayes_filter(*recorded)
+    with warnings.catch_warnings(action="ignore"):
+        filtered = tuned(seen)
+    assert ((filtered.mean - drift)[~filtered.extrapolated] ** 2).mean() < 0.7 * 0.5**2
+    assert filtered.extrapolated.mean() < 0.1
+    names = "kernel_state", "kernel_observation", "transition_regularization", "regularization"
+    given = bk.bayes_filter(*recorded, **{name: getattr(tuned, name) for name in names})
+    with pytest.warns(bk.ExtrapolationWarning):
+        filtered = given(seen)
+    assert not filtered.reliable and filtered.extrapolated[50:].mean() > 0.8

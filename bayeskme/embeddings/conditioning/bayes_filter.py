@@ -1,17 +1,18 @@
 """The kernel Bayes filter: track a hidden state with no model, from one recorded sequence."""
 
-from functools import cache, lru_cache
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
+from bayeskme.embeddings import signed
 from bayeskme.embeddings.arguments import (
     is_column,
     optional_kernel,
     optional_penalty,
     require_given,
 )
+from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, conditional
 from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
 from bayeskme.embeddings.conditioning.extrapolation import Conditioned, warn
 from bayeskme.embeddings.conditioning.filter_step import (
@@ -19,51 +20,72 @@ from bayeskme.embeddings.conditioning.filter_step import (
     Recursion,
     forecaster,
     run,
-    run_in_numpy,
 )
-from bayeskme.embeddings.conditioning.problem import regression_problem
+from bayeskme.embeddings.conditioning.filter_tuning import (
+    LEAST_STEPS,
+    MAX_RANK,
+    TOLERANCE,
+    HeldOut,
+    spreads,
+    tune_filter,
+)
+from bayeskme.embeddings.conditioning.linear_filter import KalmanFilter, LinearBlend, beyond
+from bayeskme.embeddings.conditioning.predictions import read_levels
+from bayeskme.embeddings.conditioning.support import Support
 from bayeskme.interop.plots import axes, plain
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.numerics import checks
-from bayeskme.numerics.folds import consecutive_folds
+from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read, same_length, same_rows
-from bayeskme.numerics.lowrank import pivoted_cholesky
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace
 from bayeskme.regression.features import Nystrom
 from bayeskme.regression.landmarks import traceable_nystrom
-from bayeskme.regression.select import Lattice, select
 from bayeskme.regression.tuning import kernel_with
 
 _SETTINGS = "kernel_state", "kernel_observation", "transition_regularization", "regularization"
-_MAX_RANK, _TOLERANCE = 192, 1e-5  # of each kernel's features; a step is quadratic in the rank
 _FEWEST_NEARBY = 0.01  # training observations near a new one, below which it is not used
-_TUNING_ROWS = 1000  # the last steps; they bound the cost of the search
-_FOLDS = 8  # stretches; each is filtered by a transition learnt from the others
-_STRETCH = 64  # steps of each fold that are filtered
-_FAINT = 0.02  # a variance, relative to the regularisation, that tuning can ignore
-# Multiples of the states' and the observations' median lengthscales, then both penalties nλ. A
-# transition needs detail, while a wide kernel makes the correction nearly a Kalman update.
-_START, _FACTORS = (0.3, 2, 0.3, 0.5), (1.6, 2, 4, 3)
 
 
 class Filtered(Conditioned):
     """The state's embedding at each step, given the observations up to it.
 
-    `extrapolated` marks the steps whose observation is far from all the training ones. Those
-    are not used: the state there is only a forecast.
+    `extrapolated` marks the steps whose observation is far from all the training ones, and is
+    not used; and those at which the state has left the training range and cannot be followed.
     """
 
-    scalar: bool = eqx.field(static=True)
+    tracker: "BayesFilter"
 
     @property
     def mean(self) -> Array:
         """The filtered mean at each step."""
+        self._require_numeric()
+        return self.weights @ (self.points[:, 0] if self.tracker.scalar else self.points)
+
+    def quantile(self, q: Any) -> np.ndarray:
+        """Quantiles of each column of the state, with shape `q.shape + mean.shape`.
+
+        They are the mean plus quantiles of the errors that the filter made on held-out stretches,
+        at steps with a similar mean and spread: signed weights alone misjudge their own error.
+        """
+        levels = read_levels(q, self)
+        self._require_numeric()
+        means, support = self.weights @ self.points, Support.of(self.points, self.schema, None)
+        blocks = self.tracker.errors.atoms_at(np.c_[means, spreads(self.weights, self.points)])
+        errors = np.concatenate([atoms.quantiles(levels.ravel()) for _, atoms in blocks], axis=1)
+        found = support.admit(means + errors, 0.0)
+        if support.levels.any():
+            own = self.points[:, support.levels]
+            found[..., support.levels] = signed.quantiles(own, self.weights, levels.reshape(-1, 1))
+        return found.reshape(*levels.shape, *self.mean.shape)
+
+    def _require_numeric(self) -> None:
         if self.schema.categorical.any():
-            raise TypeError("`states` holds categories, which have no mean. Use `expect`.")
-        return self.weights @ (self.points[:, 0] if self.scalar else self.points)
+            raise TypeError(
+                "`states` holds categories, which have no mean or quantile. Use `expect`."
+            )
 
     def plot(self, ax: Any = None) -> Any:
         """Draw each column's mean, or each category's probability; shade the unreliable steps."""
@@ -91,6 +113,9 @@ class BayesFilter(Summarized, eqx.Module):
     features: Nystrom
     recursion: Recursion
     reach: Kernel  # judges which observations are far from the training ones
+    held_out: HeldOut | None  # if the settings were tuned
+    kalman: KalmanFilter | None  # if all columns are numeric
+    blend: LinearBlend | None  # if both
     schema_state: Schema = eqx.field(static=True)
     schema_observation: Schema = eqx.field(static=True)
     scalar: bool = eqx.field(static=True)
@@ -106,6 +131,17 @@ class BayesFilter(Summarized, eqx.Module):
     def regularization(self) -> float:
         """λ for conditioning on an observation, given or tuned."""
         return self.recursion.regularization
+
+    @concrete_cache
+    def errors(self) -> ConditionalEmbedding:
+        """The distribution of the state less its filtered mean, given that mean and the spread."""
+        tables = self.states, self.schema_state, self.observations, self.schema_observation
+        settings = tuple(getattr(self, name) for name in _SETTINGS)
+        rows, stretches, means, widths = self.held_out or tune_filter(*tables, settings)[1]
+        if self.blend is not None and self.kalman is not None:
+            linear = self.kalman.means(self.observations)
+            means = means + self.blend.shift(linear[rows], means)
+        return conditional(np.c_[means, widths], self.states[rows] - means, groups=stretches)
 
     @broadcasting()
     def __call__(self, observations: Any, *, initial: Any = None) -> Filtered:
@@ -124,10 +160,27 @@ class BayesFilter(Summarized, eqx.Module):
             )
         prior, covered = self._start(initial)
         weights = run(self.recursion, prior, self.features(z), ~far)
-        flags = far | namespace(covered).logical_not(covered)
-        return Filtered(
-            self.kernel_state, self.states, weights, self.schema_state, flags, self.scalar
-        )
+        weights, lost = self._at_the_edge(weights, z, ~far)
+        if not is_traced(lost) and lost.any():
+            warn(
+                f"At {lost.sum()} of {len(z)} steps the state seems to lie beyond the training "
+                "states, where it cannot be followed; `extrapolated` marks them."
+            )
+        flags = far | lost | namespace(covered).logical_not(covered)
+        return Filtered(self.kernel_state, self.states, weights, self.schema_state, flags, self)
+
+    def _at_the_edge(self, weights: Array, z: Array, used: Array) -> tuple[Array, Array]:
+        """The weights after any linear correction, and the steps that have left the data."""
+        if self.kalman is None:
+            numeric = self.states[:, ~self.schema_state.categorical]
+            return weights, beyond(numeric, weights @ numeric)
+        linear = self.kalman.means(z, used)
+        lost = beyond(self.states, linear)
+        if self.blend is None:
+            return weights, lost
+        shift = self.blend.shift(linear, weights @ self.states)
+        lost = lost & namespace(self.blend).logical_not(self.blend.extrapolates)
+        return weights + shift @ self.blend.gradients, lost
 
     def _start(self, initial: Any) -> tuple[Array, Array]:
         if initial is None:
@@ -171,84 +224,44 @@ def bayes_filter(
         regularization: The same for conditioning on an observation.
 
     Returns:
-        A `BayesFilter`. Call it on new observations, and read `.mean` of the result.
+        A `BayesFilter`. Call it on new observations, and read `.mean` or `.quantile(q)`.
     """
     same_rows(states=states, observations=observations)
     (x, schema_x), (y, schema_y) = read(states, "states"), read(observations, "observations")
     same_length("observations", len(y), len(x))
-    checks.enough_rows(len(x), "states", 3 * _FOLDS, "learning a filter")
+    checks.enough_rows(len(x), "states", LEAST_STEPS, "learning a filter")
     given: tuple = (
         optional_kernel(kernel_state, "kernel_state", schema_x),
         optional_kernel(kernel_observation, "kernel_observation", schema_y),
         optional_penalty(transition_regularization, "transition_regularization"),
         optional_penalty(regularization, "regularization"),
     )
+    numeric = not (schema_x.categorical.any() or schema_y.categorical.any())
+    kalman, held_out, blend = KalmanFilter.fit(x, y) if numeric else None, None, None
     if any(setting is None for setting in given):
         require_given((x, y), **dict(zip(_SETTINGS, given, strict=True)))
-        given = _select(x, schema_x, y, schema_y, given)
+        given, held_out = tune_filter(x, schema_x, y, schema_y, given)
+        if kalman is not None:
+            blend = LinearBlend.fit(x, kalman.means(y), held_out.rows, held_out.means)
     kernel_x, kernel_y, transition, correction = given
-    own = traceable_nystrom(kernel_x, x, _MAX_RANK, _TOLERANCE)(x)
-    seen = traceable_nystrom(kernel_y, y, _MAX_RANK, _TOLERANCE)
+    own = traceable_nystrom(kernel_x, x, MAX_RANK, TOLERANCE)(x)
+    seen = traceable_nystrom(kernel_y, y, MAX_RANK, TOLERANCE)
     forecast = forecaster(own, np.arange(len(x) - 1), transition)
     recursion = Recursion(own, forecast, seen(y), correction)
     reach = kernel_with(starting_lengthscale(y, schema_y) / 2, schema_y)
     scalar = is_column(states, schema_x)
     return BayesFilter(
-        x, y, kernel_x, transition, seen, recursion, reach, schema_x, schema_y, scalar
+        x,
+        y,
+        kernel_x,
+        transition,
+        seen,
+        recursion,
+        reach,
+        held_out,
+        kalman,
+        blend,
+        schema_x,
+        schema_y,
+        scalar,
     )
-
-
-def _factor(kernel: Kernel, rows: np.ndarray) -> np.ndarray:
-    """The rows' own features. Tuning never traces, so it takes the faster factorisation."""
-    return pivoted_cholesky(Gram(kernel, rows), tolerance=_TOLERANCE, max_rank=_MAX_RANK).factor
-
-
-def _select(
-    x: np.ndarray, schema_x: Schema, y: np.ndarray, schema_y: Schema, given: tuple
-) -> tuple:
-    """The two kernels and two regularisations with the least error on held-out stretches."""
-    rows, widths = len(x), (starting_lengthscale(x, schema_x), starting_lengthscale(y, schema_y))
-    x, y = x[-_TUNING_ROWS:], y[-_TUNING_ROWS:]
-    problem, n = regression_problem(y, schema_y, x, schema_x), len(x)
-    kept = consecutive_folds(n, _FOLDS) != np.arange(_FOLDS)[:, None]
-    steps = kept.argmin(axis=1) + np.arange(min(_STRETCH, n // _FOLDS))[:, None]
-
-    def kernel(side: int, scale: float) -> Kernel:
-        return given[side] or kernel_with(scale * widths[side], (schema_x, schema_y)[side])
-
-    @cache
-    def states(scale: float) -> np.ndarray:
-        return _factor(kernel(0, scale), x)
-
-    @lru_cache(maxsize=3)
-    def forecasts(scale: float, regularization: float) -> np.ndarray:
-        """One for each stretch, learnt without it."""
-        own = states(scale)
-        found = np.zeros((_FOLDS, *own.shape))
-        for forecast, used in zip(found, kept, strict=True):
-            starts = np.flatnonzero(np.diff(np.flatnonzero(used)) == 1)
-            forecast[used] = forecaster(own[used], starts, regularization)
-        return found
-
-    @cache
-    def observed(scale: float) -> tuple[np.ndarray, np.ndarray]:
-        """The features along their principal axes, and the variance along each."""
-        centred = (own := _factor(kernel(1, scale), y)) - own.mean(axis=0)
-        variances, axes = np.linalg.eigh(centred.T @ centred / n)
-        return centred @ axes, variances
-
-    def regularizations(settings: np.ndarray, size: int) -> list[float]:
-        return [given[j] or float(settings[j]) / size for j in (2, 3)]
-
-    def loss(settings: np.ndarray) -> float:
-        (scale_x, scale_y), (transition, correction) = settings[:2], regularizations(settings, n)
-        seen, variances = observed(scale_y)
-        seen = seen[:, variances > _FAINT * correction]
-        recursion = Recursion(states(scale_x), forecasts(scale_x, transition), seen, correction)
-        weights = run_in_numpy(recursion, kept / kept.sum(axis=1)[:, None], seen[steps])
-        errors = (weights @ problem.targets - problem.targets[steps]) ** 2
-        return problem.importance @ np.log(errors.sum(axis=(0, 1)) + 1e-30)
-
-    factors = [1 if fixed else factor for factor, fixed in zip(_FACTORS, given, strict=True)]
-    best = select(loss, Lattice(_START, factors, gain=0.01, reach=5))
-    return kernel(0, best[0]), kernel(1, best[1]), *regularizations(best, rows)

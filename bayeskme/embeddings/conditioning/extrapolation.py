@@ -30,6 +30,12 @@ class Conditioned(Embedding):
 
     extrapolated: Array
 
+    @property
+    def reliable(self) -> Array:
+        """Whether no query is marked."""
+        far = self.extrapolated.any()
+        return ~far if is_traced(far) else not far
+
     def _summary(self) -> Summary:
         far = np.sum(self.extrapolated)
         return replace(super()._summary(), problems=[f"{far} lie(s) outside the data"] * bool(far))

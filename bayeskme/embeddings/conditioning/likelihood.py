@@ -102,7 +102,7 @@ def fit_blend(
     likelihood, held_out = _cross_fit(atoms, hidden, seen, counts)
     narrow = kernel_with(weighted_lengthscale(predictive) / 2, problem.schema)
     blend = LikelihoodBlend(likelihood, predictive.under(narrow))
-    trust = _trust(errors, blend.share(seen) * (held_out - hidden + errors), shares)
+    trust = trusted_part(errors, blend.share(seen) * (held_out - hidden + errors), shares)
     return blend._replace(trust=trust) if trust > 0 else None
 
 
@@ -154,7 +154,7 @@ def _near(atoms: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return theirs <= max(_REACH * own.max(), enough)
 
 
-def _trust(errors: np.ndarray, shifts: np.ndarray, shares: np.ndarray) -> float:
+def trusted_part(errors: np.ndarray, shifts: np.ndarray, shares: np.ndarray) -> float:
     """The largest part of the `shifts` that the regression's held-out `errors` do not refute."""
     precisions = safe_divide(1.0, shares @ errors**2)
     agreement, size = (shares * ((shifts * other) @ precisions) for other in (errors, shifts))

@@ -50,10 +50,11 @@ class Support(NamedTuple):
     masses: Array  # (3, columns): values, such as 0 in spending, that many rows share; or NaN
 
     @staticmethod
-    def of(y: Array, schema: Schema, smoother: Smoother, copies: Array | None = None) -> "Support":
+    def of(
+        y: Array, schema: Schema, smoother: Smoother | None, copies: Array | None = None
+    ) -> "Support":
         """For outputs y and their regression. `copies` points each row to its first copy."""
         xp, rows = namespace(y), np.arange(len(y)) if copies is None else np.unique(copies)
-        shares = smoother.shares if copies is None else np.bincount(copies, smoother.shares)[rows]
         seen = xp.sort(constant(y)[rows], axis=0)
         starts = xp.pad(seen[1:] != seen[:-1], ((1, 1), (0, 0)), constant_values=True)
         distinct, single = starts[1:].sum(axis=0), (starts[1:] & starts[:-1]).mean(axis=0)
@@ -68,7 +69,10 @@ class Support(NamedTuple):
         above = xp.where(most <= 0, 0.0, xp.where((least >= 0) & (most <= 1), 1.0, np.inf))
         bounded, fitted = levels | heavy[0] | heavy[1] | (least >= 0) | (most <= 0), None
         probes = subset(len(rows), _FITTED_ROWS)
-        if is_traced(bounded) or (bounded & ~schema.categorical).any():
+        if smoother and (is_traced(bounded) or (bounded & ~schema.categorical).any()):
+            shares = (
+                smoother.shares if copies is None else np.bincount(copies, smoother.shares)[rows]
+            )
             fitted = smoother.predict(y, smoother.x[rows[probes]])
         sides = []
         for sign, mass, natural in ((1, heavy[0], below), (-1, heavy[1], -above)):

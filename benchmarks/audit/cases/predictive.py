@@ -21,7 +21,7 @@ def conditional_quantile(world, rng):
     yield covered("conditional.quantile", bounds, law, fit, scale=law.std() or 1.0)
 
 
-@case(share=0.5)
+@case(share=0.4)
 def bayes_rule_quantile(world, rng):
     """Up to two inputs are hidden, and the outcome is seen. The prior favours one side."""
     width = min(world.conditions.columns, 2)
