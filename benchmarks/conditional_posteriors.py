@@ -6,6 +6,7 @@ import numpy as np
 
 import bayeskme as bk
 from benchmarks.common import main, row
+from benchmarks.tables import split
 
 CURVES = {
     "smooth": lambda x: np.sin(x[:, 0]) + 0.5 * x[:, 1 % x.shape[1]] * x[:, -1],
@@ -73,5 +74,17 @@ def embedding_coverage(repeats=40):
         row(curve, d, n, *np.mean(hits, axis=0))
 
 
+def tables(only="diamonds", n=2000):
+    """On real tables: the 95% interval on the mean, over the one that predicts a new value"""
+    row("table", "n", "median ratio", "share below 1", "ratio of mean widths")
+    for name in only.split(","):
+        x, y, z, _ = split(name, 0, most=n)
+        c = bk.conditional(x, y)
+        ours = np.ptp(bk.conditional_posterior(c).interval(z), axis=0)
+        predictive = np.ptp(c.quantile(z, [0.025, 0.975]), axis=0)
+        ratios = ours / predictive
+        row(name, len(y), np.median(ratios), np.mean(ratios < 1), ours.mean() / predictive.mean())
+
+
 if __name__ == "__main__":
-    main(coverage, embedding_coverage)
+    main(coverage, embedding_coverage, tables)

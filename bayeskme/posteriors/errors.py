@@ -16,9 +16,8 @@ from bayeskme.regression.components import unseen_noise
 from bayeskme.regression.noise_level import NoiseLevel, SmoothedLevel
 from bayeskme.regression.smoother import Smoother
 
-_LEAST_DEGREES = 4.0  # Student's distribution has a variance of its variance only from here
+_LEAST_DEGREES = 4.0  # of freedom; fewer would make bands far wider than the outcome's range
 _LEAST_UNITS = 6  # fewer cannot show how much units differ
-_DOF, _KURT, _SKEW = 2.0, 8.0, 1.0
 
 
 class Local(NamedTuple):
@@ -68,11 +67,7 @@ class Errors(eqx.Module):
         scores = safe_divide(own, safe_sqrt(smooth))
         scores = z_scores(scores[:, None]).values[:, 0]
         correlation, count = _within_units(scores, units)
-        # The variance's own relative variance is 2 / degrees. The noise is learned from the
-        # units, the amplitude from the fit's parameters, and heavy tails blur each local level.
-        parameters, excess = 1 + leverage.sum(), xp.maximum((scores**4).mean() - 3, 0)
-        blur = 1 / count + 1 / (_DOF * parameters) + excess * parameters / (_KURT * len(scores))
-        shape = (scores**3).mean(), xp.maximum(1 / blur, _LEAST_DEGREES)
+        shape = (scores**3).mean(), _degrees(scores, count, 1 + leverage.sum())
         return Errors(smoother, targets, amplitude, level, smooth, own, correlation, *shape)
 
     def mean_at(self, z: Array) -> Array:
@@ -120,7 +115,7 @@ class Errors(eqx.Module):
         """
         xp = namespace(self, variance, critical)
         margin = student_critical(critical, self.degrees) * safe_sqrt(variance)
-        shift = _SKEW * critical**2 / 2 * self.skewness * safe_sqrt(variance * concentration)
+        shift = critical**2 / 2 * self.skewness * safe_sqrt(variance * concentration)
         below, above = (xp.maximum(side * shift, 0) for side in (-1, 1))
         return below + safe_sqrt(margin**2 + below**2), above + safe_sqrt(margin**2 + above**2)
 
@@ -140,7 +135,8 @@ class Errors(eqx.Module):
         """The bias where residuals are `ratio` times their average, relative to the prior's.
 
         One amplitude serves everywhere, but the bias is a part of the held-out residuals: where
-        they are small it cannot be larger. On average about half of a row's leverage is bias.
+        they are small it cannot be larger. Its `share` of them rises from half the mean
+        leverage, for a smooth fit, to 1 for an interpolant; a low-rank fit's remainder adds to it.
         """
         smoother = self.smoother
         leverage = namespace(self).clip(smoother.leverage.mean(), 1e-12, 1)
@@ -167,6 +163,17 @@ def unit_sums(values: Array, units: Array, rows: slice = slice(None)) -> Array:
         size = len(units) if is_traced(units) else units.max() + 1
         return jax.ops.segment_sum(values, units[rows], size)
     return summing(units[rows], size=units.max() + 1) @ values
+
+
+def _degrees(scores: Array, units: Array, parameters: Array) -> Array:
+    """Satterthwaite's degrees of freedom: 2 over the relative variance of the error's variance.
+
+    Its level is learned from the units. Its bias, up to 1/√2 of it, is learned from the fit's
+    parameters. Half of it rests on the rows near a query, whose squares vary with the kurtosis.
+    """
+    xp, nearby = namespace(scores, units, parameters), len(scores) / parameters
+    excess = xp.maximum((scores**4).mean() - 3, 0)
+    return xp.maximum(2 / (2 / units + 1 / parameters + excess / nearby / 4), _LEAST_DEGREES)
 
 
 def _within_units(scores: Array, units: Array | None) -> tuple[Array, Array]:

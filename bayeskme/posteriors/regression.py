@@ -11,7 +11,7 @@ from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.partition import renumbered
-from bayeskme.numerics.precision import Array, namespace, safe_divide
+from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
 from bayeskme.numerics.robust import z_scores
 from bayeskme.posteriors.errors import Errors, Local
 from bayeskme.posteriors.process import GaussianProcess, row_blocks
@@ -22,34 +22,40 @@ from bayeskme.regression.tuning import Problem
 class CheckedCurve(Checked, GaussianProcess):
     """A curve whose error bars come from a second fit, which is made to bound its errors.
 
-    A subclass gives that fit's mean and `errors`. Either curve may be the nearer to the truth, so
-    half their squared gap counts as error too.
+    A subclass gives its own mean. Either curve may be the nearer to the truth, so half their
+    squared gap counts as error too.
     """
 
     errors: Errors
 
     def variance_at(self, z: Array) -> Array:
-        return self._pointwise(z)[0]
+        return self._pointwise(z)[0] + self._gap(z) ** 2
 
     def covariance_at(self, z: Array) -> Array:
-        return self._local(z).covariance
+        gap = self._gap(z)
+        return self._local(z).covariance + gap[:, None] * gap[None]
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        mean, (below, above) = self.mean_at(z), self.errors.margins(*self._pointwise(z), critical)
+        # The gap is known exactly, so it gets neither Student's allowance nor the skew's.
+        margins, gap = self.errors.margins(*self._pointwise(z), critical), critical * self._gap(z)
+        mean, (below, above) = self.mean_at(z), (safe_sqrt(m**2 + gap**2) for m in margins)
         return mean - below, mean + above
 
+    def _gap(self, z: Array) -> Array:
+        return (self.mean_at(z) - self.errors.mean_at(z)[:, 0]) / 2**0.5
+
     def _local(self, z: Array) -> Local:
-        local, means = self.errors.at(z), self.errors.mean_at(z)
-        gap = self.mean_at(z) - means[:, 0]
+        local = self.errors.at(z)
+        if self.errors.targets.shape[1] == 1:
+            return local
         # Further targets are the roots of the first one's own error, so their means are errors.
-        extra = gap[:, None] * gap[None] / 2 + means[:, 1:] @ means[:, 1:].T
-        return local._replace(covariance=local.covariance + extra)
+        roots = self.errors.mean_at(z)[:, 1:]
+        return local._replace(covariance=local.covariance + roots @ roots.T)
 
     def _pointwise(self, z: Array) -> tuple[Array, Array]:
-        """The variances and concentrations."""
-        parts = [
-            (e.covariance.diagonal(), e.concentration) for e in map(self._local, row_blocks(z))
-        ]
+        """The second fit's variances and concentrations."""
+        blocks = map(self._local, row_blocks(z))
+        parts = [(block.covariance.diagonal().copy(), block.concentration) for block in blocks]
         xp = namespace(parts)
         variance, concentration = map(xp.concatenate, zip(*parts, strict=True))
         return xp.maximum(variance, 0), concentration
@@ -81,7 +87,20 @@ class RegressionPosterior(CheckedCurve):
         return "conditional_mean"
 
     def mean_at(self, z: Array) -> Array:
-        return (self.conditional if self.of_y else self.errors).mean_at(z)[:, 0]
+        if self.of_y:
+            return self.conditional.mean_at(z)[:, 0]
+        return self._possible(self.errors.mean_at(z)[:, 0])
+
+    def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
+        lower, upper = super().bounds_at(z, critical)
+        xp, mean = namespace(lower), self.mean_at(z)
+        return xp.minimum(self._possible(lower), mean), xp.maximum(self._possible(upper), mean)
+
+    def _possible(self, means: Array) -> Array:
+        """Keep a rate between 0 and 1, and an amount whose least value is 0 at or above it."""
+        xp, values = namespace(self, means), self.errors.targets
+        rate = ((values == 0) | (values == 1)).all()
+        return xp.clip(means, xp.where(values.min() == 0, 0, -np.inf), xp.where(rate, 1, np.inf))
 
     def _read(self, z: Array) -> Array:
         return self.conditional.read_queries(z, "z")[0]

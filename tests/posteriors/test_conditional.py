@@ -65,6 +65,8 @@ def test_one_event_does_not_rule_out_others(rng):
     x = rng.normal(size=(40, 5))
     post = bk.conditional_posterior(bk.conditional(x, 1.0 * (np.arange(40) == 0)))
     assert post.interval(x[1:] / 2)[1].min() > stats.beta.ppf(0.975, 1.5, 39.5)
+    lower, upper = post.band(x)
+    assert lower.min() >= 0 and upper.max() <= 1
 
 
 def test_noise_in_many_columns_is_not_taken_for_a_known_curve(rng):
