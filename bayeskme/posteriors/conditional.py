@@ -20,7 +20,7 @@ from bayeskme.numerics.precision import (
 )
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors import bayesimp
-from bayeskme.posteriors.bands import Spread
+from bayeskme.posteriors.bands import Spread, student_critical
 from bayeskme.posteriors.errors import Errors, unit_sums
 from bayeskme.posteriors.process import EmbeddingPosterior, GaussianProcess
 from bayeskme.posteriors.regression import RegressionPosterior, conditional_errors
@@ -45,6 +45,7 @@ class ConditionalEmbeddingPosterior(Checked, EmbeddingPosterior):
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
         """Skewed bounds, which leave room for outputs that no row near x has shown."""
         limits = self.embedding.kernel.bounds
+        critical = student_critical(critical, self.errors.degrees)
         if limits is None:
             return super().bounds_at(z, critical)
         weights, correlation = self.embedding.weights, self.errors.correlation
