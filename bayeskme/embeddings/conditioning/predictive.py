@@ -31,6 +31,7 @@ _ATOMS = 2048  # at most; a probability then has a sampling error of 0.01 or les
 _PROBES = 256  # rows that score each neighbourhood, and that measure its radius
 _BLOCK_ENTRIES = 2**17  # of atoms at a time, so that they stay in the cache
 _LANDMARKS = 12  # residuals whose surroundings describe the shape
+_DETAIL = 0.5  # of the typical residual: wider bumps would see its size, but not its shape
 _FRACTIONS = 3.0 ** -np.arange(1, 5)  # of the rows, that lie within a neighbourhood's radius
 _FEWEST_NEIGHBOURS = 5  # within that radius; about three times as many have weight
 _NEIGHBOURS = 2.0  # times √n, unless it is tuned: bias and variance then both vanish with n
@@ -174,22 +175,31 @@ class Predictive(NamedTuple):
         )
 
     def localized(self, schema: Schema) -> "Predictive":
-        """With the widest neighbourhood whose held-out score is within noise of the best."""
+        """With the widest neighbourhood whose held-out score is within noise of the best.
+
+        The energy score hardly sees a change of shape, so the error in the residuals' features
+        counts as much.
+        """
         pool, rows = self.pool, _probes(self.pool.shares)
         fractions = _FRACTIONS[_FRACTIONS * pool.size >= _FEWEST_NEIGHBOURS]
         choices = [(False, 1.0), *((by_mean, f) for f in fractions for by_mean in (False, True))]
         rivals = [self._replace(by_mean=by_mean, fraction=f) for by_mean, f in choices]
         forecast = Forecast(*(part[rows] for part in pool.forecast))
         allowed = pool.units[rows, None] != pool.units
+        values = np.where(self.support.levels, pool.y, pool.residuals)
+        features = _shape_features(values, schema, pool.shares)
 
         def scores(rival: Predictive) -> np.ndarray:
             atoms = rival._atoms(forecast, schema, allowed)
             atoms = atoms.with_means(forecast.means, ~schema.categorical, _ROUGHLY)
-            return atoms.scores(pool.y[rows], self.noise, schema.categorical)
+            missed = ((atoms.weights @ features - features[rows]) ** 2).sum(axis=1)
+            return np.array([atoms.scores(pool.y[rows], self.noise, schema.categorical), missed])
 
         found = np.array([scores(rival) for rival in rivals])
+        found = safe_divide(found, found[0].mean(axis=1, keepdims=True)).sum(axis=1)
         excess = found - found[found.mean(axis=1).argmin()]
-        error = excess.std(axis=1) / min(pool.size, len(rows)) ** 0.5
+        # A row's pull on its neighbours' forecasts can alone gain about one part in n.
+        error = excess.std(axis=1) / min(pool.size, len(rows)) ** 0.5 + 1 / pool.size
         return rivals[(excess.mean(axis=1) <= error).argmax()]
 
 
@@ -208,7 +218,7 @@ def _shape_features(values: Array, schema: Schema, shares: Array) -> Array:
         table = standardize(values[:, ~schema.categorical])
         landmarks = xp.asarray(table.values)[table.representatives(_LANDMARKS)]
         distances = squared_distances(table.values, landmarks, np.ones(()))
-        parts.append(xp.exp(-distances / (2 * table.values.shape[1])))
+        parts.append(xp.exp(-distances / (2 * _DETAIL**2 * table.values.shape[1])))
     for column, levels in zip(values.T, schema.levels, strict=True):
         if levels is not None:
             parts.append(1.0 * (column[:, None] == np.arange(len(levels))))
