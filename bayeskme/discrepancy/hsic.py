@@ -25,6 +25,10 @@ from bayeskme.numerics.precision import (
 from bayeskme.numerics.row_labels import same_rows
 
 _MAX_ROWS = 500_000
+_LEAST_DISTINCT, _MOST_COPIES = 8, 3  # distinct rows, and rows for each; past these lie categories
+_LARGEST_COPY = 8  # a bootstrap repeats one row in a million more often; such a value is an atom
+_AGREEING = 0.8  # of a table's ties; a few are by chance even among copies
+_UNSEEN_ROWS = 2  # so many of a rare kind are easily missing from a sample
 _FEW_UNITS = 128  # with more, centring costs under 2%, and it hardly matters of which part
 
 
@@ -51,7 +55,29 @@ def without_copies(variables: Sequence[Variable]) -> np.ndarray | None:
     if is_traced([variable.rows for variable in variables]):
         return None
     labels = copy_labels(np.hstack([variable.rows for variable in variables]))
+    if labels is None:
+        labels = _tied_throughout([variable.rows for variable in variables])
     return None if labels is None else np.sort(np.unique(labels, return_index=True)[1])
+
+
+def _tied_throughout(tables: list[np.ndarray]) -> np.ndarray | None:
+    """Labels for equal rows, if most rows that tie in one varied table tie in all the others too.
+
+    Chance ties would not. They are copies, or else that table decides the others, which its
+    distinct rows show just as well.
+    """
+    n = len(tables[0])
+    if any(np.diff(np.sort(table[:, 0])).all() for table in tables):
+        return None
+    codes = np.column_stack([np.unique(t, axis=0, return_inverse=True)[1].ravel() for t in tables])
+    labels = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
+    distinct, repeats = codes.max(axis=0) + 1, n - 1 - labels.max()
+    if not repeats or distinct.max() < max(_LEAST_DISTINCT, n / _MOST_COPIES):
+        return None
+    finest = np.bincount(codes[:, distinct.argmax()])
+    if repeats < _AGREEING * (n - len(finest)) or finest.max() > _LARGEST_COPY:
+        return None
+    return labels
 
 
 def read_variables(x: Any, y: Any, kernel: Any) -> tuple[Variable, Variable]:
@@ -108,7 +134,10 @@ def hsic_effect(kernels: tuple[Kernel, Kernel], x: Array, y: Array, units: np.nd
     else:
         sums = sums * (effective - 1) / (effective - 3)
     sums = sums / (n**2 - sizes @ sizes)
-    own = _mean_product(first, first, True) * _mean_product(second, second, True)
+    own = 1.0
+    for side, kernel in zip((first, second), kernels, strict=True):
+        unseen = 0.0 if kernel.bounds is None else _UNSEEN_ROWS * value_range(kernel) / n
+        own = own * (_mean_product(side, side, True) + unseen**2)
     influence = 2 * cell_sums(sums - sums.mean(), units)
     noise = safe_sqrt(2 * own / (n * (n - 3)))
     ceiling = value_range(kernels[0]) * value_range(kernels[1])

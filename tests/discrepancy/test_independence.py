@@ -171,3 +171,12 @@ def test_hsic_from_four_blocks_is_unbiased(rng):
 def test_blocks_shorter_than_the_memory_are_not_reliable(rng):
     x, y = lfilter([1], [1, -0.97], rng.normal(size=(2, 300)))
     assert not bk.independence_test(x, y, groups=3, num_permutations=19).reliable
+
+
+def test_copies_among_counts_count_once(rng):
+    x, y, taken = rng.poisson(2, (15, 10)), rng.poisson(2, 15), np.arange(18) % 15
+    assert bk.independence_test(x[taken], y[taken]).p_value == bk.independence_test(x, y).p_value
+
+
+def test_one_rare_event_does_not_prove_independence(rng):
+    assert bk.independence_test(rng.normal(size=30), np.arange(30) == 0).interval()[1] > 1e-4
