@@ -67,7 +67,7 @@ from bayeskme.embeddings.samples.preimages import mixture_preimage, preimage
 from bayeskme.embeddings.samples.quadrature import quadrature
 from bayeskme.embeddings.samples.thinning import thin
 from bayeskme.embeddings.shrinkage import Shrunk, shrink
-from bayeskme.posteriors.bayesimp import TwoStagePosterior, bayes_imp
+from bayeskme.posteriors.bayesimp import TwoStageCurve, TwoStagePosterior, bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.dirichlet import DirichletPosterior
 from bayeskme.posteriors.estimate import Estimate
@@ -131,6 +131,7 @@ __all__ = [
     "StructuralCurve",
     "Study",
     "TestResult",
+    "TwoStageCurve",
     "TwoStagePosterior",
     "Witness",
     "WitnessLocations",

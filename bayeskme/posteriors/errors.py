@@ -81,10 +81,11 @@ class Errors(eqx.Module):
         # The usual GP covariance is the bias plus noise of the size that the penalty assumes.
         assumed = smoother.regularization / xp.where(shares > 0, shares, xp.inf)
         bias = Gram(smoother.kernel, z).dense() - smoother.explained(sections)
-        rest = 1 - sum(w.sum(axis=0) for _, w in smoother.weight_blocks(sections))
+        rest: Array = 1 - sum(w.sum(axis=0) for _, w in smoother.weight_blocks(sections))
         alone = (1 - self.correlation) * noise / 2
         alone = alone + (self.own**2 / 2 if smoother.units is None else 0)
-        scatter, squares, nearby, sums = 0.0, 0.0, 0.0, [0.0, 0.0]
+        scatter, squares, nearby = 0.0, 0.0, 0.0
+        sums: list[Array] = [0.0, 0.0]  # over each unit: its own noise, and the modelled
         for rows, weights in smoother.weight_blocks(sections):
             bias = bias - (weights.T * assumed[rows][None]) @ weights
             weights = weights + shares[rows, None] * rest[None]  # the targets' mean takes the rest
@@ -169,10 +170,11 @@ def _degrees(scores: Array, units: Array, parameters: Array) -> Array:
     """Satterthwaite's degrees of freedom: 2 over the relative variance of the error's variance.
 
     Its level is learned from the units. Its bias, up to 1/√2 of it, is learned from the fit's
-    parameters. Half of it rests on the rows near a query, whose squares vary with the kurtosis.
+    parameters. Half of it rests on the rows near a query, whose squares vary with the kurtosis,
+    less the part that moves with their mean, which `margins` allows for as skew.
     """
     xp, nearby = namespace(scores, units, parameters), len(scores) / parameters
-    excess = xp.maximum((scores**4).mean() - 3, 0)
+    excess = xp.maximum((scores**4).mean() - 3 - (scores**3).mean() ** 2, 0)
     return xp.maximum(2 / (2 / units + 1 / parameters + excess / nearby / 4), _LEAST_DEGREES)
 
 
