@@ -127,7 +127,10 @@ class TwoStageCurve(CheckedCurve):
 
     def _problems(self) -> Sequence[str]:
         stages = ("First", self.errors), ("Second", self.second)
-        return [f"{name} stage: {reason}" for name, stage in stages for reason in stage.problems()]
+        found = [f"{name} stage: {reason}" for name, stage in stages for reason in stage.problems()]
+        if not np.ptp(self.second.smoother.x, axis=0).any():
+            found.append("`y` has a single value, so nothing shows how the outcome varies with it.")
+        return found
 
     def _summary(self) -> Summary:
         return replace(self.published._summary(), notes=())

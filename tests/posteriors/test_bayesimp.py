@@ -102,3 +102,9 @@ def test_the_second_stage_counts_its_groups(rng):
     assert 0.8 < variance / (effects.var(ddof=1) / 10) < 3
     with pytest.raises(ValueError, match="has no `groups`"):
         bk.bayes_imp(c, y, outcome, amplitude=1.0, noise=1.0, groups=groups)
+
+
+def test_one_value_of_y_cannot_show_f(rng):
+    c = bk.conditional(rng.normal(size=30), 1.0 * (np.arange(30) < 5))
+    post = bk.bayes_imp(c, np.zeros(30), rng.normal(size=30))
+    assert not post.reliable and "`y` has a single value" in repr(post)
