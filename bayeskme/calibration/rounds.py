@@ -9,6 +9,7 @@ from bayeskme.calibration import smc
 from bayeskme.calibration.failures import success_log_prob
 from bayeskme.calibration.study import Study
 from bayeskme.interop.priors import Prior
+from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.threads import blas_threads
 
 _WIDE_SHARE = 0.2
@@ -16,6 +17,7 @@ _WIDE_SHARE = 0.2
 # sees should be nearly independent; those that only place runs need just to be spread out.
 _DRAW_MEMORY, _PROPOSAL_MEMORY = 0.15, 0.6
 _TAIL = 0.01  # of the particles, which are too few to mark the edge of the posterior
+_STRAY = 5.0  # times the median run's distance from the middle; normal draws lie within it
 _MARGIN = 1.0  # nats beyond that edge, so that a fit has runs on both sides of it
 
 
@@ -95,15 +97,25 @@ class Particles:
         )
         return Particles(self.source, power, points)
 
-    def nearest_runs(self, least: int) -> np.ndarray:
+    def nearest_runs(self, least: int, wanted: int = 0) -> np.ndarray:
         """The rows of the successful runs that lie among the points, and at least `least` rows.
 
-        They are chosen by θ alone, which leaves p(x | θ) as it is.
+        Further ones make up the `wanted` number, unless they are strays: a few runs that lie far
+        beyond the rest would set a fit's shape and its error. All are chosen by θ alone, which
+        leaves p(x | θ) as it is.
         """
         source, rows = self.source, np.flatnonzero(~self.source.study.failed)
         scores = source.log_likelihoods(source.study.theta[rows], self.power)[0]
         edge = np.quantile(source.log_likelihoods(self.points, self.power), _TAIL) - _MARGIN
-        return rows[np.argsort(-scores)[: max(np.sum(scores >= edge), least)]]
+        count = max(np.sum(scores >= edge), least)
+        nearest = rows[np.argsort(-scores)[: max(count, wanted)]]
+        if len(nearest) <= count:
+            return nearest
+        # Not by the scores: a likelihood that was fitted to strays is too flat to show them.
+        latent = source.study.prior.to_latent(source.study.theta[nearest])[0]
+        distances = np.linalg.norm(standardize(latent).values, axis=1)
+        stray = distances > _STRAY * np.median(distances)
+        return np.r_[nearest[:count], nearest[count:][~stray[count:]]]
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ class Sampler:
                 raise ValueError("No parameter value has both prior mass and runs that succeed.")
             gain = values[1, live] - values[0, live]
             gain -= gain.max()
-            step = 1 - power if stage == _MAX_STAGES - 1 else _largest_step(gain, 1 - power)
+            step = 1 - power if stage == _MAX_STAGES - 1 else largest_step(gain, 1 - power)
             kept, power = (
                 np.flatnonzero(live)[resample(np.exp(step * gain), size, self.rng)],
                 power + step,
@@ -194,7 +194,7 @@ def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
-def _largest_step(gain: np.ndarray, most: float) -> float:
+def largest_step(gain: np.ndarray, most: float) -> float:
     """The largest rise in power that keeps half of the particles' worth."""
     step = most
     while effective_size(np.exp(step * gain)) < len(gain) / 2:

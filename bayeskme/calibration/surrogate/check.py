@@ -8,7 +8,7 @@ import scipy
 from bayeskme.calibration.surrogate.ensemble import TURNS, Ensemble
 from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.weighing import Contrasts
-from bayeskme.numerics.robust import z_scores
+from bayeskme.numerics.robust import whitening, z_scores
 
 PROB = 0.9
 _FALSE_ALARMS = 0.02  # over all parameters together
@@ -50,16 +50,30 @@ def covering_power(ensemble: Ensemble) -> tuple[np.ndarray, float]:
     return found, next(enough, _POWERS[-1])
 
 
-def learning_error(ensemble: Ensemble, particles: np.ndarray) -> float:
-    """The standard error of the worst posterior mean, in posterior standard deviations.
+def learning_errors(ensemble: Ensemble, particles: np.ndarray) -> tuple[float, float]:
+    """The standard error of the worst posterior mean, and its root mean square over directions.
 
-    It is a jackknife over the folds that were held out. To first order, a change in the log
-    likelihood moves a mean by its covariance with that parameter.
+    Both are in posterior standard deviations, from a jackknife over the folds that were held out.
+    To first order, a change in the log likelihood moves a mean by its covariance with that
+    parameter.
     """
     scores, whole = z_scores(particles).values, ensemble(particles)
     changes = np.array([ensemble.of_turn(trial)(particles) - whole for trial in ensemble.trials])
     shifts = np.nan_to_num(changes, posinf=0, neginf=0) @ scores / len(scores)
-    return float(np.sqrt((TURNS - 1) * (shifts**2).mean(axis=0).max()))
+    own, whitened = (
+        (TURNS - 1) * (s**2).mean(axis=0) for s in (shifts, shifts @ whitening(scores))
+    )
+    return float(np.sqrt(own.max())), float(np.sqrt(whitened.mean()))
+
+
+def unchecked_share(ensemble: Ensemble, runs: int, inside: int) -> float:
+    """How much of the held-out check fell outside the posterior, which holds `inside` of the runs.
+
+    The weights allow for the likelihood's error where the held-out runs lie. Runs that were placed
+    for other data, or not steered at all, mostly lie elsewhere.
+    """
+    emphasis = np.concatenate([contrasts.emphasis for contrasts in ensemble.contrasts])
+    return max(0.0, 1 - inside / (runs * emphasis.mean()))
 
 
 def divergence(old: np.ndarray, new: np.ndarray) -> float:

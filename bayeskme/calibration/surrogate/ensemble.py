@@ -15,7 +15,13 @@ from bayeskme.calibration.surrogate.location import LocationScaleLikelihood
 from bayeskme.calibration.surrogate.matching import MatchLikelihood
 from bayeskme.calibration.surrogate.outputs import distinct_columns, informative_columns
 from bayeskme.calibration.surrogate.training import Likelihood, Training
-from bayeskme.calibration.surrogate.weighing import Contrasts, Trial, best_weights, weigh
+from bayeskme.calibration.surrogate.weighing import (
+    Contrasts,
+    Trial,
+    best_weights,
+    emphasizing_the_observed,
+    weigh,
+)
 from bayeskme.numerics.folds import deal_folds
 
 _NAMES = "outputs", "summaries", "steps", "scores", "exponential", "matches"
@@ -73,6 +79,7 @@ def _averaged(fits: Sequence[Likelihood], theta: np.ndarray, *queries: np.ndarra
 class _Turn(NamedTuple):
     """Likelihoods that were fitted without one fold, and that fold's runs in parts."""
 
+    fold: int
     fits: dict[str, Likelihood]
     parts: list[tuple[np.ndarray, np.ndarray]]  # the decoys' parameters, and the queries
 
@@ -124,7 +131,7 @@ class Learner:
             kept = rows[folds != fold] if self.stepwise else np.setdiff1d(rows, held)
             runs = self._training(kept, held, rows, final)
             step = self._step_likelihood(runs, held, fold) if self.stepwise else None
-            turn = _Turn(self._likelihoods(runs, columns, step, awake), [])
+            turn = _Turn(fold, self._likelihoods(runs, columns, step, awake), [])
             for part in np.array_split(np.arange(len(held)), -(-len(held) // most)):
                 decoys = np.r_[held[part], self.rng.permutation(kept)][:most]
                 turn.parts.append((self._theta(decoys), 1 + part))
@@ -135,8 +142,11 @@ class Learner:
     ) -> dict[str, Likelihood]:
         """The likelihoods in use, learned from all of the runs."""
         step = cast("steps.StepLikelihood | None", turns[0].fits.get("steps"))
+        # The learning error compares each turn's fit with this one, so they must not be the same.
+        if step is not None and len(turns) == 1 and runs.final and {"steps", "scores"} & {*used}:
+            step = self._steps[turns[0].fold].refitted(step, runs)
         fits = self._likelihoods(runs, columns, step, used)
-        if step is not None:  # every turn's network has seen most runs, and their errors differ
+        if step is not None and len(turns) > 1:  # the turns' networks err in different ways
             fits["steps"] = partial(_averaged, [turn.fits["steps"] for turn in turns])
         return fits
 
@@ -149,7 +159,7 @@ class Learner:
         first = own * (np.arange(len(own)) == losses.argmin())
         chance = sum(t.contrasts.loss(0 * own)[0] for t in trials)
         gains = (chance - losses) / sum(len(t.contrasts.truth) for t in trials)
-        trials = [trial.emphasizing_the_observed(first) for trial in trials]
+        trials = emphasizing_the_observed(trials, first)
         sets = [trial.contrasts for trial in trials]
         near = [t.nearer(first, ~self.study.prior.discrete, self.rng) for t in trials]
         hardest = [nearer or far for nearer, far in zip(near, sets, strict=True)]

@@ -12,6 +12,7 @@ from bayeskme.numerics.threads import blas_threads
 
 _ROUNDS, _LEAST_ROUND = 7, 10
 _PARTICLES, _CHECKED_PARTICLES = 2048, 256
+_NEARBY = 0.5  # of a power; particles carried to a lower one could miss modes that then appear
 _PREDICTIVE_RUNS = 500  # so that the test of fit can reach 1%
 
 
@@ -54,11 +55,16 @@ def _checked(steering: Steering, ensemble: Ensemble, rows: np.ndarray) -> Soluti
     posterior = source.particles(covering * agreeing, _PARTICLES, rng)
     seen = study.prior.rounded(posterior.points[:: _PARTICLES // _CHECKED_PARTICLES])
     p_value, fitting = check.typicality(ensemble, seen)
-    error = check.learning_error(ensemble, seen)
+    error, usual_error = check.learning_errors(ensemble, seen)
     steering.record_movement(ensemble, seen, posterior.power)
-    # A posterior should be no narrower than the error with which it was learned.
-    if (power := covering * min(fitting, agreeing, 1 / max(error, 1) ** 2)) < posterior.power:
+    # A posterior should be no narrower than the error with which it was learned, and where no
+    # held-out run has allowed for that error, its variance adds.
+    unchecked = check.unchecked_share(ensemble, len(rows), len(posterior.nearest_runs(0)))
+    variance = max(error**2, 1 + unchecked * usual_error**2)
+    if (power := covering * min(fitting, agreeing, 1 / variance)) < _NEARBY * posterior.power:
         posterior = source.particles(power, _PARTICLES, rng)
+    elif power < posterior.power:
+        posterior = posterior.at(power, rng)
     alike = posterior.nearest_runs(_PREDICTIVE_RUNS)
     odd, faults = outputs_at_fault(study.outputs[alike], study.observed, study.layout)
     used = zip(ensemble.likelihoods, ensemble.weights, strict=True)

@@ -90,8 +90,8 @@ class Steering:
             return rows[:0]
         if self.last is None:
             return rows
-        least = max(min(self.ample, int(_KEPT * len(rows))), 2 * self.fewest, len(rows) // 8)
-        near = np.sort(self.last.narrow.nearest_runs(least))
+        wanted = max(min(self.ample, int(_KEPT * len(rows))), len(rows) // 8)
+        near = np.sort(self.last.narrow.nearest_runs(2 * self.fewest, wanted))
         if not self._can_learn(near):
             return rows
         self._clumped = not self._spans(near, self.last)

@@ -42,31 +42,33 @@ class StepModel:
         change = (centre - self.centre) @ self.metric, np.linalg.pinv(metric) @ self.metric
         weights = network.with_new_inputs(self.weights, *change)
         self.centre, self.metric = centre, metric
-        kept = runs.rng.permutation(len(runs.theta))[: _KEPT_VALUES // runs.outputs.shape[1]]
         fit = StepLikelihood(weights, centre, metric, self.encoder, self.encoder(runs.queries))
-        examples, inputs = self.encoder(runs.outputs[kept]), fit.inputs(runs.theta[kept])
+        inputs, examples = fit.examples(runs)
         held = network.Steps(*(a[1:] for a in fit.queries))
         best = fit.paired(held_theta, held)[0].sum()
         state, stalls = in_float64(network.initial_state, weights), 0
-        size = np.float32(examples.centre.size)
+        self._best = state, _RATE * np.linspace(0, 1, _UPDATES)
         for epoch in range(_EPOCHS[runs.final]):
             # Adam's first steps are of full size whatever the gradient, so they are damped.
-            rates = (
-                _RATE
-                / 2 ** (stalls // 2)
-                * (np.ones(_UPDATES) if epoch else np.linspace(0, 1, _UPDATES))
-            )
-            batches = _batches(inputs, examples, runs.rng)
-            state = in_float64(network.descend, state, size, rates.astype(np.float32), *batches)
+            ramp = np.ones(_UPDATES) if epoch else np.linspace(0, 1, _UPDATES)
+            rates = _RATE / 2 ** (stalls // 2) * ramp
+            state = _epoch(state, rates, inputs, examples, runs.rng)
             trial = fit._replace(weights=state[1])
             score = trial.paired(held_theta, held)[0].sum()
             stalls += not score > best + 1
             if score > best:
-                best, fit = score, trial
+                best, fit, self._best = score, trial, (state, rates)
             if stalls == _STALLS[runs.final]:
                 break
         self.weights = fit.weights
         return fit
+
+    def refitted(self, fit: "StepLikelihood", runs: Training) -> "StepLikelihood":
+        """What `train` last gave, after one more epoch on runs that include the held-out ones.
+
+        The model itself stays as it was, so that those runs can be held out from it again.
+        """
+        return fit._replace(weights=_epoch(*self._best, *fit.examples(runs), runs.rng)[1])
 
 
 class StepLikelihood(NamedTuple):
@@ -94,6 +96,11 @@ class StepLikelihood(NamedTuple):
     def inputs(self, theta: np.ndarray) -> np.ndarray:
         return np.clip((theta - self.centre) @ self.metric, -1e3, 1e3).astype(np.float32)
 
+    def examples(self, runs: Training) -> tuple[np.ndarray, network.Steps]:
+        """The inputs and steps of as many of the runs as memory allows."""
+        kept = runs.rng.permutation(len(runs.theta))[: _KEPT_VALUES // runs.outputs.shape[1]]
+        return self.inputs(runs.theta[kept]), self.encoder(runs.outputs[kept])
+
     def paired(self, theta: np.ndarray, runs: network.Steps) -> list[np.ndarray]:
         """Each run's log likelihood at its own row of θ, and the gradient."""
 
@@ -116,6 +123,17 @@ def _scaling(theta: np.ndarray) -> np.ndarray:
     white, spread = whitening(theta), theta.std(axis=0)
     left, _, right = np.linalg.svd(spread[:, None] * white)
     return white @ right.T @ left.T
+
+
+def _epoch(
+    state: tuple,
+    rates: np.ndarray,
+    inputs: np.ndarray,
+    examples: network.Steps,
+    rng: np.random.Generator,
+) -> tuple:
+    size, batches = np.float32(examples.centre.size), _batches(inputs, examples, rng)
+    return in_float64(network.descend, state, size, rates.astype(np.float32), *batches)
 
 
 def _batches(

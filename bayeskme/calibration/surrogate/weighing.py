@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from bayeskme.calibration.smc import largest_step
 from bayeskme.calibration.surrogate.training import OBSERVED, Likelihood
 from bayeskme.regression.select import Box, select
 
 _TOO_EASY = 0.5  # the truth's mean probability, above which the decoys say little about widths
 _NEARER, _MOST_NEARER, _NEAR_DECOYS, _PROBES = 3.0, 10, 32, 12
+_SHARPEST = 20.0  # power of the overlap; runs that it cannot tell apart are as good as alike
 _LIMITS = 1e-6, 1.25  # of a weight; above 1 it sharpens a model that was too cautious
 _WORTH = 2.0  # nats over all held-out runs that each further likelihood must gain, as in AIC
 _TOTAL_SPREAD = 0.1  # of the log of the weights' sum, which is 0 for calibrated likelihoods
@@ -66,13 +68,10 @@ class Trial(NamedTuple):
         contrasts = Contrasts(sets, logs[:, 1:], np.arange(held), np.ones(held))
         return Trial(likelihoods, contrasts, logs[:, 0], queries)
 
-    def emphasizing_the_observed(self, weights: np.ndarray) -> "Trial":
-        """Runs count for more the more their posterior overlaps the observation's."""
-        roots = (self.contrasts.log_posteriors(weights) + weights @ self.observed) / 2
-        ranks = scipy.stats.rankdata(-scipy.special.logsumexp(roots, axis=1).round(6))
-        emphasis = np.exp(-2.5 * ranks / len(ranks))  # three fifths of the runs, in effect
-        emphasis *= emphasis.sum() / (emphasis @ emphasis)
-        return self._replace(contrasts=self.contrasts._replace(emphasis=emphasis))
+    def log_overlaps(self, weights: np.ndarray) -> np.ndarray:
+        """The log Bhattacharyya coefficient of each run's posterior with the observation's."""
+        observed = scipy.special.log_softmax(weights @ self.observed)
+        return scipy.special.logsumexp((self.contrasts.log_posteriors(weights) + observed) / 2, 1)
 
     def nearer(
         self, weights: np.ndarray, movable: np.ndarray, rng: np.random.Generator
@@ -96,6 +95,24 @@ class Trial(NamedTuple):
             if _ease(drawn_in(factor, min(held, _PROBES)), weights) < _TOO_EASY:
                 break
         return drawn_in(factor, held)
+
+
+def emphasizing_the_observed(trials: Sequence[Trial], weights: np.ndarray) -> list[Trial]:
+    """Runs count by a power of their posterior's overlap with the observation's.
+
+    The power is the highest that leaves them worth half their number. So a stray run, which says
+    nothing of the observation and whose loss may be hundreds of nats, does not count at all.
+    """
+    parts = [trial.log_overlaps(weights) for trial in trials]
+    logs = np.concatenate(parts).round(6)
+    logs -= logs.max()
+    emphasis = np.exp(largest_step(logs, _SHARPEST) * logs)
+    emphasis *= emphasis.sum() / (emphasis @ emphasis)  # so that it sums to the runs' worth
+    shares = np.split(emphasis, np.cumsum([*map(len, parts)])[:-1])
+    return [
+        trial._replace(contrasts=trial.contrasts._replace(emphasis=share))
+        for trial, share in zip(trials, shares, strict=True)
+    ]
 
 
 def best_weights(
