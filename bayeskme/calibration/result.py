@@ -25,7 +25,7 @@ from bayeskme.calibration.running.ledger import POSTERIOR, Ledger
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.study import Method, SelfCheck, Study
 from bayeskme.embeddings.embedding import Embedding, embed
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.randomness import Key, generator
 
@@ -40,7 +40,7 @@ class MisfitWarning(UserWarning):
     """No parameter value makes the simulator's output look like the observation."""
 
 
-class Calibration(Summarized):
+class Calibration(Checked):
     """What `calibrate` returns. Only `posterior_predictive` ever runs the simulator again.
 
     `fits` is False if the observation is unlike the simulator's output: `fit_p_value` is at most
@@ -82,14 +82,6 @@ class Calibration(Summarized):
     def check(self) -> SelfCheck | None:
         """How the default method fared on held-out runs. None for the other methods."""
         return self.solution.check
-
-    @property
-    def reliable(self) -> bool:
-        """Whether intervals covered on held-out runs, the rounds settled, and misfit did no harm.
-
-        Methods other than the default are checked for misfit alone.
-        """
-        return not self._problems
 
     @property
     def observed(self) -> Any:
@@ -241,15 +233,14 @@ class Calibration(Summarized):
             table=table.columns,
             facts=table.facts,
             notes=notes,
-            problems=self._problems,
         )
 
     @property
     def _table(self) -> ParameterTable:
         return ParameterTable(self.study.prior, self._typical, self.solution.point_estimate)
 
-    @property
     def _problems(self) -> list[str]:
+        """Methods other than the default are checked for misfit alone."""
         misfit = [] if self.fits or self._harmless else [self._verdict]
         if self.check and self.check.conflicted and not misfit:
             widening = self.check.misfit_widening

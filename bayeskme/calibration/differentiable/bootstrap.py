@@ -12,24 +12,27 @@ from bayeskme.calibration.differentiable.model import is_prior, jax_key, named_l
 from bayeskme.calibration.differentiable.objective import read_observed
 from bayeskme.calibration.differentiable.problem import CHAINS
 from bayeskme.calibration.display.tables import scalars, table
+from bayeskme.calibration.smc import effective_size
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.arviz import to_arviz
 from bayeskme.interop.plots import axes, plain
 from bayeskme.interop.priors import read_prior
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read
+from bayeskme.numerics.copies import copy_labels
+from bayeskme.numerics.inputs import Schema, read, read_groups, same_rows
 from bayeskme.numerics.precision import in_float64
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.randomness import generator as numpy_generator
+from bayeskme.numerics.robust import standardize
 
 _PREDICTIVE_ROWS = 1024
 _WORK_LIMIT = 20_000_000  # rows times draws
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MMDBootstrap(Summarized):
+class MMDBootstrap(Checked):
     """Posterior draws, each a minimum-MMD fit to reweighted rows. `fit` has equal weights."""
 
     fit: MMDFit
@@ -75,6 +78,10 @@ class MMDBootstrap(Summarized):
         ax.set(xlabel=names[0], ylabel=[*names, "density"][1])
         return ax
 
+    def _problems(self) -> list[str]:
+        unsettled = "The fit did not settle at a model that accounts for most of the rows."
+        return [] if self.fit.converged else [unsettled]
+
     def _summary(self) -> Summary:
         levels = {"median": 0.5, "2.5%": 0.025, "97.5%": 0.975}
         columns = {head: lambda v, q=q: f"{np.quantile(v, q):.5g}" for head, q in levels.items()}
@@ -87,6 +94,7 @@ def mmd_bootstrap(
     observed: Any,
     initial: Any,
     *,
+    groups: Any = None,
     num_draws: int = 200,
     concentration: float = 0.0,
     centre: Any = None,
@@ -96,10 +104,12 @@ def mmd_bootstrap(
 ) -> MMDBootstrap:
     """A posterior for the best-fitting parameters, which does not assume that the model is right.
 
-    Each draw repeats `minimum_mmd` under Dirichlet weights on the rows.
+    Each draw repeats `minimum_mmd` under Dirichlet weights on the rows. Those understate the
+    error of few rows, so the draws are spread out to follow Student's distribution for a mean.
 
     Args:
         generator: as in `minimum_mmd`, like `observed`, `initial`, `kernel` and `outliers`.
+        groups: a label for each row. Rows of one group share a weight, as do copies of a row.
         num_draws: how many fits to make. `.sample` smooths them into more.
         concentration: if positive, a Dirichlet-process prior worth that many rows is added.
         centre: rows on which that prior is centred; by default the prior predictive of `initial`.
@@ -107,7 +117,9 @@ def mmd_bootstrap(
     checks.require_concrete(initial, concentration, centre, what="`mmd_bootstrap`")
     size = checks.count(num_draws, "num_draws", 2)
     strength = float(checks.positive(concentration, "concentration", or_zero=True))
+    same_rows(observed=observed, groups=groups)
     data = read_observed(observed)
+    units = _units(observed, groups)
     if len(data.rows) * size > _WORK_LIMIT:
         raise ValueError(
             f"`num_draws` times the rows of `observed` is limited to {_WORK_LIMIT:,}, but is "
@@ -115,15 +127,35 @@ def mmd_bootstrap(
         )
     extra = _centring_rows(generator, initial, centre, strength, data.schema, key)
     rows = np.vstack([data.rows, extra])
-    shapes = np.repeat([1, strength / max(len(extra), 1)], [len(data.rows), len(extra)])
+    count = units.max() + 1
+    shapes = np.repeat([1, strength / max(len(extra), 1)], [count, len(extra)])
+    owners = np.r_[units, count + np.arange(len(extra))]
     fit = minimum_mmd(generator, observed, initial, kernel=kernel, outliers=outliers, key=key)
     positions = []
     for batch in range(-(-size // CHAINS)):
-        weights = numpy_generator(key, 2, batch).standard_gamma(shapes, (CHAINS, len(rows)))
+        weights = numpy_generator(key, 2, batch).standard_gamma(shapes, (CHAINS, len(shapes)))
         noise = jax_key(key, 3, batch)
-        chains = fit.problem.refine(fit.position, fit.directions, rows, weights, noise)
+        chains = fit.problem.refine(fit.position, fit.directions, rows, weights[:, owners], noise)
         positions.append(chains.average)
-    return MMDBootstrap(fit, np.concatenate(positions)[:size, :-1])
+    vectors = np.concatenate(positions)[:size, :-1]
+    worth = max(effective_size(np.bincount(units)), 2) + strength
+    # The Dirichlet weights give a mean the variance s² (n - 1) / n (n + 1).
+    spread = np.sqrt((worth + 1) / numpy_generator(key, 7).chisquare(worth - 1, (size, 1)))
+    centre = vectors.mean(axis=0)
+    return MMDBootstrap(fit, centre + spread * (vectors - centre))
+
+
+def _units(observed: Any, groups: Any) -> np.ndarray:
+    """The independent unit of each row, in the order that `read_observed` gives them."""
+    rows = read(observed, "observed")[0]
+    order = standardize(rows).row_order()
+    if groups is None:
+        copies = copy_labels(rows[order])
+        return np.arange(len(rows)) if copies is None else copies
+    units = read_groups({"groups": (groups, len(rows))})[0]
+    if not units.any():
+        raise ValueError("`groups` names a single unit, but an error bar needs at least 2.")
+    return units[order]
 
 
 def _centring_rows(

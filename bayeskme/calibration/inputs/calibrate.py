@@ -4,20 +4,19 @@ import os
 from concurrent.futures import Executor
 from typing import Any
 
-import numpy as np
-
 from bayeskme.calibration.calibrate import calibrate
 from bayeskme.calibration.inputs.discrepancy import Discrepancy
+from bayeskme.calibration.inputs.measurements import Measurements, read_measurements
 from bayeskme.calibration.inputs.result import InputCalibration, InputMethod, at_inputs
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.smc import effective_size
-from bayeskme.embeddings.conditioning.density_ratio import density_ratio
+from bayeskme.embeddings.conditioning.density_ratio import fit_ratio, read_distribution
 from bayeskme.embeddings.embedding import Embedding, embed
 from bayeskme.interop.distributions import is_distribution
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import read, read_vector, same_rows
+from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key
 
 _LEAST_ROWS = 5
@@ -30,6 +29,7 @@ def calibrate_with_discrepancy(
     x: Any,
     y: Any,
     *,
+    groups: Any = None,
     kernel: Kernel | None = None,
     num_simulations: int = 1000,
     executor: Executor | None = None,
@@ -47,20 +47,19 @@ def calibrate_with_discrepancy(
             gives one number for each row of `x`.
         x: The inputs at which `y` was measured.
         y: One measurement for each row of `x`.
+        groups: A label for each row, such as its batch. A group's errors share a random part.
         kernel: The shape of δ's covariance. None averages over kernels of five widths.
             The sizes of δ and of the noise are always inferred.
     """
     checks.require_concrete(x, y, kernel, what="`calibrate_with_discrepancy`")
-    same_rows(x=x, y=y)
-    points, schema = read(x, "x")
-    observed = read_vector(y, "y", len(points))
-    checks.enough_rows(len(points), "x", _LEAST_ROWS, "a discrepancy")
-    checks.dense_size(len(points), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
+    data = read_measurements(x, y, groups)
+    checks.enough_rows(len(data.x), "x", _LEAST_ROWS, "a discrepancy")
+    checks.dense_size(len(data.x), "A discrepancy", "Average nearby rows of `x`.", _MAX_ROWS)
     fit = calibrate(
         prior,
         at_inputs(simulator, x),
-        observed,
-        method=InputMethod(simulator, schema, Discrepancy(points, schema, kernel)),
+        data.observed(),
+        method=InputMethod(simulator, data, Discrepancy(data, kernel)),
         num_simulations=num_simulations,
         executor=executor,
         key=key,
@@ -80,6 +79,7 @@ def calibrate_under_shift(
     *,
     target: Any = None,
     ratios: Any = None,
+    groups: Any = None,
     num_simulations: int = 1000,
     executor: Executor | None = None,
     key: Key = 0,
@@ -91,23 +91,22 @@ def calibrate_under_shift(
     """The parameters that predict best where the simulator will be used, even if it is wrong.
 
     Args:
-        prior: As in `calibrate`, like the arguments after `ratios`.
+        prior: As in `calibrate`, like the arguments after `groups`.
         simulator: As in `calibrate_with_discrepancy`.
         x: The inputs at which `y` was measured.
         y: One measurement for each row of `x`.
         target: The inputs that matter: rows like `x`, an `Embedding` or a NumPyro distribution.
             Density ratios are then estimated by kernel mean matching.
         ratios: In place of `target`: its density over that of `x`, at each row, up to a factor.
+        groups: A label for each row, such as its batch. Errors may be related within a group.
     """
     checks.require_concrete(x, y, target, ratios, what="`calibrate_under_shift`")
-    same_rows(x=x, y=y, ratios=ratios)
-    points, schema = read(x, "x")
-    observed = read_vector(y, "y", len(points))
+    data = read_measurements(x, y, groups, ratios=ratios)
     fit = calibrate(
         prior,
         at_inputs(simulator, x),
-        observed,
-        method=InputMethod(simulator, schema, Shift(_ratios(x, target, ratios))),
+        data.observed(),
+        method=InputMethod(simulator, data, *_shift(data, target, ratios)),
         num_simulations=num_simulations,
         executor=executor,
         key=key,
@@ -119,18 +118,21 @@ def calibrate_under_shift(
     return InputCalibration(fit, "shift")
 
 
-def _ratios(x: Any, target: Any, ratios: Any) -> np.ndarray:
-    points, schema = read(x, "x")
+def _shift(data: Measurements, target: Any, ratios: Any) -> tuple[Shift, list[str]]:
+    """The weighted likelihood, and any reason to doubt its weights."""
+    problems = []
     if (target is None) == (ratios is None):
         raise TypeError("Give either `target`, the inputs that matter, or their density `ratios`.")
     if ratios is None:
         if not isinstance(target, Embedding) and not is_distribution(target):
-            read(target, "target", schema)  # so that an error names this argument
+            read(target, "target", data.schema)  # so that an error names this argument
             target = embed(target)
-        estimate = density_ratio(x, target)
+        goal = read_distribution(target, "target", data.x, data.schema)
+        estimate = fit_ratio(data.x, goal, None, None)
         ratios, size = estimate.weights, estimate.effective_sample_size
+        problems += [f"`x` does not cover `target`: {estimate.overlap}."] * (not estimate.reliable)
     else:
-        ratios = read_vector(ratios, "ratios", len(points))
+        ratios = read_vector(ratios, "ratios", len(data.kept))[data.kept]
         if ratios.min() < 0 or not ratios.any():
             raise ValueError(
                 "`ratios` are ratios of densities: none is negative, and not all are 0."
@@ -141,4 +143,4 @@ def _ratios(x: Any, target: Any, ratios: Any) -> np.ndarray:
             f"For the target, the rows of `x` are worth {size:.1f} measurements, and at least "
             f"{_LEAST_ROWS} are needed. Measure nearer to it, or use `calibrate_with_discrepancy`."
         )
-    return ratios
+    return Shift(ratios, data.units, size), problems

@@ -1,23 +1,25 @@
 """Kennedy and O'Hagan's model: y = r(x, θ) + δ(x) + noise, where δ is a Gaussian process."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
 
 from bayeskme.calibration.inputs.emulation import Emulator
+from bayeskme.calibration.inputs.measurements import Measurements
 from bayeskme.calibration.smc import LogDensity
 from bayeskme.interop.distributions import covariance_root
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel, median_lengthscale
 from bayeskme.kernels.radial import Matern
-from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.inverse import Inverse, gaussian_log_density
 from bayeskme.posteriors.conditioned import ConditionedProcess
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import KernelProcess
 
 _SCALES = (0.15, 0.3, 0.6, 1.2, 2.4)  # lengthscales, in median distances
+_SHARED = np.geomspace(0.01, 6, 5)  # the variance of a group's own effect over that of δ
 RATIOS = np.geomspace(1e-2, 1e6, 25)  # the variance of δ over that of the noise
 # The data shows only the part of δ that θ cannot mimic. A prior that is flat in δ's logarithm takes
 # the rest to be as small as it can, so this one is flat in δ's size, up to 100 times the noise.
@@ -27,18 +29,23 @@ LOG_ODDS = np.log(np.minimum(RATIOS, 1e4)) / 2
 class Discrepancy:
     """Residuals N(0, s² (K + I / ratio)), with kernels at equal odds, `LOG_ODDS`, and s at 1/s.
 
-    The default kernels are free of units: Matérn, unless x has categories.
+    The default kernels are free of units: Matérn, unless x has categories. With groups, K also
+    has an effect for each group, which is noise, and no part of δ.
     """
 
-    def __init__(self, x: np.ndarray, schema: Schema, kernel: Kernel | None) -> None:
+    def __init__(self, data: Measurements, kernel: Kernel | None) -> None:
+        x, schema = data.x, data.schema
         if kernel is not None:
             kernels = [choose_kernel(kernel, [x], schema)]
         elif schema.categorical.any():
             kernels = [choose_kernel(None, [x], schema, scale=scale) for scale in _SCALES]
         else:
             kernels = [Matern().with_lengthscale(s * median_lengthscale(x), None) for s in _SCALES]
-        self.x, self.priors = x, [KernelProcess(Domain(x, schema), kernel) for kernel in kernels]
-        self.spectra = [Inverse.spectral(prior.covariance_at(x), 1.0) for prior in self.priors]
+        priors = [KernelProcess(Domain(x, schema), kernel) for kernel in kernels]
+        together = 0.0 if data.units is None else data.units[:, None] == data.units
+        cells = [*itertools.product(priors, [0.0] if data.units is None else _SHARED)]
+        self.x, self.priors, self.shared = x, *zip(*cells, strict=True)
+        self.spectra = [Inverse.spectral(p.covariance_at(x) + s * together, 1.0) for p, s in cells]
 
     def scoring(self, emulator: Emulator, plausible: np.ndarray) -> LogDensity:
         """The log marginal likelihood, summed over the kernels and ratios."""
@@ -69,7 +76,8 @@ class Discrepancy:
             root = covariance_root(process.covariance_at(z))
             spread = rng.standard_normal(delta[rows].shape) @ root.T
             delta[rows] = process.mean_at(z)[:, None] + scales[rows] * spread
-        sigma = scales / np.sqrt(RATIOS[cells % len(RATIOS), None, None])
+        variances = np.add.outer(self.shared, 1 / RATIOS).ravel()
+        sigma = scales * np.sqrt(variances[cells, None, None])
         return delta, sigma * rng.standard_normal(shape)
 
     def _evidence(self, emulator: Emulator) -> Callable[[np.ndarray], tuple]:

@@ -1,18 +1,19 @@
 """Predictions at new inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bayeskme.interop.plots import axes, plain
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Prediction(Summarized):
+class Prediction(Checked):
     """What a calibrated simulator predicts at new inputs: `mean`, `interval()` and `draws`.
 
     `draws` has a column for each row of `x`. They rest on `num_runs` successful new runs.
@@ -22,6 +23,7 @@ class Prediction(Summarized):
     schema: Schema
     draws: np.ndarray
     num_runs: int
+    problems: Sequence[str] = ()  # of the calibration
 
     @property
     def mean(self) -> np.ndarray:
@@ -48,6 +50,9 @@ class Prediction(Summarized):
         ax.set(xlabel=plain(name) if curve else "rows, ranked by mean", ylabel="prediction")
         ax.legend()
         return ax
+
+    def _problems(self) -> Sequence[str]:
+        return self.problems
 
     def _summary(self) -> Summary:
         lower, upper = self.interval()

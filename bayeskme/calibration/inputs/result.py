@@ -1,6 +1,6 @@
 """A calibrated simulator with inputs, which can predict at new ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ import numpy as np
 from bayeskme.calibration.data.records import as_frame, numeric
 from bayeskme.calibration.inputs.discrepancy import Discrepancy
 from bayeskme.calibration.inputs.emulation import emulate
+from bayeskme.calibration.inputs.measurements import Measurements
 from bayeskme.calibration.inputs.prediction import Prediction
 from bayeskme.calibration.inputs.shift import Shift
 from bayeskme.calibration.result import Calibration
@@ -20,7 +21,7 @@ from bayeskme.calibration.running.simulators import JaxSimulator
 from bayeskme.calibration.runs import Runs
 from bayeskme.calibration.study import Solution, Study
 from bayeskme.numerics import checks
-from bayeskme.numerics.inputs import Schema, read, read_vector
+from bayeskme.numerics.inputs import read, read_vector
 from bayeskme.numerics.randomness import Key, generator
 
 _DRAWS = 4000
@@ -48,8 +49,9 @@ class InputMethod:
     """A simulator with inputs, and an account of how the data departs from it."""
 
     simulator: Any
-    schema: Schema
+    data: Measurements
     errors: Discrepancy | Shift
+    problems: Sequence[str] = ()  # why the data cannot support an answer
 
     def __call__(self, study: Study) -> Solution:
         return emulate(study, self.errors.scoring)
@@ -65,7 +67,8 @@ class InputCalibration(Calibration):
 
     def given(self, observed: Any) -> Calibration:
         """The posterior for other measurements at the same inputs. None may be missing."""
-        return super().given(read_vector(observed, "observed", len(self.study.observed)))
+        data = self.method.data
+        return super().given(data.observed(read_vector(observed, "observed", len(data.kept))))
 
     def extend(self, num_simulations: int, **options: Any) -> "InputCalibration":
         """See `Calibration.extend`."""
@@ -85,9 +88,9 @@ class InputCalibration(Calibration):
         With `noise`, the prediction is of a new measurement, and not of its mean.
         """
         checks.require_concrete(x_new, what="`predict`")
-        z, schema = read(x_new, "x_new", self.method.schema)
+        z, schema = read(x_new, "x_new", self.method.data.schema)
         checks.dense_size(len(z), "Prediction at `x_new`", "Predict in parts.", _MAX_QUERIES)
-        if (frame := as_frame(x_new)) is not None and self.method.schema.named:
+        if (frame := as_frame(x_new)) is not None and self.method.data.schema.named:
             x_new = frame[:, [frame.columns.index(name) for name in schema.names]].to_native()
         rng, prior = generator(key, POSTERIOR), self.study.prior
         theta = self._draw(checks.count(num_simulations, "num_simulations", 2), rng)
@@ -99,7 +102,10 @@ class InputCalibration(Calibration):
         shape = len(values), -(-_DRAWS // len(values)), len(z)
         delta, errors = self.method.errors.departures(emulator, values, z, shape, rng)
         draws = outputs[kept, None] + delta + noise * errors
-        return Prediction(z, schema, draws.reshape(-1, len(z)), int(kept.sum()))
+        return Prediction(z, schema, draws.reshape(-1, len(z)), int(kept.sum()), self._problems())
+
+    def _problems(self) -> list[str]:
+        return [*self.method.data.problems, *self.method.problems]
 
     @property
     def _verdict(self) -> str:
