@@ -1,11 +1,14 @@
 """The default method as a whole, on outputs that are far from a curve plus noise."""
 
+from dataclasses import replace
+
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy.signal import lfilter
 
 import bayeskme as bk
+from bayeskme.calibration.surrogate.check import learning_errors
 from benchmarks.field import verdict
 from models.benchmark_tasks import TASKS
 from models.field import PROBLEMS
@@ -19,6 +22,10 @@ def test_field_problems_are_accurate_and_say_so(name):
     fit = bk.calibrate(problem.prior, problem.simulator, problem.observed, num_simulations=1500)
     assert verdict(problem.reference(), problem.flatten(fit.sample(2000, key=0))) == "accurate"
     assert fit.reliable and "held-out runs" in str(fit)
+    ensemble = fit.solution.draw.source.likelihood
+    if "steps" in fit.check.weights:  # it has an error of its own, also when it stands alone
+        alone = replace(ensemble, weights=1.0 * (np.array([*ensemble.likelihoods]) == "steps"))
+        assert 0.01 < learning_errors(alone, fit.solution.draw.points[::8])[0] < 1
 
 
 def test_a_posterior_thousands_of_times_narrower_than_its_prior_is_reached():
@@ -37,6 +44,14 @@ def test_too_few_runs_are_reported():
     observed = simulator(np.random.default_rng(0), {"theta": np.array([1, -2, 1, 0.7, 1.5])})
     fit = bk.calibrate(prior, simulator, observed, num_simulations=60)
     assert not fit.reliable and fit.check.more_runs_would_help and "NOT RELIABLE" in str(fit)
+
+
+def test_stray_runs_do_not_lose_the_posterior_of_a_small_budget():
+    """The exact means and sds are those of the benchmark's third observation."""
+    fit = bk.calibrate(*TASKS["sir"](), [0, 72, 232, 34, 2, 0, 0, 0, 0, 0], num_simulations=100)
+    draws, sds = fit.sample(2000, key=0)["theta"], np.array([0.007, 0.004])
+    assert np.all(abs(draws.mean(axis=0) - [0.78, 0.118]) < sds)
+    np.testing.assert_allclose(draws.std(axis=0), sds, rtol=0.4)
 
 
 def test_small_budgets_and_added_runs_are_steered(rng):

@@ -65,7 +65,14 @@ def test_bootstrap_spread_is_the_sampling_error():
     assert "converged" in repr(posterior)
 
 
-def test_a_prior_gives_the_support_and_a_centre(quick_compile):
+def test_copies_and_groups_count_as_one_row():
+    copies = NOISE[:50].repeat(4)
+    for rows, groups in (copies, None), (copies + 0.01 * NOISE, np.arange(200) // 4):
+        posterior = bk.mmd_bootstrap(normal, rows, START, groups=groups, num_draws=32)
+        assert posterior.reliable and 0.7 < posterior.draws["mean"].std() * 50**0.5 < 1.6
+
+
+def test_a_prior_gives_the_support_and_a_centre():
     def shifted(key, params):
         return {"x": params["mean"] + jax.random.normal(key)}
 
@@ -101,7 +108,7 @@ class Offset:
         return mean + self.offset + jax.random.normal(key)
 
 
-def test_a_generator_that_changed_is_compiled_again(quick_compile):
+def test_a_generator_that_changed_is_compiled_again():
     generator = Offset(0.0)
     first = bk.minimum_mmd(generator, NOISE, 0.0)
     generator.offset = 5.0
@@ -120,7 +127,7 @@ def test_models_are_equal_unless_a_value_or_a_derivative_differs():
 
 
 @pytest.mark.parametrize("traced", range(3))
-def test_the_factor_traces_in_each_setting(traced, quick_compile):
+def test_the_factor_traces_in_each_setting(traced):
     def density(value):
         mean, width, temperature = [value if j == traced else 0.7 for j in range(3)]
         options = {"kernel": bk.kernels.Gaussian(width), "temperature": temperature}
@@ -155,6 +162,6 @@ def test_network_learns_two_modes_in_the_datas_units(learn_kernel):
         (lambda key, p: jax.random.uniform(key) < p, NOISE, 0.5, "no usable gradient"),
     ],
 )
-def test_bad_input_is_named(generator, observed, initial, message, quick_compile):
+def test_bad_input_is_named(generator, observed, initial, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bk.minimum_mmd(generator, observed, initial)

@@ -46,6 +46,43 @@ def test_shift_estimates_ratios_from_a_frame_in_odd_units():
     assert fit.predict(target[:5]).plot().get_xlabel() == "g"
 
 
+@pytest.mark.parametrize("flaw", ["copies", "wild x", "wild y"])
+def test_copies_and_a_wild_value_change_nothing(flaw):
+    def draws(x, y):
+        fit = bk.calibrate_with_discrepancy(LINE, line, x, y, num_simulations=40)
+        assert fit.reliable and fit.given(y).study.observed.shape == (30,)
+        return fit.sample(20, key=0)["b"]
+
+    x, y = X[:30], Y[:30]
+    if flaw == "copies":
+        found = draws(x.repeat(2), y.repeat(2))
+    else:
+        with pytest.warns(match="Row 30 of `x` and `y` is left out"):
+            found = draws(*np.c_[[x, y], [1e4, 0] if flaw == "wild x" else [0, 1e4]])
+    np.testing.assert_allclose(found, draws(x, y), atol=1e-6)
+
+
+def test_groups_give_the_error_of_their_means(rng):
+    groups, effects = np.arange(200) // 10, rng.normal(size=20)
+    x, y = rng.normal(size=200), effects[groups] + rng.normal(0, 0.3, 200)
+    options = {"groups": groups, "num_simulations": 60}
+    shifted = bk.calibrate_under_shift(LINE, line, x, y, ratios=np.ones(200), **options)
+    error = effects.std(ddof=1) / 20**0.5  # three times that of 200 independent rows
+    assert 0.9 < shifted.sample(1000, key=0)["a"].std() / error < 1.3
+    predicted = bk.calibrate_with_discrepancy(LINE, line, x, y, **options).predict([0.0])
+    assert 0.8 < predicted.draws.std() / error < 1.5
+
+
+def test_an_outcome_that_hardly_varies_is_not_reliable():
+    fit = bk.calibrate_under_shift(LINE, line, X, np.eye(200)[0], ratios=SHIFT, num_simulations=40)
+    assert not fit.reliable and "Only 1 value" in str(fit) and not fit.predict([0.0]).reliable
+
+
+def test_rows_with_other_labels_are_refused():
+    with pytest.raises(ValueError, match="y.loc"):
+        bk.calibrate_with_discrepancy(LINE, line, pd.Series(X), pd.Series(Y).sort_values())
+
+
 def test_discrepancy_matches_quadrature_over_the_exact_simulator():
     x, z, kernel = np.linspace(0, 3, 15), np.array([1.1, 3.4]), bk.kernels.Gaussian(0.8)
     y = np.exp(-1.2 * x) + 0.1 * np.sin(2 * x) + np.random.default_rng(1).normal(0, 0.02, 15)

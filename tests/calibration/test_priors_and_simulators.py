@@ -16,12 +16,13 @@ from bayeskme.calibration.running.pitfalls import warn_of_own_seed
 from bayeskme.calibration.running.simulators import resolve
 from bayeskme.interop.priors import Prior
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def draws(prior, simulator, observed, runs=300, **options):
     fit = bk.calibrate(prior, simulator, observed, num_simulations=runs, progress=False, **options)
     return fit.sample(2000, key=0)
+
+
+STANDARD = {"t": dist.Normal()}  # one object, so that it is compiled once
 
 
 def blurred(rng, params):
@@ -171,7 +172,7 @@ class Seeded:
 )
 def test_a_simulator_that_seeds_itself_is_named_before_any_run(simulator):
     with pytest.warns(match="seeds its own"), pytest.raises(ValueError, match="at least 10"):
-        draws({"t": dist.Normal()}, simulator, 0.5, 0)
+        draws(STANDARD, simulator, 0.5, 0)
 
 
 def test_deterministic_and_well_seeded_simulators_pass_in_silence():

@@ -1,3 +1,5 @@
+from functools import cache
+
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
@@ -14,15 +16,23 @@ POWERS = np.vander(np.linspace(-1, 1, 4), 3, increasing=True)
 OBSERVED, NOISE = np.array([-0.4, 0.1, 0.8, 1.7]), 0.15
 
 
+STANDARD = {"m": dist.Normal()}
+
+
+@cache
+def coefficients(terms, scale):
+    """The same prior object each time, so that it is compiled once."""
+    return {"w": dist.Normal(0, scale).expand([terms])}
+
+
 def polynomial(terms, scale=1.0, fails=lambda rng, w: False, observed=OBSERVED, **options):
     def simulator(rng, params):
         if fails(rng, params["w"]):
             raise RuntimeError("failed")
         return rng.normal(POWERS[:, :terms] @ params["w"], NOISE)
 
-    prior = {"w": dist.Normal(0, scale).expand([terms])}
     options = {"num_simulations": 600, "progress": False} | options
-    return bk.calibrate(prior, simulator, observed, **options)
+    return bk.calibrate(coefficients(terms, scale), simulator, observed, **options)
 
 
 def log_evidence(terms, scale=1.0):
@@ -103,9 +113,7 @@ def test_outputs_are_matched_by_name():
             return {"x": rng.normal(params["m"]), "y": rng.normal(5 + shift)}
 
         observed = {name: {"x": 0.3, "y": 5.0}[name] for name in names}
-        return bk.calibrate(
-            {"m": dist.Normal()}, simulator, observed, method="kernel_abc", key=shift
-        )
+        return bk.calibrate(STANDARD, simulator, observed, method="kernel_abc", key=shift)
 
     found = bk.compare_simulators({"right": rival("xy", 0), "off": rival("yx", 1)})
     assert found.log_bayes_factor("right", "off").estimate == pytest.approx(0.5, abs=0.3)
@@ -147,9 +155,9 @@ def test_odds_use_what_no_parameter_predicts(rng):
 
 
 def test_outputs_that_never_vary():
-    fit = bk.calibrate({"m": dist.Normal()}, lambda rng, params: 1.0, 1.0, num_simulations=50)
+    fit = bk.calibrate(STANDARD, lambda rng, params: 1.0, 1.0, num_simulations=50)
     assert bk.compare_simulators({"a": fit, "b": fit}).probabilities == {"a": 0.5, "b": 0.5}
-    other = bk.calibrate({"m": dist.Normal()}, lambda rng, params: 2.0, 1.0, num_simulations=50)
+    other = bk.calibrate(STANDARD, lambda rng, params: 2.0, 1.0, num_simulations=50)
     assert bk.compare_simulators({"a": fit, "b": other}).interval()["a"][0] > 0.99
 
 

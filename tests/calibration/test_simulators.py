@@ -15,8 +15,6 @@ from bayeskme.calibration.running.ledger import predictive_runs
 from bayeskme.calibration.running.simulators import Vectorized
 from tests.oracles import close
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 K = np.array([1.0, 2.0, 3.0])
 SETTINGS = {}
 

@@ -24,6 +24,7 @@ from models.benchmark_tasks import two_moons
 from models.cheap import nearest_runs
 
 PRIOR, SIMULATOR = two_moons()
+NORMAL = {"a": dist.Normal(0, 1)}
 OBSERVED = [0.1, 0.2]
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.nc"
 
@@ -48,8 +49,13 @@ class Counting:
 
 
 @pytest.fixture(scope="module")
-def expected():
-    return draws(fit())
+def uninterrupted():
+    return fit()
+
+
+@pytest.fixture(scope="module")
+def expected(uninterrupted):
+    return draws(uninterrupted)
 
 
 def test_threads_and_processes_give_the_same_draws(expected):
@@ -79,10 +85,10 @@ def test_a_jax_simulator_compiles_once_and_ignores_batching():
         traces.append(params["theta"].dtype)
         return params["theta"] + 0.1 * jax.random.normal(key, (2,))
 
-    here = fit(bk.JaxSimulator(simulate))
+    here = fit(bk.JaxSimulator(simulate), method=nearest_runs)
     assert traces == [np.float32]
     with ThreadPoolExecutor(2) as pool:
-        there = fit(bk.JaxSimulator(simulate), executor=pool, batch_size=11)
+        there = fit(bk.JaxSimulator(simulate), method=nearest_runs, executor=pool, batch_size=11)
     np.testing.assert_array_equal(draws(here), draws(there))
 
 
@@ -149,7 +155,7 @@ def test_a_mended_simulator_is_not_stuck_with_its_failures(tmp_path, expected):
 
 
 def test_version_1_opens_and_refuses_other_problems(tmp_path):
-    path, prior = Path(shutil.copy(VERSION_1, tmp_path)), {"a": dist.Normal(0, 1)}
+    path, prior = Path(shutil.copy(VERSION_1, tmp_path)), NORMAL
     runs = bk.load_runs(path)
     a = runs.parameters["a"]
     np.testing.assert_array_equal(runs.failed, a < -1)
@@ -199,7 +205,7 @@ def test_version_1_takes_more_runs(tmp_path):
     path, stored = shutil.copy(VERSION_1, tmp_path), bk.load_runs(VERSION_1)
     options = {"num_simulations": 55, "observation_noise": 0.2, "checkpoint": path}
     simulator = lambda rng, params: {"y": params["a"] * np.array([1, 2])}  # noqa: E731
-    bk.calibrate({"a": dist.Normal(0, 1)}, simulator, {"y": [0.5, 1]}, **options)
+    bk.calibrate(NORMAL, simulator, {"y": [0.5, 1]}, **options)
     runs = bk.load_runs(path)
     assert len(runs) == 55
     np.testing.assert_array_equal(runs.parameters["a"][:40], stored.parameters["a"])
@@ -216,7 +222,7 @@ def test_a_failed_migration_leaves_the_original(tmp_path, monkeypatch):
 
     monkeypatch.setattr(journal, "encode", full)
     with pytest.raises(OSError, match="could not be written"):
-        bk.calibrate({"a": dist.Normal(0, 1)}, Counting(0), {"y": [0.5, 1]}, checkpoint=path)
+        bk.calibrate(NORMAL, Counting(0), {"y": [0.5, 1]}, checkpoint=path)
     assert path.read_bytes() == VERSION_1.read_bytes()
 
 
@@ -261,7 +267,7 @@ def test_the_bar_says_what_the_method_is_doing(monkeypatch, capsys):
     assert "fitting" in capsys.readouterr().err
 
 
-def test_an_extension_is_stored_and_its_script_can_be_run_again(tmp_path, expected):
+def test_an_extension_is_stored_and_its_script_can_be_run_again(tmp_path, uninterrupted, expected):
     path, simulator = tmp_path / "runs.nc", Counting(interrupt_at=180)
     first = fit(simulator, checkpoint=path)
     with pytest.raises(KeyboardInterrupt):
@@ -272,7 +278,7 @@ def test_an_extension_is_stored_and_its_script_can_be_run_again(tmp_path, expect
     more = again.extend(60)
     assert simulator.calls == 1 + 30 and len(more.runs) == len(bk.load_runs(path)) == 210
     np.testing.assert_array_equal(draws(again), expected)
-    np.testing.assert_array_equal(draws(more), draws(fit().extend(60)))
+    np.testing.assert_array_equal(draws(more), draws(uninterrupted.extend(60)))
     # The prior is uniform on a square of side 2, and the posterior lies on two thin arcs.
     gaps = np.linalg.norm(more.runs.outputs - OBSERVED, axis=1)
     assert np.median(gaps[150:]) < np.median(gaps[:30]) / 2

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from numpy.random import Generator
 
 from bayeskme.calibration.inputs.emulation import Emulator
@@ -14,6 +15,7 @@ from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel, median_lengthscale
 from bayeskme.kernels.radial import Matern
 from bayeskme.numerics.inverse import Inverse, gaussian_log_density
+from bayeskme.numerics.robust import z_scores
 from bayeskme.posteriors.conditioned import ConditionedProcess
 from bayeskme.posteriors.functionals import Domain, Functionals
 from bayeskme.posteriors.priors import KernelProcess
@@ -29,8 +31,9 @@ LOG_ODDS = np.log(np.minimum(RATIOS, 1e4)) / 2
 class Discrepancy:
     """Residuals N(0, s² (K + I / ratio)), with kernels at equal odds, `LOG_ODDS`, and s at 1/s.
 
-    The default kernels are free of units: Matérn, unless x has categories. With groups, K also
-    has an effect for each group, which is noise, and no part of δ.
+    The default kernels are free of units: Matérn, unless x has categories. With several columns,
+    half of δ varies with all of them alike, and half smoothly with those that y follows. With
+    groups, K also has an effect for each group, which is noise and no part of δ.
     """
 
     def __init__(self, data: Measurements, kernel: Kernel | None) -> None:
@@ -41,6 +44,9 @@ class Discrepancy:
             kernels = [choose_kernel(None, [x], schema, scale=scale) for scale in _SCALES]
         else:
             kernels = [Matern().with_lengthscale(s * median_lengthscale(x), None) for s in _SCALES]
+        if kernel is None and x.shape[1] > 1 and not schema.categorical.all():
+            smooth = Matern().with_lengthscale(_focused_lengthscale(data), None)
+            kernels = [0.5 * (whole + smooth) for whole in kernels]
         priors = [KernelProcess(Domain(x, schema), kernel) for kernel in kernels]
         together = 0.0 if data.units is None else data.units[:, None] == data.units
         cells = [*itertools.product(priors, [0.0] if data.units is None else _SHARED)]
@@ -100,3 +106,20 @@ class Discrepancy:
             return gaussian_log_density(squares, volumes, len(self.x), None), squares
 
         return evidence
+
+
+def _focused_lengthscale(data: Measurements) -> np.ndarray:
+    """Lengthscales that give each numeric column its share of what the columns say about y.
+
+    A simulator errs along the inputs that it uses. A kernel that treats thirty columns alike would
+    leave almost none of δ there, and so take what mimics θ for θ itself.
+    """
+    ranks, target = (
+        z_scores(scipy.stats.rankdata(v, axis=0)).values for v in (data.x, data.y[:, None])
+    )
+    trends = np.stack([ranks, z_scores(ranks**2).values])
+    explained = ((trends * target).mean(axis=1) ** 2).sum(axis=0) + 1 / len(target) ** 2
+    shares = np.where(data.schema.categorical, 0, explained)
+    own = np.hstack([median_lengthscale(column[:, None]) for column in data.x.T])
+    with np.errstate(divide="ignore"):
+        return own / np.sqrt(shares / shares.sum())

@@ -38,7 +38,7 @@ def _nearest_normal(values, lengthscale, start):
     return optimize.minimize(distance, start, method="Nelder-Mead", options={"fatol": 1e-9}).x
 
 
-@case(share=0.2)
+@case(share=0.1)
 def mmd_bootstrap(world, rng):
     """A normal is fitted to one column. It has no best fit to values that are mostly one atom."""
     if world.conditions.values in ("rare binary", "zero-inflated"):
@@ -74,7 +74,7 @@ def _mean(world, x, curve=0):
     return world.quantiles(x, _LEVELS, curve).mean(axis=1)
 
 
-@case(share=0.3)
+@case(share=0.5)
 def calibrate_with_discrepancy(world, rng):
     """The discrepancy is the world's curve, less what all of its curves have in common."""
     line, z = _line(world), world.inputs(rng, _QUERIES)
@@ -89,7 +89,7 @@ def calibrate_with_discrepancy(world, rng):
     yield covered("calibrate_with_discrepancy.predict", predicted.interval(), reality, fit)
 
 
-@case(share=0.3)
+@case(share=0.5)
 def calibrate_under_shift(world, rng):
     """The target is the population, tilted along the first input. Half know the density ratios."""
     tilt, line = rng.uniform(0.3, 1.2) * rng.choice([-1, 1]), _line(world)
