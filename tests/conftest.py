@@ -1,8 +1,16 @@
+import os
+
 import jax
 import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
+
+# Most tests spend far longer compiling than running. XLA's plain code generator, in one piece,
+# takes half the time; later versions of JAX have dropped it. The examples use the default.
+_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+_FLAGS += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(_FLAGS))
 
 matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -35,11 +35,6 @@ VALUES |= {
 }
 K = Gaussian(1.3)
 TREATED, GROUPS = np.arange(24) % 2, np.arange(24) // 2
-# Each program runs once, on 24 rows. XLA's plain code generator, in one piece, compiles it in a
-# third of the time. Later versions of JAX have dropped that generator.
-COMPILER = {"xla_cpu_parallel_codegen_split_count": 1}
-if jax.__version_info__ < (0, 11):
-    COMPILER["xla_cpu_use_fusion_emitters"] = False
 
 
 def first(rows):
@@ -347,7 +342,7 @@ def test_a_traced_call_gives_its_eager_value_and_gradient(name, argument):
         return total, sites["outputs"]["value"]
 
     with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
-        program = jax.jit(jax.vmap(jax.grad(density, has_aux=True)), compiler_options=COMPILER)
+        program = jax.jit(jax.vmap(jax.grad(density, has_aux=True)))
         gradients, values = program(np.array(steps))
     close(values, expected, 1e-8)
     close(gradients, slopes, 1e-5)
