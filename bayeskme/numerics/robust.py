@@ -16,6 +16,7 @@ from bayeskme.numerics.precision import (
 from bayeskme.numerics.rounding import COARSEST, LAST_BITS, one_number
 
 _ROUNDING = 1e-14  # a relative spread that a weighted mean's rounding can produce
+_RULING = 10  # times the squares of all other values; heavy tails seldom give one as large
 _SORTED = 1024  # longer rows are partitioned instead
 _CACHED = 2**17  # entries in a block of columns, so that its temporaries stay in the cache
 
@@ -97,6 +98,16 @@ def z_scores(points: Array, shares: Array | None = None) -> Standardized:
     scale = safe_sqrt(shares @ (points - centre[None]) ** 2)
     scale = xp.where(scale > _ROUNDING * abs(points).max(axis=0), scale, 0)
     return Standardized(Standardized(points, centre, scale).transform(points), centre, scale)
+
+
+def ruled_by_one_value(points: np.ndarray) -> np.ndarray:
+    """For each column, whether one far value holds nearly all of its squared spread.
+
+    A mean then says more of that value than of the rest. Two values, as of a rare event, are none.
+    """
+    squares = (points - np.median(points, axis=0)[None]) ** 2
+    rest = (squares * (squares < squares.max(axis=0)[None])).sum(axis=0)
+    return (rest > 0) & (squares.max(axis=0) > _RULING * rest)
 
 
 def squash(values: Array, reach: Array = 3.0) -> Array:

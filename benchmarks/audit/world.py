@@ -63,8 +63,9 @@ class Conditions:
 
     @property
     def easy(self) -> bool:
-        """Whether the data is smooth and normal, with 200 rows or more."""
-        return self.signal == "smooth" and self.values == "normal" and self.rows >= 200
+        """Whether the data is smooth and normal, with no wild value, and 200 rows or more."""
+        normal = self.values == "normal" and not self.wild
+        return self.signal == "smooth" and normal and self.rows >= 200
 
 
 class World:

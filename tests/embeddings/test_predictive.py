@@ -119,3 +119,12 @@ def test_a_wild_hidden_value_outside_the_prior_does_not_matter(rng):
     rule = bk.bayes_rule(bk.embed(rng.normal(1, 1, 500)), hidden, seen)
     exact = stats.norm.ppf([0.1, 0.5, 0.9], 1, 0.5**0.5)
     assert abs(rule.quantile([1.0], [0.1, 0.5, 0.9])[:, 0] - exact).max() < 0.3
+
+
+def test_one_wild_output_is_reported_but_a_rare_event_is_not(rng):
+    x, y = rng.normal(size=(2, 60))
+    assert bk.conditional(x, y).reliable
+    assert bk.conditional(x, np.arange(60) == 0).reliable
+    wild = bk.conditional(x, np.append(y[1:], 999))
+    assert not wild.reliable
+    assert "NOT RELIABLE: One value" in repr(wild)

@@ -53,7 +53,7 @@ class KernelBayes:
         possible = embed(points, weights=chances / chances.sum())
         with warnings.catch_warnings(action="ignore", category=ExtrapolationWarning):
             rule = bayes_rule(possible, table.theta, table.rows[:-1])
-        if not rule.reliable:
+        if not rule.ratio.reliable:
             raise ValueError(
                 f"The runs do not cover `prior`: {rule.ratio.overlap}. Make more runs where it "
                 "has its mass."

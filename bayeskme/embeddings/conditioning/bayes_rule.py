@@ -54,11 +54,6 @@ class BayesRule(ConditionalEmbedding):
     __hash__ = object.__hash__  # so that `jax.jit(rule.mean)` works
 
     @property
-    def reliable(self) -> bool:
-        """Whether the training rows cover the prior."""
-        return self.ratio.reliable
-
-    @property
     def effective_sample_size(self) -> float:
         """How many pairs drawn under the prior the training pairs are worth."""
         return self.ratio.effective_sample_size
@@ -71,7 +66,7 @@ class BayesRule(ConditionalEmbedding):
 
     def outside(self, z: Array) -> Array:
         """Which rows are far from what the prior predicts; all, if the prior is not covered."""
-        uncovered = namespace(self).logical_not(self.reliable)
+        uncovered = namespace(self).logical_not(self.ratio.reliable)
         return super().outside(z) | (self.predictive.at(z) < _FEWEST_NEARBY) | uncovered
 
     @property
@@ -87,7 +82,7 @@ class BayesRule(ConditionalEmbedding):
     def plot(self, ax: Any = None) -> Any:
         """Draw the posterior mean of the first hidden column."""
         ax = super().plot(ax)
-        if not self.reliable:
+        if not self.ratio.reliable:
             ax.set_title("NOT RELIABLE: the prior is not covered", loc="left", fontsize="small")
         return ax
 
@@ -97,8 +92,12 @@ class BayesRule(ConditionalEmbedding):
             f"Kernel Bayes' rule ({self.method}) for {self.schema_y.width} hidden column(s) given "
             f"{self.schema_x.width} seen",
             {"prior": self.ratio.overlap, **settings},
-            problems=["`hidden` does not cover the prior"] * (not self.reliable),
         )
+
+    def _problems(self) -> list[str]:
+        return ["`hidden` does not cover the prior"] * (
+            not self.ratio.reliable
+        ) + super()._problems()
 
     def _mean_shift(self, z: Array) -> Array | None:
         return None if self.blend is None else self.blend.shift(z, self._smoothed_mean(z))

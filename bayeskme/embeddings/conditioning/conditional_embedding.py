@@ -23,14 +23,14 @@ from bayeskme.embeddings.distributions import as_embedding
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.operators import paired
 from bayeskme.interop.plots import plot_function
-from bayeskme.interop.summary import Summarized, Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.caching import concrete_cache
 from bayeskme.numerics.gram import MAX_ENTRIES, Gram
 from bayeskme.numerics.inputs import Schema, read
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, safe_divide
-from bayeskme.numerics.robust import z_scores
+from bayeskme.numerics.robust import ruled_by_one_value, z_scores
 from bayeskme.regression.features import principal_features
 from bayeskme.regression.retuning import retuned_predictions
 from bayeskme.regression.smoother import Smoother
@@ -40,7 +40,7 @@ _CLOUD = 256  # points that stand for each Gaussian of a distribution of inputs
 _OUTSIDE_MASS = 0.2  # of such a distribution; a Gaussian's tails always reach beyond the data
 
 
-class ConditionalEmbedding(Predictions, Summarized, eqx.Module):
+class ConditionalEmbedding(Predictions, Checked, eqx.Module):
     """The embedding of Y given x. Make one with `conditional` or `bayes_rule`.
 
     At new rows, `mean`, `expect`, `cdf`, `quantile`, `sample` and `score` all describe one
@@ -130,6 +130,14 @@ class ConditionalEmbedding(Predictions, Summarized, eqx.Module):
         return plot_function(
             ax, lambda z: self.mean_at(z)[:, 0], None, self.x, self.schema_x, label
         )
+
+    def _problems(self) -> list[str]:
+        ruled = ruled_by_one_value(self.y) & ~self.schema_y.categorical
+        return [
+            f"One value holds nearly all the spread of the output {self.schema_y.labels[j]!r}, and "
+            "moves its mean everywhere. Correct that value, or model a transform."
+            for j in np.flatnonzero(ruled)
+        ]
 
     def _summary(self) -> Summary:
         rank, error = len(self.smoother.basis), self.smoother.error

@@ -184,7 +184,7 @@ def _conditional(x, y, z):
     return _fused_p_value([_forms(a * b, flips) for a in sides[0] for b in sides[1]])
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=10_000)
 def conditional_independence_test(data):
     z = data.rows()
     x, y = data.response(z), data.response(z)
@@ -192,7 +192,7 @@ def conditional_independence_test(data):
     return lambda: bk.conditional_independence_test(*held), lambda: _conditional(x, y, z)
 
 
-@case(large=10_000, power=3, memory_power=2)
+@case(large=10_000)
 def conditional_two_sample_test(data):
     x1, x2 = data.rows(), data.rows(shift=0.3)
     y1, y2 = data.response(x1), data.response(x2)
