@@ -54,6 +54,11 @@ class BayesRule(ConditionalEmbedding):
     __hash__ = object.__hash__  # so that `jax.jit(rule.mean)` works
 
     @property
+    def reliable(self) -> bool:
+        """Whether the training rows cover the prior and, unless traced, hold no wild value."""
+        return self.ratio.reliable if is_traced(self) else super().reliable
+
+    @property
     def effective_sample_size(self) -> float:
         """How many pairs drawn under the prior the training pairs are worth."""
         return self.ratio.effective_sample_size
