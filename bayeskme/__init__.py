@@ -73,6 +73,8 @@ from bayeskme.posteriors.dirichlet import DirichletPosterior
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
+from bayeskme.posteriors.pooled.group import GroupPosterior
+from bayeskme.posteriors.pooled.result import PooledPosterior, pooled_posterior
 from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.priors import gaussian_process
 from bayeskme.posteriors.process import GaussianProcess
@@ -102,6 +104,7 @@ __all__ = [
     "ExtrapolationWarning",
     "Filtered",
     "GaussianProcess",
+    "GroupPosterior",
     "IndependenceResult",
     "InputCalibration",
     "JaxSimulator",
@@ -117,6 +120,7 @@ __all__ = [
     "NumPyroSimulator",
     "Overlap",
     "PolicyValue",
+    "PooledPosterior",
     "Prediction",
     "QuantileEffects",
     "RankCheck",
@@ -177,6 +181,7 @@ __all__ = [
     "moment_matching_network",
     "moment_test",
     "policy_value",
+    "pooled_posterior",
     "posterior",
     "preimage",
     "quadrature",

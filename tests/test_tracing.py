@@ -256,6 +256,7 @@ TRACEABLE = {
 }
 
 HOST_ONLY = {
+    "pooled_posterior": lambda x: bk.pooled_posterior(x, GROUPS),
     "conditional_independence_test": lambda x, y, v: bk.conditional_independence_test(x, y, v),
     "conditional_two_sample_test": lambda x, v: bk.conditional_two_sample_test(x, V, OTHER, v),
     "stein_test": lambda x, c: bk.stein_test(x, lambda draw: -c * draw @ draw),

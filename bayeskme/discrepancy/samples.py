@@ -13,6 +13,7 @@ from bayeskme.numerics.partition import cell_members
 from bayeskme.numerics.precision import Array, is_traced, namespace
 from bayeskme.numerics.rounding import reconcile
 from bayeskme.numerics.row_labels import same_rows
+from bayeskme.numerics.schema import column_names, named_columns
 
 _MOST_SAMPLES = 100
 _TELLING_ROWS = 5  # in fewer, a column can be constant by chance
@@ -40,7 +41,7 @@ class Samples(NamedTuple):
                 "Give either the samples `x` and `y`, or one table `x` and, as `by`, the column "
                 "that says which sample each row is in."
             )
-        positions, named = None, _column_names(by) | _column_names(groups)
+        positions, named = None, column_names(by) | column_names(groups)
         if by is None:
             if isinstance(groups, tuple | list) and len(groups) == len(given):
                 for sample, labels in zip(given, groups, strict=True):
@@ -49,13 +50,13 @@ class Samples(NamedTuple):
             tables, schema = read_samples(
                 dict(zip(names, given, strict=True)), keep_float32=True, labels=named, exact=exact
             )
-            labelling = _named_columns(groups, "groups", schema, len(tables[0]))
+            labelling = named_columns(groups, "groups", schema, len(tables[0]))
             groups = [_labels(t, labelling) for t in tables] if labelling else groups
         else:
             same_rows(x=given[0], by=by, groups=groups)
             table, schema = read(given[0], "x", keep_float32=True, labels=named)
-            splitting = _named_columns(by, "by", schema, len(table))
-            labelling = _named_columns(groups, "groups", schema, len(table))
+            splitting = named_columns(by, "by", schema, len(table))
+            labelling = named_columns(groups, "groups", schema, len(table))
             names, positions = _split(table, schema, by, splitting)
             if not (groups is None or isinstance(groups, numbers.Integral)):
                 labels = _labels(table, labelling) if labelling else groups
@@ -85,22 +86,6 @@ class Samples(NamedTuple):
 
     def pooled(self) -> Array:
         return namespace(self.tables).concatenate(self.tables)
-
-
-def _column_names(value: Any) -> set[str]:
-    """The names of columns that `by` or `groups` may be giving."""
-    names = value if isinstance(value, list | tuple) else [value]
-    return {name for name in names if isinstance(name, str)}
-
-
-def _named_columns(value: Any, name: str, schema: Schema, rows: int) -> list[int]:
-    """The positions of the columns that the argument names; none if it holds labels itself."""
-    names = [value] if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(isinstance(v, str) for v in names):
-        return []
-    if names is value and len(names) == rows and not set(names) <= set(schema.names):
-        return []
-    return [schema.position(column, name) for column in names]
 
 
 def _labels(table: Array, columns: list[int]) -> Array:

@@ -101,7 +101,7 @@ class CholeskyInverse(Inverse):
 
     def inverse_diagonal(self) -> Array:
         xp, linalg = namespace(self.lower), scientific(self.lower).linalg
-        if xp is np:
+        if xp is np and len(self.lower):  # LAPACK complains of an empty matrix
             with blas_threads(len(self.lower) ** 3 / 3):
                 root = linalg.lapack.dtrtri(self.lower.T)[0]
         else:

@@ -84,6 +84,21 @@ class Schema:
         names = names if named else tuple(range(len(names)))
         return Schema(names, self.levels + other.levels, named, ordered=ordered, times=times)
 
+    def as_table(self, points: np.ndarray) -> Any:
+        """Rows that read back as these: a dict of columns if they have names, else an array."""
+        if not self.named and not self.categorical.any():
+            return points
+        columns = self.decode(points)
+        if not self.named and not (self.ordered and self.width == 1):
+            return np.column_stack(list(columns.values()))
+        import pandas as pd
+
+        # As plain text they would lose their order, and many categories would look like ids.
+        for j in np.flatnonzero(self.categorical):
+            name = self.names[j]
+            columns[name] = pd.Categorical(columns[name], self.levels[j], j in self.ordered)
+        return columns if self.named else columns[self.names[0]]
+
     def decode(self, points: Array) -> dict[Hashable, Array]:
         """The columns as the user knows them, with categories in place of codes."""
         return {
@@ -147,3 +162,19 @@ def encode(values: list, known: tuple[Hashable, ...] = ()) -> tuple[np.ndarray, 
 def labels_of(codes: Array, levels: tuple[Hashable, ...]) -> np.ndarray:
     """The categories that the codes stand for."""
     return np.fromiter(levels, object, len(levels))[np.asarray(codes, dtype=int)]
+
+
+def column_names(value: Any) -> set[str]:
+    """The names of columns that `by` or `groups` may be giving."""
+    names = value if isinstance(value, list | tuple) else [value]
+    return {name for name in names if isinstance(name, str)}
+
+
+def named_columns(value: Any, name: str, schema: Schema, rows: int) -> list[int]:
+    """The positions of the columns that the argument names; none if it holds labels itself."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(v, str) for v in names):
+        return []
+    if names is value and len(names) == rows and not set(names) <= set(schema.names):
+        return []
+    return [schema.position(column, name) for column in names]

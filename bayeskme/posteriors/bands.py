@@ -127,7 +127,13 @@ class Spread(NamedTuple):
         self, critical: Array, limits: tuple[Array, Array] | None, rows: Array
     ) -> tuple[Array, Array]:
         """The bounds, widened to allow for mass that none of so many independent rows has hit."""
-        lower, upper = self.bounds(critical, limits)
+        return self.with_unseen(self.bounds(critical, limits), critical, limits, rows)
+
+    def with_unseen(
+        self, bounds: tuple, critical: Array, limits: tuple[Array, Array] | None, rows: Array
+    ) -> tuple[Array, Array]:
+        """Any `bounds`, widened in that way."""
+        lower, upper = bounds
         if limits is None:
             return lower, upper
         xp, unseen = namespace(self, critical), beta_quantile(_PSEUDO_COUNT, rows, critical)

@@ -120,17 +120,20 @@ def _indicators(rows: Array, schema: Schema) -> Array:
         return rows
     columns = [
         column[:, None] == np.arange(width)[None] if indicated else column[:, None]
-        for column, width, indicated in zip(rows.T, _widths(schema), schema.indicated, strict=True)
+        for column, width, indicated in zip(
+            rows.T, trend_widths(schema), schema.indicated, strict=True
+        )
     ]
     return namespace(rows).hstack(columns).astype(float)
 
 
-def _widths(schema: Schema) -> np.ndarray:
+def trend_widths(schema: Schema) -> np.ndarray:
+    """How many of a `Trend`'s features each column gives."""
     return np.where(schema.indicated, [len(levels or ()) for levels in schema.levels], 1)
 
 
 def _check_width(rows: int, schema: Schema) -> None:
-    widths = _widths(schema)
+    widths = trend_widths(schema)
     limit = min(_MAX_COLUMNS, MAX_ENTRIES // rows)
     if sum(widths) > limit:
         raise ValueError(

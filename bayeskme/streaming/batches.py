@@ -83,15 +83,4 @@ def sample_rows(batches: Any, size: int = 256, *, key: Key = 0) -> Any:
         sample = sample.offered(rows, rng.random(len(rows)), size)
     if sample is None:
         raise ValueError("`batches` has no rows. An iterator is empty after its first pass.")
-    if not schema.named and not schema.categorical.any():
-        return sample.rows
-    columns = schema.decode(sample.rows)
-    if not schema.named and not (schema.ordered and schema.width == 1):
-        return np.column_stack(list(columns.values()))
-    import pandas as pd
-
-    # As plain text they would lose their order, and a few rows of many categories look like ids.
-    for j in np.flatnonzero(schema.categorical):
-        name = schema.names[j]
-        columns[name] = pd.Categorical(columns[name], schema.levels[j], j in schema.ordered)
-    return columns if schema.named else columns[schema.names[0]]
+    return schema.as_table(sample.rows)
