@@ -241,3 +241,13 @@ def test_a_later_version_and_a_folder_are_refused(path):
     for where, message in [(path, "version 3"), (path.parent, "is a folder")]:
         with pytest.raises(ValueError, match=message):
             fit(where)
+
+
+def test_a_checkpoint_serves_an_observation_with_further_gaps(tmp_path):
+    """As when a release leaves out copies of a row that an earlier one counted."""
+    options = {"method": nearest_runs, "num_simulations": 20, "checkpoint": tmp_path / "runs"}
+    first = bk.calibrate(PRIOR, both, [1.0, 2.0], **options)
+    again = bk.calibrate(PRIOR, both, [1.0, np.nan], **options)
+    np.testing.assert_array_equal(again.runs.outputs, first.runs.outputs)
+    with pytest.raises(ValueError, match="another observation"):
+        bk.calibrate(PRIOR, both, [1.5, np.nan], **options)

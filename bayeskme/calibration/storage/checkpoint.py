@@ -205,11 +205,17 @@ def _require_same_problem(
         )
         same_prior = same_prior or (version == 1 and drawn_from(stored["probes"], prior))
     same_observed = numeric(observed).keys() == numeric(stored["observed"]).keys() and all(
-        np.array_equal(array, stored["observed"].get(name, ()), equal_nan=not is_text(array))
-        for name, array in observed.items()
+        _agrees(array, stored["observed"].get(name, ())) for name, array in observed.items()
     )
     if not (same_prior and same_observed):
         raise ValueError(
             f"`checkpoint` {path} was made for another {'observation' if same_prior else 'prior'}. "
             "Give a new path; to reuse its runs, also pass `runs=bk.load_runs(old_path)`."
         )
+
+
+def _agrees(observed: np.ndarray, stored: Any) -> bool:
+    """Whether it is the stored array, but for values that are now left out as not seen."""
+    if is_text(observed) or observed.shape != np.shape(stored):
+        return np.array_equal(observed, stored)
+    return bool(((observed == stored) | np.isnan(observed)).all())
