@@ -23,6 +23,7 @@ TOPICS = {
     "Comparing and testing": ["discrepancy", "posteriors.witness"],
     "Embeddings": ["embeddings"],
     "Error bars": ["posteriors"],
+    "Many groups": ["posteriors.pooled"],
     "Conditioning and Bayes' rule": [
         "embeddings.conditioning",
         "embeddings.operators",

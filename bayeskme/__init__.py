@@ -73,8 +73,12 @@ from bayeskme.posteriors.dirichlet import DirichletPosterior
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
+from bayeskme.posteriors.pooled.estimates import GroupEstimates
 from bayeskme.posteriors.pooled.group import GroupPosterior
+from bayeskme.posteriors.pooled.main_modes import Modes
+from bayeskme.posteriors.pooled.ranking import UnusualGroups
 from bayeskme.posteriors.pooled.result import PooledPosterior, pooled_posterior
+from bayeskme.posteriors.pooled.variation import Variation
 from bayeskme.posteriors.posterior import posterior
 from bayeskme.posteriors.priors import gaussian_process
 from bayeskme.posteriors.process import GaussianProcess
@@ -104,6 +108,7 @@ __all__ = [
     "ExtrapolationWarning",
     "Filtered",
     "GaussianProcess",
+    "GroupEstimates",
     "GroupPosterior",
     "IndependenceResult",
     "InputCalibration",
@@ -113,6 +118,7 @@ __all__ = [
     "MMDFactor",
     "MMDFit",
     "MisfitWarning",
+    "Modes",
     "MomentEmbedding",
     "MomentFactor",
     "MomentFit",
@@ -137,6 +143,8 @@ __all__ = [
     "TestResult",
     "TwoStageCurve",
     "TwoStagePosterior",
+    "UnusualGroups",
+    "Variation",
     "Witness",
     "WitnessLocations",
     "bayes_filter",

@@ -1,6 +1,7 @@
 """Every group's distribution with error bars, each sharpened by the others."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +12,33 @@ from bayeskme.interop.summary import Checked, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.default import choose_kernel
 from bayeskme.numerics.inputs import read
+from bayeskme.numerics.precision import Array
 from bayeskme.numerics.randomness import Key
+from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.pooled.axes import Axes
+from bayeskme.posteriors.pooled.display import Display, label_of, read_times
+from bayeskme.posteriors.pooled.distance import distance
+from bayeskme.posteriors.pooled.estimates import GroupEstimates, expectations, quantiles
 from bayeskme.posteriors.pooled.fit import Fit
 from bayeskme.posteriors.pooled.group import GroupPosterior
 from bayeskme.posteriors.pooled.grouping import read_grouped
+from bayeskme.posteriors.pooled.main_modes import Modes
+from bayeskme.posteriors.pooled.norms import Spectrum
+from bayeskme.posteriors.pooled.overview import plot_embeddings
+from bayeskme.posteriors.pooled.ranking import UnusualGroups
 from bayeskme.posteriors.pooled.rows import Rows
 from bayeskme.posteriors.pooled.structure import Target
+from bayeskme.posteriors.pooled.sweep import Sweep
+from bayeskme.posteriors.pooled.variation import Share, Variation, between, in_percent
+from bayeskme.posteriors.process import GaussianProcess
+
+_LISTED = 5  # unusual groups in the summary
+
+
+class _Located(GroupPosterior):
+    """A group's posterior that remembers its place in the fit, for questions about two of them."""
+
+    _target: Target
 
 
 class PooledPosterior(Checked, Mapping):
@@ -27,8 +48,13 @@ class PooledPosterior(Checked, Mapping):
     gives the distribution about which that parent's groups vary.
     """
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, times: Mapping[int, Any] | None = None) -> None:
         self._rows, self._fit, self._grouping = rows, rows.fit, rows.fit.structure.grouping
+        self._display, self._sweep = (
+            Display(self._grouping, times or {}),
+            Sweep(rows.mixture, rows.fit),
+        )
+        self._parent_targets: dict[Hashable, Target] = {}
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's would build every posterior
 
@@ -42,7 +68,7 @@ class PooledPosterior(Checked, Mapping):
         return name in self._places
 
     def __getitem__(self, name: Hashable) -> GroupPosterior:
-        return self._rows.posterior(self._target(name), repr(name), tuple(self._problems()))
+        return self._posterior(self._target(name), label_of(name))
 
     @property
     def kernel(self) -> Kernel:
@@ -60,7 +86,99 @@ class PooledPosterior(Checked, Mapping):
         if len(parents) == len(self._grouping.levels):
             raise ValueError(f"`within` must name a parent of groups, but {within!r} is a group.")
         target = self._fit.structure.unseen(parents, self._read_inputs(inputs))
-        return self._rows.posterior(target, "an unseen group", tuple(self._problems()))
+        return self._posterior(target, "an unseen group")
+
+    def expect(self, f: Callable[[Array], Array]) -> GroupEstimates:
+        """E f(X) in every group. `f` takes all rows at once, and gives one number for each."""
+        return GroupEstimates(*expectations(self._sweep, f), self._display, self._problems())
+
+    def quantile(self, level: float, column: Any = None) -> GroupEstimates:
+        """A quantile of a numeric column in every group. A table of several must name it."""
+        found = quantiles(self._sweep, level, column)
+        return GroupEstimates(*found, self._display, self._problems())
+
+    def distance(self, a: Any, b: Any) -> Estimate:
+        """The squared MMD between two groups. Its interval starts at 0 unless they clearly differ.
+
+        Each is the name of a group or a parent, or a posterior from `predict`.
+        """
+        (first, one), (second, other) = self._locate(a, "a"), self._locate(b, "b")
+        name = f"MMD² between {one} and {other}"
+        if first is second or first.group is not None and first.group == second.group:
+            return Estimate(name, 0.0, 0.0, np.inf)
+        return distance(self._rows, self._spectrum, [first, second], name)
+
+    @property
+    def between(self) -> Estimate:
+        """The share of the kernel's variation among rows that lies between these groups."""
+        return self._between
+
+    def variation(self) -> Variation:
+        """The shares of the variation by source: levels of `by`, inputs, and within groups."""
+        return Variation(self._fit, self._spectrum, self._between)
+
+    def modes(self, count: int | None = None) -> Modes:
+        """The main ways in which groups differ. With no `count`, those that stand out."""
+        differ = self.between.interval()[0] > 0
+        return Modes(self._sweep, self._spectrum, self._display, count, bool(differ))
+
+    def unusual(self) -> UnusualGroups:
+        """The groups, ranked by how unlike the rest they are."""
+        return UnusualGroups(self._rows.mixture, self._fit, self._display, self._problems())
+
+    def to_frame(self) -> Any:
+        """A pandas frame by group: its rows, inputs, scores on the main modes and surprise.
+
+        `own weight` is the weight of its own rows where groups differ most, from 0 to 1.
+        """
+        scores = {f"mode {k}": own for k, own in enumerate(self.modes().scores.T, 1)}
+        unusual = self.unusual()
+        flags = {"surprise": unusual.surprise, "flagged": unusual._flags}
+        return self._display.frame({"own weight": self._fit.blocks[0].gains} | scores | flags)
+
+    def plot(self, ax: Any = None) -> Any:
+        """The groups' embeddings of one column, as curves or as a map over one input.
+
+        With more columns, or with more that places the groups, it draws their scores on the modes.
+        """
+        display = self._display
+        simple = not display.positions or (len(display.positions), len(display.series)) == (1, 1)
+        if self._rows.mixture.schema.width == 1 and simple:
+            return plot_embeddings(ax, self._sweep, display)
+        return self.modes().plot(ax)
+
+    @cached_property
+    def _spectrum(self) -> Spectrum:
+        return Spectrum.of(self._rows.mixture, self._fit.axes)
+
+    @cached_property
+    def _between(self) -> Share:
+        return between(self._rows.mixture, self._fit, self._spectrum)
+
+    def _posterior(self, target: Target, name: str) -> GroupPosterior:
+        found = self._rows.posterior(target, name, tuple(self._problems()))
+        return _Located(**{f.name: getattr(found, f.name) for f in fields(found)}, _target=target)
+
+    def _locate(self, group: Any, argument: str) -> tuple[Target, str]:
+        """The target and the name of a group, which is given by its name or its posterior."""
+        if isinstance(group, _Located):
+            ours, theirs = self._rows.mixture, group.embedding
+            if np.array_equal(theirs.points, ours.points) and theirs.kernel.equals(ours.kernel):
+                return group._target, group.name
+        elif not isinstance(group, GaussianProcess) and isinstance(group, Hashable):
+            if group not in self:
+                raise ValueError(f"`{argument}`: {self._unknown(group)}")
+            return self._target(group), label_of(group)
+        raise TypeError(
+            f"`{argument}` must be a group's name, or a posterior from this fit's `predict`. For "
+            "other samples, use `compare`."
+        )
+
+    def _unknown(self, name: Hashable) -> str:
+        return (
+            f"No group is called {name!r}; the first are {self._grouping.names[:3]}. "
+            "For a new group, use `.predict()`."
+        )
 
     def _read_inputs(self, inputs: Any) -> np.ndarray | None:
         schema = None if self._grouping.inputs is None else self._grouping.inputs.schema
@@ -92,10 +210,7 @@ class PooledPosterior(Checked, Mapping):
     def _parents(self, name: Hashable) -> list[int]:
         """The numbers of its ancestors from the outermost on, and then its own."""
         if name not in self._places:
-            raise KeyError(
-                f"No group is called {name!r}; the first are {self._grouping.names[:3]}. "
-                "For a new group, use `.predict()`."
-            )
+            raise KeyError(self._unknown(name))
         (depth, number), levels = self._places[name], self._grouping.levels
         group = np.argmax(levels[depth].of_group == number)
         return [int(level.of_group[group]) for level in levels[: depth + 1]]
@@ -104,16 +219,28 @@ class PooledPosterior(Checked, Mapping):
         parents, structure = self._parents(name), self._fit.structure
         if len(parents) == len(self._grouping.levels):
             return structure.seen(parents[-1])
-        return structure.unseen(parents, None, alone=False)
+        if name not in self._parent_targets:  # one object each, so `distance` knows it again
+            self._parent_targets[name] = structure.unseen(parents, None, alone=False)
+        return self._parent_targets[name]
 
     def _problems(self) -> list[str]:
         reason = "No group has two rows, so differences between groups cannot be told from noise."
         return [reason] * (not self._fit.axes.degrees and self._grouping.inputs is None)
 
     def _summary(self) -> Summary:
-        rows = len(self._grouping.of_row)
-        title = f"Pooled posterior over {len(self):,} groups, from {rows:,} rows"
-        return Summary(title, {"kernel": self.kernel})
+        counts, modes, flagged = self._grouping.counts, self.modes(), self.unusual().flagged
+        title = f"Pooled posterior over {len(self):,} groups, from {counts.sum():,} rows"
+        more = f" and {len(flagged) - _LISTED:,} more" * (len(flagged) > _LISTED)
+        leading = f"{modes.descriptions[0]} ({modes.shares[0]:.0%} of that variation)"
+        facts = {
+            "rows in a group": " to ".join(f"{n:,}" for n in sorted({counts.min(), counts.max()})),
+            "inputs": ", ".join(self._display.inputs) or None,
+            "variation between groups": in_percent(self.between),
+            "main mode": leading if modes.reliable else "none stands out",
+            "unusual groups": ", ".join(map(label_of, flagged[:_LISTED])) + more or "none",
+            "kernel": self.kernel,
+        }
+        return Summary(title, facts)
 
 
 def pooled_posterior(
@@ -138,4 +265,5 @@ def pooled_posterior(
     axes = Axes.principal(chosen, points, grouping, key)
     weights = (axes.shares / grouping.counts)[grouping.of_row]
     mixture = Embedding(chosen, points, weights, schema)
-    return PooledPosterior(Rows(mixture, Fit.of(axes, grouping, key)))
+    rows = Rows(mixture, Fit.of(axes, grouping, key))
+    return PooledPosterior(rows, read_times(x, inputs, grouping))

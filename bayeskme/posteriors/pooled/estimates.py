@@ -1,0 +1,156 @@
+"""An expectation or a quantile in every group, beside what each group's own rows say."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bayeskme.interop.plots import plain as plain_text
+from bayeskme.interop.summary import Checked, Summary
+from bayeskme.numerics import checks
+from bayeskme.numerics.partition import summing
+from bayeskme.numerics.precision import Array, safe_divide
+from bayeskme.numerics.rowwise import apply_to_rows
+from bayeskme.posteriors.bands import Spread, pointwise_critical
+from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.pooled.display import Display
+from bayeskme.posteriors.pooled.sweep import Sweep
+
+_THRESHOLDS, _AT_A_TIME = 512, 64  # at which the distribution functions are read
+
+
+class GroupEstimates(Checked):
+    """One number in every group. Arrays follow the groups' order in the `PooledPosterior`.
+
+    Attributes:
+        estimate: The pooled estimates.
+        standard_error: Their errors.
+        plain: What each group's own rows give alone.
+    """
+
+    def __init__(
+        self, pooled: Estimate, plain: np.ndarray, display: Display, problems: list[str]
+    ) -> None:
+        self.estimate, self.standard_error = pooled.estimate, pooled.standard_error
+        self.plain, self._pooled, self._display, self._reasons = plain, pooled, display, problems
+
+    def interval(self, prob: float = 0.95) -> tuple[Array, Array]:
+        """`(lower, upper)`, holding each group's true value with probability `prob`."""
+        return self._pooled.interval(prob)
+
+    def to_frame(self, prob: float = 0.95) -> Any:
+        """A pandas frame by group: its rows, `plain`, `estimate`, `lower` and `upper`."""
+        lower, upper = self.interval(prob)
+        columns = {"plain": self.plain, "estimate": self.estimate, "lower": lower, "upper": upper}
+        return self._display.frame(columns)
+
+    def plot(self, ax: Any = None) -> Any:
+        """The groups ranked with their 95% intervals; curves over one input; a map over two."""
+        name = plain_text(self._pooled.name)
+        return self._display.plot(ax, name, self.estimate, self.interval(), self.plain)
+
+    def _problems(self) -> list[str]:
+        return self._reasons
+
+    def _summary(self) -> Summary:
+        table = {
+            "group": self._display.labels,
+            "rows": list(self._display.grouping.counts),
+            "own rows alone": list(self.plain),
+            "pooled": list(self.estimate),
+            "95% interval": list(zip(*self.interval(), strict=True)),
+        }
+        return Summary(f"{self._pooled.name} in {len(self.plain):,} groups", table=table)
+
+
+def expectations(sweep: Sweep, f: Callable[[Array], Array]) -> tuple[Estimate, np.ndarray]:
+    """The pooled and the plain E f(X) of every group."""
+    mixture = sweep.mixture
+    values = np.asarray(apply_to_rows(f, mixture.points, mixture.schema), float)
+    if values.size != len(values):
+        raise ValueError(
+            f"`f` must give one number per row, but gave shape {values.shape}. Take one column "
+            "with x[:, j], or ask a single group for several, with `pooled[name].expect(f)`."
+        )
+    if not np.isfinite(values := values.ravel()).all():
+        raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
+    centre, low, high = mixture.weights @ values, values.min(), values.max()
+    powers = np.c_[values - centre, (values - centre) ** 2]
+    plain, slopes = sweep.moments(powers.__getitem__)
+    first, second = sweep.means(plain, slopes).T
+    errors, usual = sweep.errors(slopes[:, :1], mixture.weights @ powers[:, 1:])
+    spread = _spread(first + centre, second - first**2, errors[:, 0], usual, low, high)
+    # An indicator that never fired still has a probability above 0.
+    limits = (0.0, 1.0) if np.isin((low, high), (0, 1)).all() else (low, high)
+    error = np.sqrt(spread.variance / (spread.size + 1))
+    pooled = _Means("E f(X)", spread.mean, error, np.inf, spread, limits, sweep.witnesses)
+    return pooled, plain[:, 0] + centre
+
+
+def quantiles(sweep: Sweep, level: float, column: Any) -> tuple[Estimate, np.ndarray]:
+    """The pooled and the plain quantile of a column in every group."""
+    level, schema = checks.probability(level, "level"), sweep.mixture.schema
+    if column is None and schema.width > 1:
+        raise ValueError(f"Give the `column`, which is one of {list(schema.names)}.")
+    j = schema.position(0 if column is None else column, "column")
+    if schema.categorical[j]:
+        raise ValueError(f"Column {schema.names[j]!r} holds categories. Use `expect` for shares.")
+    values, grouping = sweep.mixture.points[:, j], sweep.fit.structure.grouping
+    cuts = np.unique(np.quantile(values, np.linspace(0, 1, _THRESHOLDS), method="inverted_cdf"))
+    bins = np.searchsorted(cuts, values)
+    moments = sweep.moments(lambda rows: summing(bins[rows], size=len(cuts)).T)
+    plain, slopes = (part.cumsum(axis=1) for part in moments)
+    overall, shares = sweep.fit.axes.shares @ plain, sweep.means(plain, slopes).clip(0, 1)
+    errors, usual = sweep.errors(slopes, overall * (1 - overall))
+    spread = _spread(shares, shares * (1 - shares), errors, usual[None], 0.0, 1.0)
+    name = f"{level:g} quantile of {schema.labels[j]}"
+    skipped = np.diff(np.searchsorted(np.unique(values), cuts), prepend=-1) > 1
+    floors = np.where(skipped, np.roll(cuts, 1), cuts)
+    ordered = values[np.lexsort((values, grouping.of_row))]
+    place = grouping.counts.cumsum() - grouping.counts + level * (grouping.counts - 1)
+    own = np.interp(place, np.arange(len(values)), ordered)
+    return _Quantiles(name, cuts, floors, spread, level), own
+
+
+def _spread(mean: Any, variance: Any, errors: Any, usual: Any, low: float, high: float) -> Spread:
+    """Each mean as that of as many rows as would give its error, with its group's own variance."""
+    size = np.maximum(safe_divide(usual, errors), 1)
+    # Signed weights can give any variance, so a usual group counts as one more row.
+    variance = (size * variance.clip(0) + usual + errors) / (size + 1)
+    return Spread(mean.clip(low, high), variance, low, high, size)  # type: ignore[arg-type]
+
+
+class _Means(Estimate):
+    spread: Spread
+    limits: tuple[float, float]
+    witnesses: np.ndarray
+
+    def _bounds(self, prob: float) -> tuple[Array, Array]:
+        spread, critical = self.spread, pointwise_critical(prob)
+        bounds = spread.bounds(critical, (spread.low, spread.high))
+        return spread.with_unseen(bounds, critical, self.limits, self.witnesses)
+
+
+class _Quantiles(Estimate):
+    """Bounds lie where those of the distribution function cross the level, rounded outwards."""
+
+    cuts: np.ndarray
+    floors: np.ndarray  # below every value that a cut stands for
+    spread: Spread  # of each group's share at or below each cut
+    level: float
+
+    def __init__(
+        self, name: str, cuts: np.ndarray, floors: np.ndarray, spread: Spread, level: float
+    ) -> None:
+        self.name, self.cuts, self.floors, self.spread = name, cuts, floors, spread
+        self.level, self.degrees = level, np.inf
+        self.estimate = cuts.take((spread.mean < level).sum(axis=1), mode="clip")
+        lower, upper = self._bounds(0.95)
+        self.standard_error = (upper - lower) / (2 * pointwise_critical(0.95))
+
+    def _bounds(self, prob: float) -> tuple[Array, Array]:
+        places = np.zeros((2, len(self.estimate)), int)
+        for at in range(0, len(self.cuts), _AT_A_TIME):
+            part = Spread(*(v[:, at : at + _AT_A_TIME] if np.ndim(v) else v for v in self.spread))
+            places += (np.array(part.bounds(pointwise_critical(prob), (0, 1))) < self.level).sum(2)
+        return self.floors.take(places[1], mode="clip"), self.cuts.take(places[0], mode="clip")

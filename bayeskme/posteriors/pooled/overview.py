@@ -1,0 +1,55 @@
+"""Every group's embedding of one column, in one picture."""
+
+from typing import Any
+
+import numpy as np
+
+from bayeskme.interop.plots import _span, axes, plain
+from bayeskme.numerics.gram import Gram
+from bayeskme.numerics.partition import cell_means, renumbered
+from bayeskme.posteriors.pooled.display import COLOURS, Display, legend
+from bayeskme.posteriors.pooled.sweep import Sweep
+
+_GRID = 120
+_CURVES = 300  # more only darken the picture
+
+
+def plot_embeddings(ax: Any, sweep: Sweep, display: Display) -> Any:
+    """A curve for each group, or a map over z and the one input."""
+    ax, mixture = axes(ax), sweep.mixture
+    levels, name = mixture.schema.levels[0], plain(mixture.schema.labels[0])
+    grid = _span(mixture.points[:, 0], _GRID) if levels is None else np.arange(len(levels)) * 1.0
+    values = sweep.means(
+        *sweep.moments(
+            lambda rows: Gram(mixture.kernel, mixture.points[rows], grid[:, None]).dense()
+        )
+    )
+    if display.positions:
+        along = display.positions[0][1]
+        columns = cell_means(values, renumbered(along)).T
+        mesh = ax.pcolormesh(np.unique(along), grid, columns, cmap="Blues", shading="nearest")
+        ax.figure.colorbar(mesh, ax=ax, label="embedding")
+        display.mark_input(ax)
+        ax.set_ylabel(name)
+    else:
+        _curves(ax, grid, values, sweep.fit.axes.shares, display, "-" if levels is None else ".-")
+        ax.set(xlabel=name, ylabel="embedding")
+    if levels is not None:
+        (ax.yaxis if display.positions else ax.xaxis).set_ticks(grid, [*map(plain, levels)])
+    return ax
+
+
+def _curves(
+    ax: Any, grid: np.ndarray, values: np.ndarray, shares: np.ndarray, display: Display, style: str
+) -> None:
+    """Of many groups, the few that lie furthest from the mean are named."""
+    mean, entries = shares @ values, {}
+    order = np.argsort(-((values - mean[None]) ** 2).sum(axis=1))
+    named = np.sort(order) if len(order) <= COLOURS else order[: COLOURS // 2]
+    for at, group in enumerate(named):
+        entries[display.short(group)] = ax.plot(grid, values[group], style, color=f"C{at}")[0]
+    if len(others := order[len(named) :]):
+        drawn = others[:: -(-len(others) // _CURVES)]
+        faint = {"color": "0.4", "lw": 0.6, "alpha": min(0.6, 3 / len(drawn) ** 0.5), "zorder": 1}
+        entries[f"{len(others):,} others"] = ax.plot(grid, values[drawn].T, **faint)[0]
+    legend(ax, entries | {"all groups": ax.plot(grid, mean, "k--")[0]})
