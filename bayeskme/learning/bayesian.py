@@ -1,11 +1,12 @@
 """Bayesian distribution regression, which trusts a small bag less than a large one.
 
 The label is linear in the bag's true embedding: y = b + wᵀμ + noise. Given the bag's points, μ
-has a posterior N(m, C), so y ~ N(b + wᵀm, σ² + κ wᵀCw). The model says κ = 1; fitting it keeps
-the intervals honest when embeddings are not Gaussian across bags.
+has a posterior N(m, C) under the model of `pooled_posterior`, so y ~ N(b + wᵀm, σ² + κ wᵀCw). The
+model says κ = 1; fitting it keeps the intervals honest when embeddings are not Gaussian across
+bags.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +15,6 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from bayeskme.kernels.base import Kernel
-from bayeskme.learning.bag_posterior import BagPrior, sampling_noise
 from bayeskme.learning.bags import Bags, ScoredById, read_bags, read_targets
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.tuning import SCALES, point_kernels
@@ -23,6 +23,7 @@ from bayeskme.numerics.copies import copy_labels
 from bayeskme.numerics.randomness import Key
 from bayeskme.numerics.robust import z_scores
 from bayeskme.numerics.threads import blas_threads
+from bayeskme.posteriors.pooled.new_groups import GroupPrior
 from bayeskme.regression.ridge import FeatureRidge, Ridge, row_forms
 from bayeskme.regression.select import Box, select
 
@@ -76,32 +77,63 @@ def _fit_posterior(
     return _LinearPosterior(mean, covariance, np.log(settings), ridge.log_evidence(y, 1.0))
 
 
+def _sizes(bags: Bags) -> np.ndarray:
+    """The number of draws in each bag; infinite for one that is known exactly."""
+    return np.where(bags.sampled, bags.sizes, np.inf)
+
+
 @dataclass(frozen=True)
 class _Encoder:
     """From the bags' features to regression inputs of order 1, and their uncertainty."""
 
     landmarks: Landmarks
-    prior: BagPrior
+    prior: GroupPrior
     spread: float
     shrink: bool
 
+    @staticmethod
+    def plain(landmarks: Landmarks, means: np.ndarray) -> "_Encoder":
+        """Takes each bag's mean as exact."""
+        spread = max(means.var(axis=0).sum(), 1e-12 * (means**2).mean()) ** 0.5 or 1.0
+        return _Encoder(landmarks, GroupPrior.noiseless(means.mean(axis=0)), spread, False)
+
+    def pooled(self, bags: Bags, means: np.ndarray, key: Key) -> "_Encoder":
+        """Takes each bag for a group of the pooled model, which is fitted to these."""
+        within = self.landmarks.within_covariance(bags, means)
+        prior = GroupPrior.fit(self.landmarks, means, within, _sizes(bags), key)
+        return replace(self, prior=prior, shrink=True)
+
     @property
     def axes(self) -> np.ndarray:
-        return self.prior.axes / self.spread
+        return self.prior.loadings / self.spread
 
     def __call__(self, bags: Bags, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shrunk, variances = self.prior.posterior(means, sampling_noise(bags) * self.shrink)
+        shrunk, variances = self.prior.posterior(means, _sizes(bags))
         return np.c_[np.ones(len(bags)), shrunk / self.spread], variances
 
 
-def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) -> _LinearPosterior:
+class _Candidate(NamedTuple):
+    """One fit, and the training bags' features that it read."""
+
+    encoder: _Encoder
+    line: _LinearPosterior
+    means: np.ndarray
+
+
+def _regress(encoder: _Encoder, bags: Bags, means: np.ndarray, y: np.ndarray) -> _Candidate:
     """Alternate between the posterior of w and the noise that the bags' uncertainty adds."""
     design, variances = encoder(bags, means)
     line = _fit_posterior(_SETTINGS.start, design, y, np.zeros(len(y)))
     for _ in range(_ROUNDS if variances.any() else 0):
         noise = line.input_noise(variances, encoder.axes)
         line = _fit_posterior(np.exp(line.logs), design, y, noise)
-    return line
+    return _Candidate(encoder, line, means)
+
+
+def _pilot_evidence(plain: _Candidate, bags: Bags, y: np.ndarray) -> float:
+    """The evidence for plain means with noise σ² + κ/n, which ranks kernels at little cost."""
+    design = plain.encoder(bags, plain.means)[0]
+    return _fit_posterior(np.exp(plain.line.logs), design, y, 1 / _sizes(bags)).log_evidence
 
 
 def _held_out_errors(
@@ -118,10 +150,11 @@ def _held_out_errors(
 class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
     """Predict a number from a bag, with an interval that widens as the bag gets smaller.
 
-    The evidence chooses the lengthscale, the noise and the prior. It also keeps the bags' plain
-    means where those explain the labels better, as when a label is computed from the very points
-    that were seen. `uncertain_bags=False` always uses the plain means. `kernel` compares points,
-    and is approximated by at most `num_features` landmarks, which `key` seeds.
+    Each bag is a group of the model behind `pooled_posterior`, which says how uncertain its
+    embedding is. The evidence chooses the lengthscale, the noise and the prior. It also keeps the
+    bags' plain means where those explain the labels better, as when a label is computed from the
+    very points that were seen. `uncertain_bags=False` always uses the plain means. `kernel`
+    compares points, and is approximated by at most `num_features` landmarks, which `key` seeds.
     """
 
     def __init__(
@@ -148,22 +181,19 @@ class BayesianDistributionRegressor(ScoredById, RegressorMixin, BaseEstimator):
             distinct = np.sort(np.unique(copies, return_index=True)[1])
             bags, targets = bags.take(distinct), targets[distinct]
         y, (self.centre_,), (spread,) = z_scores(targets)
-        self.spread_, fits = spread or 1.0, []
-        for kernel in point_kernels(self.kernel, bags, SCALES):
-            landmarks = Landmarks.spanning(kernel, bags, self.num_features, self.key)
-            means = landmarks.means(bags)
-            within = landmarks.within_covariance(bags, means)
-            spread = max(means.var(axis=0).sum(), 1e-12 * (means**2).mean()) ** 0.5 or 1.0
-            with blas_threads():
-                prior = BagPrior.fit(means, sampling_noise(bags), within)
-                for shrink in (True, False) if self.uncertain_bags else (False,):
-                    encoder = _Encoder(landmarks, prior, spread, shrink)
-                    line = _regress(encoder, bags, means, y[:, 0])
-                    fits.append(
-                        (line.log_evidence + _SHRINKAGE_ODDS * shrink, encoder, line, means)
-                    )
-        _, self.encoder_, self.line_, means = max(fits, key=lambda fit: fit[0])
-        self.errors_ = _held_out_errors(self.encoder_, self.line_, bags, means, y[:, 0])
+        self.spread_, y = spread or 1.0, y[:, 0]
+        kernels = point_kernels(self.kernel, bags, SCALES)
+        maps = [Landmarks.spanning(kernel, bags, self.num_features, self.key) for kernel in kernels]
+        featured = [(landmarks, landmarks.means(bags)) for landmarks in maps]
+        with blas_threads():
+            fits = [_regress(_Encoder.plain(m, means), bags, means, y) for m, means in featured]
+            if self.uncertain_bags and bags.sampled.any():
+                encoder, _, means = max(fits, key=lambda fit: _pilot_evidence(fit, bags, y))
+                fits.append(_regress(encoder.pooled(bags, means, self.key), bags, means, y))
+        self.encoder_, self.line_, means = max(
+            fits, key=lambda fit: fit.line.log_evidence + _SHRINKAGE_ODDS * fit.encoder.shrink
+        )
+        self.errors_ = _held_out_errors(self.encoder_, self.line_, bags, means, y)
         self.kernel_, self.schema_ = self.encoder_.landmarks.kernel, bags.schema
         return self
 

@@ -4,8 +4,10 @@ Pickle finds classes by module and name, and hands each object its old attribute
 answers to the old names, and converts the attributes of the estimators whose fits have changed.
 """
 
+import sys
 from collections import namedtuple
-from types import SimpleNamespace
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from bayeskme.learning.dica import DICA
 from bayeskme.learning.features import Landmarks
 from bayeskme.learning.machines import _BlendModel
 from bayeskme.learning.product_kernel import DomainKernel, DomainMeans, Product, ProductFit
+from bayeskme.posteriors.pooled.new_groups import GroupPrior
 
 State = dict[str, Any]
 _TAIL_FEATURES = 12  # that each view of a pair has gained, after the cause's embedding
@@ -61,6 +64,12 @@ def _direction(state: State) -> None:
 def _bayesian(state: State) -> None:
     if "line_" in state:
         state.setdefault("errors_", np.empty(0))
+        encoder, old = state["encoder_"], state["encoder_"].prior
+        if isinstance(old, SimpleNamespace):
+            # Its axes gave a row the variance 1, which plain means took for 0.
+            within = np.full(len(old.variances), float(encoder.shrink))
+            prior = GroupPrior(old.centre, old.to_axes, old.axes, old.variances, within)
+            state["encoder_"] = replace(encoder, prior=prior)
 
 
 def _restore(estimator: BaseEstimator, state: State) -> None:
@@ -71,6 +80,8 @@ def _restore(estimator: BaseEstimator, state: State) -> None:
 
 
 def install() -> None:
+    removed = "bayeskme.learning.bag_posterior"
+    vars(sys.modules.setdefault(removed, ModuleType(removed))).update(BagPrior=SimpleNamespace)
     vars(tuning).update(Chart=SimpleNamespace, BagChart=tuning.BagComponents)
     vars(bayesian).update(_Line=bayesian._LinearPosterior)
     vars(direction).update(_Waves=direction._FourierFeatures)

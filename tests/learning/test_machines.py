@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from scipy.stats import norm
 from sklearn.base import clone
@@ -20,9 +21,9 @@ from bayeskme.learning import (
     OneClassSupportMeasure,
     SupportMeasureClassifier,
 )
-from bayeskme.learning.bag_posterior import BagPrior
 from bayeskme.learning.similarity import Outer, Reference
 from bayeskme.learning.tuning import BagComponents
+from bayeskme.posteriors.pooled.new_groups import GroupPrior
 from models.bags import correlated_bags, mixture_groups, shifted_bags
 
 SUPERVISED = [
@@ -166,9 +167,48 @@ def test_identical_bags_predict_the_mean_and_a_constant_label_is_kept(rng):
 
 def test_prior_on_embeddings_recovers_their_distribution(rng):
     between, within = np.array([[2.0, 0.6], [0.6, 0.5]]), np.array([[1.0, -0.5], [-0.5, 3.0]])
-    noise = 1 / rng.integers(1, 6, 20_000)
-    errors = rng.multivariate_normal([0, 0], within, len(noise)) * noise[:, None] ** 0.5
-    means = rng.multivariate_normal([1, -2], between, len(noise)) + errors
-    prior = BagPrior.fit(means, noise, within)
+    sizes = rng.integers(1, 6, 20_000) * 1.0
+    truths = rng.multivariate_normal([1, -2], between, len(sizes))
+    means = truths + rng.multivariate_normal([0, 0], within, len(sizes)) / sizes[:, None] ** 0.5
+    prior = GroupPrior.fit(None, means, within, sizes, 0)
     np.testing.assert_allclose(prior.centre, [1, -2], atol=0.05)
-    np.testing.assert_allclose(prior.axes.T * prior.variances @ prior.axes, between, atol=0.1)
+    np.testing.assert_allclose(prior.loadings.T * prior.between @ prior.loadings, between, atol=0.1)
+    gains = between @ np.linalg.inv(between + within / sizes[:, None, None])
+    best = [1, -2] + np.einsum("gij,gj->gi", gains, means - [1, -2])
+    found, variances = prior.posterior(means, sizes)
+    risk = ((prior.centre + found - truths) ** 2).sum(axis=1).mean()
+    assert risk < 1.02 * ((best - truths) ** 2).sum(axis=1).mean()
+    assert (variances @ prior.loadings**2).sum(axis=1).mean() == pytest.approx(risk, rel=0.15)
+    found, variances = prior.posterior(means, np.full(len(means), np.inf))
+    np.testing.assert_allclose(prior.centre + found, means, atol=1e-9)
+    assert not variances.any()
+
+
+@pytest.mark.parametrize("exact", [20, 40])
+def test_exactly_known_bags_get_the_narrowest_intervals(exact, rng):
+    centres = rng.normal(size=40)
+    bags = [dist.Normal(c, 1.0) for c in centres[:exact]]
+    bags += [rng.normal(c, 1, 4) for c in centres[exact:]]
+    model = BayesianDistributionRegressor(bk.kernels.Gaussian(2.0))
+    model.fit(bags, centres + 0.05 * rng.normal(size=40))
+    mean, std = model.predict([dist.Normal(0.5, 1.0), rng.normal(0.5, 1, 4)], return_std=True)
+    assert mean[0] == pytest.approx(0.5, abs=0.06)
+    assert std[0] < 0.1
+    if exact < 40:  # a centre's posterior deviation, given four draws
+        assert std[1] == pytest.approx(5**-0.5, rel=0.35)
+
+
+def test_few_small_bags_are_not_overfitted():
+    rng, sizes = np.random.default_rng(0), [2, 4, 8, 12, 20]
+    model = BayesianDistributionRegressor().fit(*shifted_bags(rng, sizes * 12, 10))
+    test, y = shifted_bags(rng, sizes * 60, 10)
+    best = np.array([bag[:, 0].sum() / (len(bag) + 1) for bag in test])
+    assert np.std(model.predict(test) - y) < 1.35 * np.std(best - y)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (3, 2, 1), (12, 1, 2)])
+def test_the_fewest_and_the_same_bags_still_get_intervals(shape, rng):
+    y = rng.normal(size=shape[0])
+    for bags in rng.normal(size=shape), np.ones(shape):
+        lower, upper = BayesianDistributionRegressor().fit(bags, y).predict_interval(bags)
+        assert ((lower < y) & (y < upper)).mean() > 0.6
