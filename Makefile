@@ -20,6 +20,7 @@ ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python demo/penguins.py
+	$(BIN)/python demo/groups.py
 	$(BIN)/python demo/influenza.py
 
 test: $(VENV)/.installed-test
