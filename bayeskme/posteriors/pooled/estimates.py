@@ -117,7 +117,7 @@ def _spread(mean: Any, variance: Any, errors: Any, usual: Any, low: float, high:
     size = np.maximum(safe_divide(usual, errors), 1)
     # Signed weights can give any variance, so a usual group counts as one more row.
     variance = (size * variance.clip(0) + usual + errors) / (size + 1)
-    return Spread(mean.clip(low, high), variance, low, high, size)  # type: ignore[arg-type]
+    return Spread(mean.clip(low, high), variance, low, high, size)
 
 
 class _Means(Estimate):
@@ -150,7 +150,9 @@ class _Quantiles(Estimate):
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         places = np.zeros((2, len(self.estimate)), int)
+        moments = self.spread.mean, self.spread.variance, np.asarray(self.spread.size)
         for at in range(0, len(self.cuts), _AT_A_TIME):
-            part = Spread(*(v[:, at : at + _AT_A_TIME] if np.ndim(v) else v for v in self.spread))
+            mean, variance, size = (v[:, at : at + _AT_A_TIME] for v in moments)
+            part = Spread(mean, variance, 0.0, 1.0, size)
             places += (np.array(part.bounds(pointwise_critical(prob), (0, 1))) < self.level).sum(2)
         return self.floors.take(places[1], mode="clip"), self.cuts.take(places[0], mode="clip")

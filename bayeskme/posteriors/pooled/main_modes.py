@@ -144,7 +144,8 @@ def _describe(mixture: Embedding, tilts: np.ndarray) -> tuple[np.ndarray, list[s
 def _apart(points: np.ndarray) -> list[int]:
     """The outermost points whose names have room, where a name is wider than it is tall."""
     scaled = (points - points.mean(axis=0)[None]) / np.maximum(np.ptp(points, axis=0), 1e-300)[None]
-    room, chosen = np.array([[0.2, 0.05]]), []
+    room = np.array([[0.2, 0.05]])
+    chosen: list[int] = []
     for at in np.argsort(-(scaled**2).sum(axis=1))[: _NAMED**2]:
         if len(chosen) < _NAMED and (abs(scaled[chosen] - scaled[at][None]) > room).any(1).all():
             chosen.append(int(at))

@@ -39,8 +39,8 @@ class Traits(NamedTuple):
                     found.append(((f"less {name}", f"more {name}"), j, 1.0 * (column == code)))
                 continue
             knots = np.sort(usual[:, j])
-            ranks = sum(np.searchsorted(knots, column, side) for side in ("left", "right"))
-            ranks = ranks / len(knots) - 1.0
+            below, through = knots.searchsorted(column), knots.searchsorted(column, "right")
+            ranks = (below + through) / len(knots) - 1
             found.append(((f"lower {label}", f"higher {label}"), j, ranks))
             if len(np.unique(knots)) > 2:
                 found.append(((f"{label} nearer its middle", f"{label} further out"), j, ranks**2))
