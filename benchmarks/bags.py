@@ -50,18 +50,29 @@ def anomalies(repeats=10):
 
 def coverage(repeats=4):
     """Coverage of 90% intervals, and mean log score, after training on 300 bags of mixed sizes."""
-    row("bags", "model", *SIZES, "log score")
-    for make, width in ((gamma_bags, 1), (gamma_bags, 5), (shifted_bags, 2)):
+    _by_size(((gamma_bags, 1), (gamma_bags, 5), (shifted_bags, 2)), SIZES, 60, repeats)
+
+
+def few(repeats=10):
+    """The same after training on 60 small bags, which say little about how bags differ."""
+    _by_size(((gamma_bags, 5), (shifted_bags, 10)), (2, 4, 8, 12, 20), 12, repeats)
+
+
+def _by_size(designs, sizes, copies, repeats):
+    row("bags", "model", *sizes, "RMSE", "log score")
+    for make, width in designs:
         results = {True: [], False: []}
         for seed in range(repeats):
             rng = np.random.default_rng(seed)
-            train = make(rng, np.tile(SIZES, 60), width)
-            test, y = make(rng, np.tile(SIZES, 200), width)
+            train = make(rng, np.tile(sizes, copies), width)
+            test, y = make(rng, np.tile(sizes, 200), width)
             for uncertain, found in results.items():
                 model = bk.learning.BayesianDistributionRegressor(uncertain_bags=uncertain)
                 mean, std = model.fit(*train).predict(test, return_std=True)
-                hits = (abs(y - mean) < norm.ppf(0.95) * std).reshape(-1, len(SIZES))
-                found.append([*hits.mean(axis=0), norm.logpdf(y, mean, std).mean()])
+                lower, upper = model.predict_interval(test, 0.9)
+                hits = ((lower < y) & (y < upper)).reshape(-1, len(sizes)).mean(axis=0)
+                error = np.mean((y - mean) ** 2) ** 0.5
+                found.append([*hits, error, norm.logpdf(y, mean, std).mean()])
         for uncertain, found in results.items():
             model = "posterior" if uncertain else "plain means"
             row(f"{make.__name__}, d = {width}", model, *np.mean(found, axis=0))
@@ -90,4 +101,4 @@ def speed(count=1000, pairs=4000):
 
 
 if __name__ == "__main__":
-    main(musk, anomalies, coverage, speed)
+    main(musk, anomalies, coverage, few, speed)
