@@ -9,7 +9,7 @@ import equinox as eqx
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.embeddings.shrinkage import scalar_amount, spectral_shrinkage
-from bayeskme.interop.summary import Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.inputs import Schema
@@ -24,7 +24,14 @@ NOT_CALIBRATED = "Its intervals state the model's belief; they are not calibrate
 JITTER = 1e-11
 
 
-class PublishedPosterior(ConditionedProcess):
+class UncalibratedProcess(Checked, ConditionedProcess):
+    """A process that rests on a published model, whose noise is not the sampling error."""
+
+    def _problems(self) -> list[str]:
+        return [f"{NOT_CALIBRATED} For those, use the default `model`."]
+
+
+class PublishedPosterior(UncalibratedProcess):
     """The posterior over an embedding under `kernel`, which need not be the prior's covariance."""
 
     model: str = eqx.field(static=True)
@@ -34,7 +41,8 @@ class PublishedPosterior(ConditionedProcess):
         self, observed: Functionals, values: Array, noise: Array, schema: Schema | None = None
     ) -> ConditionedProcess:
         """Start a new chain, whose evidence leaves out the sample's own."""
-        return ConditionedProcess.of(self, observed, values, noise, schema=schema)
+        process = ConditionedProcess.of(self, observed, values, noise, schema=schema)
+        return UncalibratedProcess(**vars(process))
 
     @property
     def label(self) -> str:
@@ -43,7 +51,7 @@ class PublishedPosterior(ConditionedProcess):
     def _summary(self) -> Summary:
         title = f"Posterior over an embedding under the {self.model!r} model"
         facts = {"kernel": self.kernel}
-        return Summary(f"{title}, from {len(self.sites):,} rows", facts, notes=[NOT_CALIBRATED])
+        return Summary(f"{title}, from {len(self.sites):,} rows", facts)
 
 
 def observe(

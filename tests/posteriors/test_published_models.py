@@ -75,3 +75,11 @@ def test_flaxman_s_lengthscale_finds_small_clusters_and_nuts_agrees(rng):
     mcmc.run(jax.random.key(0))
     errors = np.log(mcmc.get_samples()["lengthscale"] / learned)
     assert abs(errors.mean()) < errors.std() < 0.3
+
+
+@pytest.mark.parametrize("model", ["flaxman", "rubenstein_scalar", "rubenstein_spectral"])
+def test_the_result_says_that_it_is_no_error_bar(rng, model):
+    post = bk.posterior(rng.normal(size=20), model=model)
+    twice = post.condition([0.0], [0.5], noise=0.1).condition([1.0], [0.4], noise=0.1)
+    for result in (post, twice):
+        assert not result.reliable and "NOT RELIABLE: Its intervals state" in repr(result)
