@@ -86,13 +86,6 @@ def _discretize(distribution: Any, size: int, seed: int) -> tuple[Array, Array]:
     return distribution.sample(jax.random.key(seed), (size,)), equal
 
 
-def multivariate_normal(mean: Array, covariance: Array) -> Any:
-    """A NumPyro Gaussian, with the least jitter that makes the covariance definite."""
-    import numpyro.distributions as dist
-
-    return dist.MultivariateNormal(mean, scale_tril=covariance_root(covariance))
-
-
 def covariance_root(covariance: Array) -> Array:
     """A lower-triangular root of a covariance that rounding may have left indefinite."""
     xp = namespace(covariance)

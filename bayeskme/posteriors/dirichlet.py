@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
@@ -11,11 +12,11 @@ from bayeskme.numerics import checks
 from bayeskme.numerics.copies import independent_rows
 from bayeskme.numerics.gram import MAX_ENTRIES
 from bayeskme.numerics.precision import Array, broadcasting, is_traced, namespace, safe_divide
-from bayeskme.numerics.randomness import Key, subset
+from bayeskme.numerics.randomness import Key, draw, subset
 from bayeskme.numerics.robust import standardize
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.bands import Spread, simultaneous_critical
-from bayeskme.posteriors.expectation import Expectation, dirichlet_shares
+from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
 from bayeskme.posteriors.units import Units
 
@@ -38,10 +39,15 @@ class DirichletPosterior(EmbeddingPosterior):
     worth: Array  # in independent units; fewer than `observed` where rows were copied
     strength: Array
     effective_rows: Array
+    chosen_prior: bool = eqx.field(static=True, default=False)  # whether the user set any of it
 
     @staticmethod
     def fit(
-        data: Units, strength: Array = 0.0, centre: Embedding | None = None, share: Array = 1.0
+        data: Units,
+        strength: Array = 0.0,
+        centre: Embedding | None = None,
+        share: Array = 1.0,
+        chosen_prior: bool = False,
     ) -> "DirichletPosterior":
         """Update the prior; without a `centre`, it is a wide, heavy-tailed copy of the data.
 
@@ -54,7 +60,7 @@ class DirichletPosterior(EmbeddingPosterior):
             centre = wide_centre(data.embedding) if centre is None else centre
             units = data.joined(centre, strength / (strength + worth))
         rows = _effective_rows(data) if data.sizes else worth
-        return DirichletPosterior(units, len(data), worth, strength, rows)
+        return DirichletPosterior(units, len(data), worth, strength, rows, chosen_prior)
 
     @property
     def embedding(self) -> Embedding:
@@ -75,22 +81,37 @@ class DirichletPosterior(EmbeddingPosterior):
     def expect(self, f: Callable[[Array], Array]) -> Expectation:
         """The posterior over E f(X). `f` takes all rows at once, as in `Embedding.expect`.
 
-        It rests on the data alone: `f` need not be defined at the prior's points.
+        A `prior` or `strength` that was given counts as it does in `embedding`. Without either it
+        rests on the data alone, so `f` need not be defined anywhere else.
         """
-        data = self.units.take(np.arange(self.observed))
-        values = apply_to_rows(f, data.embedding.points, self.schema)
-        means = data.average(values.reshape(len(values), -1).T)
-        return Expectation(means, values.shape[1:], self.worth)
+        units, size = self.units, self.concentration
+        if not self.chosen_prior:
+            units, size = units.take(np.arange(self.observed)), self.worth
+        values = apply_to_rows(f, units.embedding.points, self.schema)
+        means = units.average(values.reshape(len(values), -1).T)
+        # A centre's point that has no weight must not count as an extreme.
+        means = namespace(means, units).where(units.shares[None] > 0, means, means[:, :1])
+        if not is_traced(means) and not (finite := np.isfinite(means).all(axis=0)).all():
+            raise ValueError(
+                "`f` gave NaN or infinity where the prior has mass. Give a `prior` on which it is "
+                "defined, or leave out both `prior` and `strength`."
+                if finite[: self.observed].all()
+                else "`f` gave NaN or infinity at some rows, so it has no expectation."
+            )
+        return Expectation(means, values.shape[1:], size, units.shares / units.shares.sum())
 
     @broadcasting()
     def sample_embeddings(self, num_draws: int, *, key: Key) -> Embedding:
-        """Exact draws, as one `Embedding` with weights of shape `(num_draws, n)`."""
+        """Dirichlet draws, as one `Embedding` with weights of shape `(num_draws, n)`.
+
+        They only reweight rows, so unlike `sample` they leave no room for mass that none has hit.
+        """
         if checks.count(num_draws, "num_draws") * len(self.embedding.points) > MAX_ENTRIES:
             raise ValueError(
                 f"`num_draws` times the number of rows is limited to {MAX_ENTRIES:,}. Take fewer "
                 "draws, or use `sample`, which has no such limit."
             )
-        shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
+        shares = _dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
         return self.embedding.with_weights(self.units.spread_over_rows(shares))
 
     def variance_at(self, z: Array) -> Array:
@@ -150,11 +171,10 @@ class DirichletPosterior(EmbeddingPosterior):
     def bounds_from(self, spread: Spread, critical: Array) -> tuple[Array, Array]:
         return spread.bounds_with_unseen(critical, self.kernel.bounds, self.effective_rows)
 
-    def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
-        if len(self.units) > _SAMPLED_UNITS:  # by now the draws are Gaussian
-            return super().sample_at(z, num_draws, key)
-        shares = dirichlet_shares(self.concentration * self.units.shares, num_draws, key)
-        return shares @ self.units.values(z).T
+    def covariance_root_at(self, z: Array) -> Array:
+        if len(self.units) > _SAMPLED_UNITS:
+            return super().covariance_root_at(z)
+        return self.root_at(z, self.mean_at(z), self.units)
 
     def _summary(self) -> Summary:
         groups = f" in {self.observed:,} groups" if self.units.sizes else ""
@@ -163,6 +183,16 @@ class DirichletPosterior(EmbeddingPosterior):
         copies = f"Some rows are copies, so all are worth {self.worth:,.0f} independent ones."
         notes = [copies] * bool(self.worth < self.observed and not groups)
         return Summary(title, {"kernel": self.kernel}, notes=notes)
+
+
+def _dirichlet_shares(concentrations: Array, num_draws: int, key: Key) -> Array:
+    """Dirichlet draws, with shape `(num_draws, len(concentrations))`."""
+    shape = num_draws, len(concentrations)
+    if is_traced(concentrations):
+        seed = draw(key, (), lambda rng: np.asarray(rng.integers(2**24))).astype("uint32")
+        return jax.random.dirichlet(jax.random.key(seed), concentrations, (num_draws,))
+    gammas = draw(key, shape, lambda rng: rng.standard_gamma(concentrations, shape))
+    return gammas / gammas.sum(axis=1, keepdims=True)
 
 
 def _summarize(values: Array, shares: Array) -> Array:

@@ -1,12 +1,22 @@
 """A number with an error bar."""
 
+import abc
+import math
+from typing import Any
+
 import equinox as eqx
 import numpy as np
 
+from bayeskme.interop.arviz import to_arviz
+from bayeskme.interop.plots import axes
 from bayeskme.interop.summary import Summarized, Summary, show
 from bayeskme.numerics import checks
-from bayeskme.numerics.precision import Array
+from bayeskme.numerics.precision import Array, broadcasting
+from bayeskme.numerics.randomness import Key
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
+from bayeskme.posteriors.draws import Quantiles, correlated_scores
+
+_PLOTTED_DRAWS = 4000
 
 
 class Estimate(Summarized, eqx.Module):
@@ -50,3 +60,40 @@ class Estimate(Summarized, eqx.Module):
             "95% interval": intervals,
         }
         return Summary(self.name, table=table)
+
+
+class PosteriorEstimate(Estimate):
+    """An estimate that also has draws, whose quantiles are its intervals."""
+
+    @broadcasting()
+    def sample(self, num_draws: int, *, key: Key) -> Array:
+        """Draws, with shape `(num_draws, ...)`."""
+        count = checks.count(num_draws, "num_draws")
+        scores = correlated_scores(self._covariance_root(), (count,), key)
+        quantiles = Quantiles.of(self.estimate, self._bounds_at)
+        return quantiles.at(scores.reshape(count, *quantiles.shape))
+
+    def to_arviz(self, num_draws: int = 1000, *, key: Key = 0) -> Any:
+        """Draws for ArviZ, named "expectation" or "quantile"."""
+        return to_arviz({"posterior": {self._label: self.sample(num_draws, key=key)}})
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw a histogram of each output's posterior."""
+        ax, draws = axes(ax), self.sample(_PLOTTED_DRAWS, key=0)
+        ax.hist(draws.reshape(len(draws), -1), 60, density=True, histtype="step")
+        ax.set(xlabel=self.name, ylabel="posterior density")
+        return ax
+
+    @property
+    def _label(self) -> str:
+        return "expectation"
+
+    @abc.abstractmethod
+    def _covariance_root(self) -> Array:
+        """A matrix R, with a row for each output, for which R Rᵀ has the outputs' correlations."""
+
+    def _bounds_at(self, critical: np.ndarray) -> tuple[Array, Array]:
+        """The bounds for each of several |z|-scores, along a first axis."""
+        pairs = [self._bounds(math.erf(score / 2**0.5)) for score in critical.ravel()]
+        lower, upper = map(np.stack, zip(*pairs, strict=True))
+        return lower, upper

@@ -39,7 +39,8 @@ def posterior(
         x: The sample.
         kernel: None chooses one that is free of units; "flaxman" then learns its lengthscale.
         model: "dirichlet" gives calibrated error bars at O(n) a point. "rubenstein_scalar",
-            "rubenstein_spectral" and "flaxman" are published Gaussian-process models.
+            "rubenstein_spectral" and "flaxman" are published Gaussian-process models, whose
+            intervals are no error bars: their `.reliable` is false.
         groups: A label per row for the independent units. Each unit gets the same weight.
         prior: The Dirichlet process's centre, as an embedding or a NumPyro distribution.
         strength: The prior's weight, in units. By default ½, or 0 if the kernel is unbounded
@@ -82,7 +83,9 @@ def _dirichlet(
             raise ValueError(
                 "`prior` must be one distribution: weights of at least 0 that sum to 1."
             )
+    chosen = prior is not None or strength is not None
     if strength is None:
         # Heavy tails have no finite moments for an unbounded kernel to pick up.
         strength = 0.0 if centre is None and plain.kernel.bounds is None else DEFAULT_STRENGTH
-    return DirichletPosterior.fit(data, read_number(strength, "strength", or_zero=True), centre)
+    weight = read_number(strength, "strength", or_zero=True)
+    return DirichletPosterior.fit(data, weight, centre, chosen_prior=chosen)

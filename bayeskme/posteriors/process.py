@@ -8,15 +8,16 @@ import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.arviz import to_arviz
-from bayeskme.interop.distributions import covariance_root, multivariate_normal
+from bayeskme.interop.distributions import covariance_root
 from bayeskme.interop.plots import plot_function
 from bayeskme.interop.summary import Summarized, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics import checks
 from bayeskme.numerics.inputs import Schema, read, read_vector, same_rows
 from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_sqrt
-from bayeskme.numerics.randomness import Key, normal
+from bayeskme.numerics.randomness import Key
 from bayeskme.posteriors.bands import pointwise_critical, simultaneous_critical, student_critical
+from bayeskme.posteriors.draws import Quantiles, correlated_scores
 from bayeskme.posteriors.functionals import (
     Domain,
     Functionals,
@@ -65,14 +66,19 @@ class GaussianProcess(Summarized, eqx.Module):
 
     @broadcasting()
     def sample(self, z: Any, num_draws: int, *, key: Key) -> Array:
-        """Draws of the function, with shape `(num_draws, len(z))`."""
+        """Draws of the function, `(num_draws, len(z))`, that agree with `interval` and `band`."""
         return self.sample_at(self._read(z), checks.count(num_draws, "num_draws"), key)
 
     @broadcasting()
     def distribution(self, z: Any) -> Any:
-        """The values at `z` as a NumPyro `MultivariateNormal`."""
+        """The values at `z` as a NumPyro `MultivariateNormal`, which can be a latent site.
+
+        NUTS and automatic guides move in its whitened coordinates, however close the rows are.
+        """
+        from bayeskme.interop.whitened import WhitenedNormal  # NumPyro is slow to import
+
         points = self._read_joint(z)
-        return multivariate_normal(self.mean_at(points), self.covariance_at(points))
+        return WhitenedNormal.of(self.mean_at(points), self.covariance_at(points))
 
     @broadcasting()
     def condition(
@@ -184,7 +190,7 @@ class GaussianProcess(Summarized, eqx.Module):
         return self.covariance_at(z)
 
     def bounds_at(self, z: Array, critical: Array) -> tuple[Array, Array]:
-        """The bounds that correspond to a |z|-score of `critical`."""
+        """The bounds at a |z|-score of `critical`. A column of those gives a row for each."""
         if self.degrees_of_freedom is not None:
             critical = student_critical(critical, self.degrees_of_freedom)
         mean, margin = self.mean_at(z), critical * safe_sqrt(self.variance_at(z))
@@ -194,9 +200,16 @@ class GaussianProcess(Summarized, eqx.Module):
         return self.bounds_at(z, simultaneous_critical(self.rough_covariance_at, z, prob))
 
     def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
-        root = covariance_root(self.covariance_at(_joint(z)))
-        mean = self.mean_at(z)
-        return mean + normal(key, (num_draws, *mean.shape)) @ root.T
+        root, quantiles = self.covariance_root_at(z), self.quantiles_at(z)
+        return quantiles.at(correlated_scores(root, (num_draws, *quantiles.shape[:-1]), key))
+
+    def quantiles_at(self, z: Array) -> Quantiles:
+        """The distribution at each row that the bounds describe."""
+        return Quantiles.of(self.mean_at(z), lambda critical: self.bounds_at(z, critical))
+
+    def covariance_root_at(self, z: Array) -> Array:
+        """Any R for which R Rᵀ is the covariance."""
+        return covariance_root(self.covariance_at(_joint(z)))
 
     def _summary(self) -> Summary:
         return Summary(f"Gaussian process over a function of {self.schema.width} column(s)")

@@ -67,7 +67,7 @@ def test_the_rows_that_differ_are_found(rng):
     assert (result.over_represented() < 15).all() and (result.under_represented() >= 45).all()
     close(result.witness.mean(Z), gaussian(Z, x).mean(axis=1) - gaussian(Z, y).mean(axis=1))
     draws = result.witness.sample(Z, 4000, key=0)
-    close(draws.var(axis=0) / result.witness.variance(Z), np.ones(7), 0.08)
+    close(holds(result.witness.interval(Z), draws).mean(axis=0) - 0.95, np.zeros(7), 0.02)
 
 
 @pytest.mark.parametrize("shift", [0, 1])

@@ -1,4 +1,5 @@
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 
 import bayeskme as bk
@@ -17,7 +18,7 @@ def test_moments_are_the_dirichlet_process_s(rng, n):
     close(post.mean(Z), values @ weights)
     close(post.covariance(Z), covariance)
     close(post.variance(Z), covariance.diagonal())
-    scores = (post.sample(Z, 4000, key=0) - post.mean(Z)) / np.sqrt(post.variance(Z))
+    scores = (post.sample_embeddings(2000, key=0)(Z) - post.mean(Z)) / np.sqrt(post.variance(Z))
     close(scores.mean(axis=0), np.zeros(9), 0.08)
     close(scores.std(axis=0), np.ones(9), 0.08)
 
@@ -26,7 +27,7 @@ def test_exact_draws_are_embeddings(rng):
     post = bk.posterior(rng.normal(size=10), groups=np.arange(10) % 4)
     draws = post.sample_embeddings(5, key=1)
     close(draws.weights.sum(axis=1), np.ones(5))
-    close(draws(Z), post.sample(Z, 5, key=1))
+    assert draws.weights.min() >= 0 and draws(Z).shape == (5, 9)
 
 
 def test_copies_of_a_row_in_one_group_add_no_information(rng):
@@ -59,11 +60,32 @@ def test_expectations(rng):
     expectation = bk.posterior(x).expect(np.square)
     close(expectation.mean, (x**2).mean(axis=0))
     close(expectation.variance, (x**2).var(axis=0) / 51)
-    close(expectation.sample(4000, key=0).var(axis=0) / expectation.variance, np.ones(2), 0.06)
     lower, upper = bk.posterior(x).expect(lambda x: x[:, 0] > 99).interval()
     assert lower == 0 and 0.03 < upper < 0.08
     with pytest.raises(ValueError, match="one value per row"):
         bk.posterior(x).expect(np.sum)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(20) % 6])
+@pytest.mark.parametrize("prior", [dist.Normal(200.0, 10.0), None])
+def test_a_chosen_prior_counts_in_expectations(rng, prior, groups):
+    x = rng.normal(size=20)
+    post = bk.posterior(x, kernel=K, prior=prior, strength=1000, groups=groups)
+    close(post.expect(np.ravel).estimate, post.embedding.expect(np.ravel))
+    if prior is not None and groups is None:
+        mean, square = (2e5 + x.sum()) / 1020, (1000 * 40_100 + x @ x) / 1020
+        close(post.expect(np.ravel).estimate, mean, 0.01)
+        close(post.expect(np.ravel).variance, (square - mean**2) / 1021, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_only_a_chosen_prior_needs_f_to_be_defined_on_it(rng):
+    x = rng.exponential(size=20)
+    close(bk.posterior(x).expect(np.log).estimate, [np.log(x).mean()])
+    with pytest.raises(ValueError, match="where the prior has mass"):
+        bk.posterior(x, prior=dist.Normal()).expect(np.log)
+    with pytest.raises(ValueError, match="at some rows"):
+        bk.posterior(x - 1).expect(np.log)
 
 
 def test_expectations_cover_a_skewed_mean(rng):

@@ -68,7 +68,8 @@ def test_a_key_gives_the_same_draws_of_traced_data():
 @pytest.mark.usefixtures("quick_compile")
 def test_a_traced_strength_of_zero_ignores_the_centre():
     def bounds(strength):
-        return bk.posterior(X, kernel=bk.kernels.Linear(), strength=strength).interval(Z)
+        post = bk.posterior(X, kernel=bk.kernels.Linear(), strength=strength)
+        return jnp.append(jnp.array(post.interval(Z)), jnp.array(post.expect(jnp.ravel).interval()))
 
     with jax.enable_x64():
         np.testing.assert_allclose(jax.jit(bounds)(0.0), bounds(0.0), atol=1e-8)

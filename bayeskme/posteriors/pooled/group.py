@@ -7,6 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from bayeskme.embeddings.embedding import Embedding
+from bayeskme.interop.distributions import covariance_root
 from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
 from bayeskme.numerics.gram import Gram
@@ -14,7 +15,7 @@ from bayeskme.numerics.precision import Array, broadcasting, namespace, safe_div
 from bayeskme.numerics.randomness import Key, generator
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.bands import Spread, pointwise_critical
-from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.estimate import PosteriorEstimate
 from bayeskme.posteriors.process import EmbeddingPosterior, row_blocks
 
 _THRESHOLDS = 400  # at which a column's distribution function is read, for its quantiles
@@ -43,7 +44,7 @@ class GroupPosterior(Checked, EmbeddingPosterior):
     _reasons: tuple[str, ...] = eqx.field(static=True)
 
     @broadcasting()
-    def expect(self, f: Callable[[Array], Array]) -> Estimate:
+    def expect(self, f: Callable[[Array], Array]) -> PosteriorEstimate:
         """The posterior over E f(X). `f` takes all rows at once, as in `Embedding.expect`."""
         rows = self.embedding.points, self._support.points, self._loadings.points
         values = [apply_to_rows(f, points, self.schema) for points in rows]
@@ -51,9 +52,11 @@ class GroupPosterior(Checked, EmbeddingPosterior):
             raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
         every, own, mixed = (v.reshape(len(v), -1).T for v in values)
         spread = self._spread(every @ self.embedding.weights, own, mixed, every)
-        return GroupExpectation(spread, values[0].shape[1:], self._witnesses)
+        return GroupExpectation(
+            spread, values[0].shape[1:], self._witnesses, self._root(own, mixed)
+        )
 
-    def quantile(self, levels: Any, column: Any = None) -> Estimate:
+    def quantile(self, levels: Any, column: Any = None) -> PosteriorEstimate:
         """The posterior over quantiles of a numeric column, which a table of several must name."""
         if column is None and self.schema.width > 1:
             raise ValueError(f"Give the `column`, which is one of {list(self.schema.names)}.")
@@ -99,7 +102,7 @@ class GroupPosterior(Checked, EmbeddingPosterior):
             seen = namespace(own).hstack([own, mixed])
             spread = self._spread(self.mean_at(block), own, mixed, seen)
             parts.append(_bounds(spread, critical, self.kernel.bounds, self._witnesses))
-        lower, upper = (namespace(parts).concatenate(side) for side in zip(*parts, strict=True))
+        lower, upper = (namespace(parts).concatenate(side, -1) for side in zip(*parts, strict=True))
         return lower, upper
 
     def _sections(self, z: Array) -> tuple[Array, Array]:
@@ -136,15 +139,16 @@ def _bounds(spread: Spread, critical: Array, limits: Any, rows: float) -> tuple[
     return spread.with_unseen(bounds, critical, limits, rows)
 
 
-class GroupExpectation(Estimate):
+class GroupExpectation(PosteriorEstimate):
     """The posterior over one group's E f(X), with bounds that follow the skew of f."""
 
     spread: Spread
     rows: float
+    root: Array  # of the outputs' covariance
 
-    def __init__(self, spread: Spread, shape: tuple[int, ...], rows: float) -> None:
+    def __init__(self, spread: Spread, shape: tuple[int, ...], rows: float, root: Array) -> None:
         self.name, self.spread, self.rows, self.degrees = "E f(X)", spread, rows, np.inf
-        self.estimate = spread.mean.reshape(shape)[()]
+        self.estimate, self.root = spread.mean.reshape(shape)[()], root
         self.standard_error = safe_sqrt(spread.variance / (spread.size + 1)).reshape(shape)[()]
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
@@ -157,8 +161,11 @@ class GroupExpectation(Estimate):
             ()
         ]
 
+    def _covariance_root(self) -> Array:
+        return self.root
 
-class GroupQuantiles(Estimate):
+
+class GroupQuantiles(PosteriorEstimate):
     """Quantiles, whose bounds are where those of the distribution function cross their `levels`."""
 
     cuts: np.ndarray
@@ -174,6 +181,15 @@ class GroupQuantiles(Estimate):
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         lower, upper = self.spread.bounds(pointwise_critical(prob), (0, 1))
         return self._crossing(upper), self._crossing(lower)
+
+    @property
+    def _label(self) -> str:
+        return "quantile"
+
+    def _covariance_root(self) -> Array:
+        """A distribution function's errors are a Brownian bridge in the level."""
+        levels = self.levels.ravel()
+        return covariance_root(np.minimum.outer(levels, levels) - np.outer(levels, levels))
 
     def _crossing(self, shares: np.ndarray) -> Array:
         """Sorting makes the shares a distribution function (Chernozhukov et al., 2010)."""
