@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import bayeskme as bk
@@ -56,7 +57,7 @@ REFUSED = {
     "calibrate": lambda x: bk.calibrate({"a": dist.Normal(np.zeros(101))}, never_run, x[:3]),
     "k2_abc": lambda x: bk.calibrate(PRIOR, never_run, x, method="k2_abc"),
     "iv_regression": lambda x: bk.iv_regression(
-        x[:20_000], x[:20_000], x[:20_000], controls=x[:20_000].astype(str)
+        x[:20_000], x[:20_000], x[:20_000], controls=pd.Series(x[:20_000], dtype="category")
     ),
     "bag_gram": lambda x: bk.learning.bag_gram(x[:60_000].reshape(-1, 3, 1)),
     "bag machines": lambda x: bk.learning.DistributionRegressor().fit(

@@ -53,7 +53,11 @@ def copy_labels_of_samples(samples: Sequence[Array]) -> list[np.ndarray | None]:
         sample if labels is None else sample[np.unique(labels, return_index=True)[1]]
         for sample, labels in zip(samples, found, strict=True)
     ]
-    if (pooled := copy_labels(np.concatenate(parts))) is None:
+    pooled = copy_labels(np.concatenate(parts))
+    if pooled is None and any(labels is not None for labels in found):
+        parts = list(samples)  # the others' copies show that ties are no accident here
+        pooled = copy_labels(np.concatenate(parts))
+    if pooled is None:
         return found
     shares = map(renumbered, np.split(pooled, np.cumsum([len(part) for part in parts])[:-1]))
     return [
@@ -85,7 +89,7 @@ def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _copied(rows: np.ndarray, counts: np.ndarray, atoms: np.ndarray) -> bool:
     """Whether distinct `rows` with these `counts`, apart from the atoms, repeat beyond chance."""
     own = counts[~atoms]
-    if len(own) < _LEAST_DISTINCT or own.max() == 1:
+    if len(own) < _LEAST_DISTINCT or (own > 1).sum() < 2:  # one repeated value is an atom
         return False
     if (own == 1).mean() < _LEAST_SINGLE:  # the values have run out, so they are discrete
         return False
@@ -100,7 +104,8 @@ def _chance_of_tie(rows: np.ndarray, counts: np.ndarray, among: np.ndarray) -> f
     """An upper estimate of the share of the distinct rows `among` that tie by chance.
 
     Distances are in steps of each column's resolution. If a row's nearest neighbour is r steps
-    away, it could have fallen on any of at least 2r other places, of which the row is one.
+    away, it could have fallen on any of at least 2r other places, of which the row is one; or 2r²,
+    if further neighbours show that the rows fill at least a plane.
     """
     order, steps = rows.argsort(axis=0), np.zeros(rows.shape)
     gaps = np.diff(np.take_along_axis(rows, order, axis=0), axis=0)
@@ -112,4 +117,7 @@ def _chance_of_tie(rows: np.ndarray, counts: np.ndarray, among: np.ndarray) -> f
     distances = scipy.spatial.distance.cdist(steps[probes], steps[others], "cityblock")
     distances[probes[:, None] == others] = np.inf
     crowd = counts[others][distances.argmin(axis=1)] * len(rows) / len(others)
-    return float(-np.expm1(-crowd / (2 * distances.min(axis=1))).mean())
+    nearest = np.sort(distances, axis=1)[:, : min(8, len(others) - 1)]
+    growth = np.log(nearest[:, -1] / nearest[:, 1]).mean()  # from the second neighbour to the last
+    dimension = np.clip(np.log(nearest.shape[1] / 2) / max(growth, 1e-9), 1, min(2, rows.shape[1]))
+    return float(-np.expm1(-crowd / (2 * nearest[:, 0] ** dimension)).mean())

@@ -156,7 +156,7 @@ def test_linear_kernels_read_categories_as_indicators():
 def test_too_many_categories_are_refused(rng):
     y, x, z = rng.normal(size=(3, 6000))
     with pytest.raises(ValueError, match=r"limit of 5,000.*'person'"):
-        bk.iv_regression(y, x, z, controls={"person": np.arange(6000).astype(str)})
+        bk.iv_regression(y, x, z, controls={"person": pd.Categorical(np.arange(6000))})
 
 
 def test_a_contrast_agrees_with_the_joint_covariance_at_a_jump(rng):

@@ -12,6 +12,7 @@ CHANCE_TIES = {
     "rounded": lambda rng: rng.normal(size=(500, 2)).round(1),
     "a few odd doses": lambda rng: rng.choice(rng.lognormal(size=12), (300, 1)),
     "mostly zeros": lambda rng: rng.lognormal(size=(300, 2)) * (rng.random((300, 1)) < 0.3),
+    "ages and their squares": lambda rng: rng.integers(18, 80, (60, 1)) ** np.array([1, 2]),
     "answers": lambda rng: rng.random((400, 12)) < 0.3,
     "many float32 values": lambda rng: rng.normal(size=(200_000, 1)).astype("f4"),
 }
