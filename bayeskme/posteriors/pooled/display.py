@@ -12,10 +12,10 @@ from bayeskme.interop.plots import axes, plain
 from bayeskme.numerics.schema import column_names
 from bayeskme.posteriors.pooled.grouping import Grouping
 
-NAMED = 40  # groups; more names do not fit on an axis
+NAMED, _SAMPLED = 60, 25  # the most groups that an axis names in full; of more, it names so many
 COLOURS = 10  # in matplotlib's cycle
 _LONGEST = 28  # characters of a name in a plot
-_ROW_HEIGHT = 0.2  # inches
+_ROW_HEIGHT, _TEXT_HEIGHT = 0.18, 0.13  # inches for a name: in a new figure, and at the least
 
 
 @dataclass(frozen=True)
@@ -146,9 +146,12 @@ class Display:
         if own is not None:
             style = {"color": "C1", "ms": 4 if few else 2, "mew": 1 if few else 0.6}
             entries["own rows alone"] = ax.plot(own[order], places, "x", **style)[0]
-        shown = np.unique(np.linspace(0, len(order) - 1, NAMED).round().astype(int))
+        # Axes that the user made may have room for fewer names.
+        room = int(ax.bbox.height / ax.figure.dpi / _TEXT_HEIGHT)
+        named = len(order) if len(order) <= room else min(max(room, 2), _SAMPLED)
+        shown = np.linspace(0, len(order) - 1, named).round().astype(int)
         ax.set_yticks(shown, [self.short(group) for group in order[shown]], fontsize="small")
-        some = "" if few else f" ({len(shown)} of {len(order):,} are named)"
+        some = "" if len(shown) == len(order) else f" ({len(shown)} of {len(order):,} are named)"
         ax.set(xlabel=label, ylabel=plain(self.title) + some)
         ax.margins(y=0.7 / len(shown))
         legend(ax, entries)
@@ -159,7 +162,7 @@ def tall_axes(ax: Any, names: int) -> Any:
     """The given axes, or those of a new figure with room for so many names down its side."""
     if ax is None:
         ax = axes(None)
-        ax.figure.set_figheight(max(3, 1.2 + _ROW_HEIGHT * min(names, NAMED)))
+        ax.figure.set_figheight(max(3, 1.2 + _ROW_HEIGHT * (names if names <= NAMED else _SAMPLED)))
     return ax
 
 

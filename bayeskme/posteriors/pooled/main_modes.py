@@ -20,7 +20,7 @@ _DESCRIBED_ROWS = 8192
 _LEAST_CORRELATION = 0.2  # of a trait with a mode, to be named
 _LEAST_SHARE = 0.05  # of the variation between groups, for a mode to be a main one
 _NAMED = 15  # groups in a scatter plot
-_TITLE_WIDTH = 55  # characters
+_TITLE_WIDTH = 42  # characters
 
 
 class Modes(Checked):

@@ -5,16 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.plots import plain
 from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics.partition import cell_means, ranks_within
+from bayeskme.posteriors.bands import pointwise_critical
 from bayeskme.posteriors.pooled.display import Display, legend, tall_axes
 from bayeskme.posteriors.pooled.fit import Fit
 from bayeskme.posteriors.pooled.wording import Traits
 
-_FLAG = 0.9  # the probability from which a group is flagged: at most one flag in ten is then false
+_FLAG = 0.9  # the probability from which a group may be flagged
+_FALSE_FLAG = 0.05  # the chance that any of a set of usual groups stands out
 _SHOWN, _PRINTED = 20, 5  # groups in a plot; the fewest in a summary
 _DESCRIBED_ROWS = 256  # of each group
 _STANDARD_ERRORS = 2.0  # by which a trait must differ, to be named
@@ -27,14 +30,14 @@ class UnusualGroups(Checked):
 
     Attributes:
         order: The groups' names, the most unusual first.
-        flagged: Those that are unusual with a probability above 0.9.
-        probability: That each group is unusual, under the heavy tails that the fit learned.
+        flagged: Those whose `probability` is above 0.9 and whose `surprise` stands out from the rest.
+        probability: That each group strays further than is usual, under the fit's heavy tails.
         surprise: Its squared distance from the prediction, over the usual one for its size.
     """
 
     def __init__(self, mixture: Embedding, fit: Fit, display: Display, problems: list[str]) -> None:
         self.probability, self.surprise = fit.tails.probability, fit.tails.surprise
-        self._flags = self.probability > _FLAG
+        self._flags = (self.probability > _FLAG) & _stands_out(self.surprise)
         self._ranked = np.lexsort((-self.surprise, ~self._flags))
         self.order: list[Hashable] = [display.grouping.names[group] for group in self._ranked]
         self.flagged = self.order[: self._flags.sum()]
@@ -93,3 +96,13 @@ class UnusualGroups(Checked):
             table["flagged for"] = [self._how[group] for group in shown]
         title = f"Unusual groups: {len(self.flagged) or 'none'} of {len(self.order):,} flagged"
         return Summary(title, table=table)
+
+
+def _stands_out(surprise: np.ndarray) -> np.ndarray:
+    """Where most groups lie in the heavy tails, that alone makes none of them unusual.
+
+    The cube root of a sum of squares is about normal (Wilson and Hilferty, 1931).
+    """
+    roots, critical = np.cbrt(surprise), pointwise_critical(1 - 2 * _FALSE_FLAG / len(surprise))
+    deviation = scipy.stats.median_abs_deviation(roots, scale="normal")
+    return roots > np.median(roots) + critical * deviation

@@ -1,8 +1,9 @@
 """Every group's distribution with error bars, each sharpened by the others."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,6 @@ class PooledPosterior(Checked, Mapping):
             Display(self._grouping, times or {}),
             Sweep(rows.mixture, rows.fit),
         )
-        self._parent_targets: dict[Hashable, Target] = {}
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's would build every posterior
 
@@ -102,11 +102,9 @@ class PooledPosterior(Checked, Mapping):
 
         Each is the name of a group or a parent, or a posterior from `predict`.
         """
-        (first, one), (second, other) = self._locate(a, "a"), self._locate(b, "b")
-        name = f"MMD² between {one} and {other}"
-        if first is second or first.group is not None and first.group == second.group:
-            return Estimate(name, 0.0, 0.0, np.inf)
-        return distance(self._rows, self._spectrum, [first, second], name)
+        targets, names, problems = zip(self._locate(a, "a"), self._locate(b, "b"), strict=True)
+        name, reasons = f"MMD² between {' and '.join(names)}", dict.fromkeys(chain(*problems))
+        return distance(self._rows, self._spectrum, [*targets], name, tuple(reasons))
 
     @property
     def between(self) -> Estimate:
@@ -159,16 +157,16 @@ class PooledPosterior(Checked, Mapping):
         found = self._rows.posterior(target, name, tuple(self._problems()))
         return _Located(**{f.name: getattr(found, f.name) for f in fields(found)}, _target=target)
 
-    def _locate(self, group: Any, argument: str) -> tuple[Target, str]:
-        """The target and the name of a group, which is given by its name or its posterior."""
+    def _locate(self, group: Any, argument: str) -> tuple[Target, str, Sequence[str]]:
+        """The target, name and problems of a group that is given by its name or its posterior."""
         if isinstance(group, _Located):
             ours, theirs = self._rows.mixture, group.embedding
             if np.array_equal(theirs.points, ours.points) and theirs.kernel.equals(ours.kernel):
-                return group._target, group.name
+                return group._target, group.name, group._problems()
         elif not isinstance(group, GaussianProcess) and isinstance(group, Hashable):
             if group not in self:
                 raise ValueError(f"`{argument}`: {self._unknown(group)}")
-            return self._target(group), label_of(group)
+            return self._target(group), label_of(group), self._problems()
         raise TypeError(
             f"`{argument}` must be a group's name, or a posterior from this fit's `predict`. For "
             "other samples, use `compare`."
@@ -219,9 +217,7 @@ class PooledPosterior(Checked, Mapping):
         parents, structure = self._parents(name), self._fit.structure
         if len(parents) == len(self._grouping.levels):
             return structure.seen(parents[-1])
-        if name not in self._parent_targets:  # one object each, so `distance` knows it again
-            self._parent_targets[name] = structure.unseen(parents, None, alone=False)
-        return self._parent_targets[name]
+        return structure.unseen(parents, None, alone=False)
 
     def _problems(self) -> list[str]:
         reason = "No group has two rows, so differences between groups cannot be told from noise."

@@ -10,6 +10,7 @@ from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.partition import ranks_within, renumbered
+from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import z_scores
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
@@ -123,18 +124,23 @@ def between(mixture: Embedding, fit: Fit, spectrum: Spectrum) -> Share:
     # One or two rows cannot show their own error, so their departure from the fit stands in.
     departures = weights * (spreads - within) - kept * shares * (cells.mean(far) - total)
     large = paired & (count > 2)
-    variance = np.where(large, by_rows, departures**2).sum() / total**2
+    imputed = np.where(paired, (spreads - within) ** 2, weights @ (spreads - within) ** 2)
+    parts = np.where(large, by_rows, departures**2) + (weights - shares) ** 2 * imputed
+    parts /= total**2
 
     inner = spectrum.overlaps @ axes.within(axes.means)
     squares = (inner * inner.T).sum() + fit.blocks[
         -1
     ].within ** 2 * spectrum.rest * spectrum.faintest
     by_pairs = 2 * squares * weights**2 / (count * others) / total**2
-    noise = np.sqrt(by_pairs.sum())
-    signal = max(variance - by_pairs @ np.where(large, 2 * others / jack, 1), 0)
-    estimate = float(np.clip(1 - kept, 0, 1))
-    error, degrees = np.sqrt(noise**2 + signal), 1 / (weights**2 @ (1 / others))
-    slope = signal / max(estimate, noise, 1e-300)
+    noise, estimate = np.sqrt(by_pairs.sum()), float(np.clip(1 - kept, 0, 1))
+    signal = max(parts.sum() - by_pairs @ np.where(large, 2 * others / jack, 1), 0)
+    # Too faint a difference hides its slope. This is that of groups which differ as rows do.
+    usual = 4 * kept * squares / total**2 * weights**2 @ (1 / count)
+    slope = max(signal / max(estimate, noise, 1e-300), usual)
+    error = np.sqrt(noise**2 + slope * estimate)
+    # Satterthwaite's degrees of freedom; with few groups the noise is also skewed.
+    degrees = min(safe_divide(parts.sum() ** 2, parts**2 @ (1 / others)), 1 / (weights @ weights))
     return Share("Share of variation between groups", estimate, error, degrees, noise, slope, known)
 
 
