@@ -98,4 +98,40 @@ def drift(rng, times, d):
     return [Mixture(np.array([share, 1 - share]), means, np.ones((2, d))) for share in shares]
 
 
+def skewed(rng, groups, d):
+    """A bulk with a long tail on one side. The tail's share and the whole scale vary by group."""
+    steps, spread = np.array([0.0, 1.0, 3.0, 8.0]), rng.uniform(0.1, 0.4)
+    means, scales = np.outer(steps, rng.uniform(0.3, 1, d)), np.outer(0.4 + steps / 2, np.ones(d))
+    decays, factors = rng.beta(4, 8, groups), rng.lognormal(0, spread, groups)
+    shares = decays[:, None] ** np.arange(4)
+    return [
+        Mixture(own / own.sum(), factor * means, factor * scales)
+        for own, factor in zip(shares, factors, strict=True)
+    ]
+
+
+def sites_and_donors(rng, sites, donors, d):
+    """For each site, the distribution about which its donors vary, and those donors.
+
+    Sites differ in the shares of two kinds of cell. Donors are shifted along another direction.
+    """
+    means, step = rng.normal(0, (4 / d) ** 0.5, (2, d)), np.eye(d)[0] * rng.uniform(0.2, 0.6)
+    found = []
+    for shares in rng.dirichlet([3, 3], sites):
+        own = [Mixture(shares, means + rng.normal() * step, np.ones((2, d))) for _ in range(donors)]
+        found.append((Mixture(shares, means, np.hypot(np.ones((2, d)), step)), own))
+    return found
+
+
+def surface(rng, places, d):
+    """At places in the unit square: a bump in location, a slope in scale, and a little noise."""
+    centre, height = rng.uniform(0.2, 0.8, 2), rng.uniform(1, 2.5)
+    bump = height * np.exp(
+        -((places - centre) ** 2).sum(axis=1) / (2 * rng.uniform(0.15, 0.3) ** 2)
+    )
+    factors = np.exp((places - 0.5) @ rng.normal(0, 0.6, 2))
+    moves = np.outer(bump + rng.normal(0, rng.uniform(0, 0.2), len(places)), np.ones(d) / d**0.5)
+    return [Mixture.normal(*pair) for pair in zip(moves, factors, strict=True)]
+
+
 RELATED = (shifts, scales, mixture_shares, clusters)

@@ -53,6 +53,7 @@ class Axes:
         shares = sizes / (sizes + np.median(sizes))
         shares /= shares.sum()
         candidates = points[subset(len(points), _CANDIDATES)]
+        candidates = candidates[np.lexsort(candidates.T)]  # so that their order does not matter
         features = Nystrom.among(kernel, candidates, _LANDMARKS, key, _FAINTEST**1.5)
         probes = generator(key, 1).permutation(candidates)[:_PROBES]
         both = Concatenation([features, lambda rows: Gram(kernel, rows, probes).dense()])

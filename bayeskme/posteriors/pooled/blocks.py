@@ -20,6 +20,7 @@ from bayeskme.regression.select import Box, select
 
 _START, _LEAST, _MOST = 0.05, 1e-9, 1e2  # variances, in the search
 _PRIOR_POWER = 0.25  # a variance that the data puts at 0 comes out at half its standard error
+_SPARSE_POWER = 0.005  # an optional variance all but vanishes, yet its search still ends
 _PRIOR_SCALE = 4.0  # a variance's prior is v^¼ exp(-v / 4): of the order of the axis's own
 
 
@@ -48,26 +49,31 @@ class Block:
     components: np.ndarray
     variances: Array
     extra: np.ndarray
+    powers: np.ndarray | float = _PRIOR_POWER  # of each variance's prior
 
     @staticmethod
-    def fit(observed: Observed, structure: Structure, extra: np.ndarray) -> "Block":
+    def fit(
+        observed: Observed, structure: Structure, extra: np.ndarray, start: Array | None = None
+    ) -> "Block":
         """The variances with the most evidence, under a prior that keeps them off 0.
 
         At 0 the intervals would deny any difference that the data cannot rule out (Chung et al.,
-        2013).
+        2013). The structure's `optional` variances may vanish, and `doubt` then stands in.
         """
-
-        start = np.append(np.full(len(structure.titles) + 1, _START), observed.within)
-        return Block(observed, structure.design, structure.components, start, extra).refit(extra)
+        if start is None:
+            start = np.append(np.full(len(structure.titles) + 1, _START), observed.within)
+        powers = np.where([*structure.optional, False], _SPARSE_POWER, _PRIOR_POWER)
+        parts = structure.design, structure.components
+        return Block(observed, *parts, start, extra, powers).refit(extra)
 
     def refit(self, extra: np.ndarray) -> "Block":
         """The same under other extra variances, searched from these."""
 
         def loss(variances: np.ndarray) -> tuple[float, np.ndarray]:
             block = replace(self, variances=variances, extra=extra)
-            return -block.log_posterior, block._slopes - _PRIOR_POWER + variances / _PRIOR_SCALE
+            return -block.log_posterior, block._slopes - self.powers + variances / _PRIOR_SCALE
 
-        best = select(loss, Box(self.variances, _LEAST, _MOST, tolerance=1e-7))
+        best = select(loss, Box(self.variances, _LEAST, _MOST, tolerance=1e-6))
         return replace(self, variances=best, extra=extra)
 
     @property
@@ -97,6 +103,17 @@ class Block:
         """The share of its own residual that each group keeps."""
         return (self.own + self.extra) / self.noise
 
+    @cached_property
+    def doubt(self) -> float:
+        """What the usual prior would add to an optional `own`. It enters errors, but no weights.
+
+        A smooth fit averages many groups, so even a little weight on a group's own rows costs much.
+        """
+        lacking = _PRIOR_POWER - np.broadcast_to(self.powers, self.variances.shape)[-2]
+        precisions = (1 - self.ridge.leverage) / self.noise
+        information = self.observed.means.shape[1] * (precisions @ precisions) / 2
+        return (np.sqrt(self.own**2 + 4 * lacking / information) - self.own) / 2
+
     @property
     def log_evidence(self) -> Array:
         """The log likelihood of the variances, up to a constant. It traces."""
@@ -104,9 +121,9 @@ class Block:
         spread = namespace(self.variances).log(self.within) + within / self.within
         return self.ridge.log_evidence(means, 1.0).sum() - means.shape[1] * degrees * spread / 2
 
-    @property
+    @cached_property
     def log_posterior(self) -> float:
-        prior = _PRIOR_POWER * np.log(self.variances) - self.variances / _PRIOR_SCALE
+        prior = self.powers * np.log(self.variances) - self.variances / _PRIOR_SCALE
         return self.log_evidence + prior.sum()
 
     @property
@@ -117,7 +134,7 @@ class Block:
     @property
     def score_variances(self) -> Array:
         """Their posterior variance, which the axes share."""
-        shared = self.ridge.leverage * self.noise
+        shared = self.ridge.leverage * self.noise + self.doubt
         return self.gains * self.within / self.observed.sizes + (1 - self.gains) ** 2 * shared
 
     def kept(self, target: Target) -> float:
@@ -134,10 +151,8 @@ class Block:
     def covariance(self, targets: list[Target], extra: float) -> np.ndarray:
         """The posterior covariance of distinct targets on one axis. An unseen one has `extra`."""
         borrowed = np.array([1 - self.kept(target) for target in targets])
-        design, ones = (
-            np.stack([self._own(target) for target in targets]),
-            np.ones((len(targets), 1)),
-        )
+        design = np.stack([self._own(target) for target in targets])
+        ones = np.ones((len(targets), 1))
         private = [
             target.unseen[: len(self.variances) - 2] @ self.variances[:-2]
             + target.alone * (self.own + extra)
@@ -145,7 +160,8 @@ class Block:
             else self.kept(target) * self.within / self.observed.sizes[target.group]
             for target in targets
         ]
-        return np.outer(borrowed, borrowed) * self.ridge.covariance(design, ones) + np.diag(private)
+        shared = self.ridge.covariance(design, ones) + self.doubt * np.eye(len(targets))
+        return np.outer(borrowed, borrowed) * shared + np.diag(private)
 
     def _own(self, target: Target) -> np.ndarray:
         """The target's features; the leading block does without the last, which follow from it."""

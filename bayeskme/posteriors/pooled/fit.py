@@ -131,7 +131,8 @@ def _with_lengthscale(
 
     def loss(kind: type, lengthscale: np.ndarray) -> float:
         candidate = replace(structure, lengthscale=lengthscale, kind=kind)
-        fits.append((candidate, Block.fit(observed, candidate, extra)))
+        start = max(fits, key=_merit)[1].variances if fits else None
+        fits.append((candidate, Block.fit(observed, candidate, extra, start)))
         return -fits[-1][1].log_posterior
 
     steps = np.where(np.isfinite(structure.lengthscale), _LENGTHSCALE_STEP, 1.0)
@@ -139,4 +140,8 @@ def _with_lengthscale(
     start = min((structure.lengthscale * scale for scale in _SCALES), key=partial(loss, Matern))
     for kind in (Matern, Gaussian):
         start = select(partial(loss, kind), Lattice(start, steps, reach=_LENGTHSCALE_REACH))
-    return max(fits, key=lambda fit: fit[1].log_posterior)
+    return max(fits, key=_merit)
+
+
+def _merit(fit: tuple[Structure, Block]) -> float:
+    return fit[1].log_posterior

@@ -115,6 +115,10 @@ def _by_group(inputs: np.ndarray, of_row: np.ndarray, groups: Level) -> np.ndarr
             f"`inputs` must be the same in all rows of a group, but vary in "
             f"{groups.names[of_row[varying.argmax()]]!r}. Add them to `by`, after its own columns."
         )
+    if (placed == placed[0]).all():
+        raise ValueError(
+            "`inputs` are the same for all groups, so they place none. Leave them out."
+        )
     return placed
 
 

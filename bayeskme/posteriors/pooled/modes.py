@@ -21,8 +21,9 @@ def find_modes(axes: Axes, pilot: Block, key: Key) -> np.ndarray:
     """
     scatter, groups = _Scatter(axes, pilot), len(axes.means)
     count = min(_MOST_MODES, len(axes) - 1, groups // _FOLDS)
+    ranks = (axes.means**2 @ axes.energies).round(9).argsort(stable=True).argsort()
     folds = [
-        deal_folds(groups, _FOLDS, key=seed)
+        deal_folds(groups, _FOLDS, key=seed)[ranks]  # by the data, so that labels do not matter
         for seed in generator(key).integers(2**31, size=_SHUFFLES)
     ]
     pairs = [pair for dealt in folds for pair in splits(dealt)]

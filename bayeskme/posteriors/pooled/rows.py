@@ -12,6 +12,9 @@ from bayeskme.posteriors.pooled.group import GroupPosterior
 from bayeskme.posteriors.pooled.structure import Target
 
 _SUPPORT = 2048  # rows, which are enough for a variance; means use all
+_REMOTE = (
+    "These inputs lie beyond the groups' by over half of their range, so no data bears on them."
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Rows:
         kept, sizes = fit.blocks[-1].kept(target), fit.axes.sizes
         # Mass can hide from all rows, from all groups if they differ, or from its own few rows.
         hidden = 1 / sizes.sum() + scales[-1] ** 2 / len(sizes) + kept**2 / sizes[target.group or 0]
+        problems += (_REMOTE,) * target.remote
         own = support, self._loadings, axes, scales[-1], 1 / hidden, problems
         return GroupPosterior(self.mixture.with_weights(weights), name, kept, *own)
 

@@ -20,11 +20,9 @@ from bayeskme.regression.ridge import FeatureRidge
 
 _LANDMARKS, _CANDIDATES = 128, 2048  # for the kernel over inputs
 _TOLERANCE = 1e-4  # of that kernel's trace
-_POWERS, _REACH, _NODES = (
-    4,
-    3.0,
-    9,
-)  # of a leader: its degree, linear range in deviations, quadrature
+_POWERS, _NODES = 4, 9  # a leader's degree, and the quadrature over its error
+_REACH = 3.0  # deviations of its score, within which a leader is about linear
+_HORIZON = 0.5  # of each input's range: further out, no lengthscale or trend has been tested
 _MOST_PARENTS = 2000  # each is a feature, and a fit is cubic in those
 
 
@@ -36,12 +34,14 @@ class Target(NamedTuple):
         unseen: For each component, the share of its prior variance that no feature carries.
         group: Its number, if it has rows of its own.
         alone: Whether it has its own departure, as a group does and a parent does not.
+        remote: Whether its inputs lie beyond the horizon of a forecast.
     """
 
     design: np.ndarray
     unseen: np.ndarray
     group: int | None = None
     alone: bool = True
+    remote: bool = False
 
 
 class Leader(NamedTuple):
@@ -105,6 +105,21 @@ class Structure:
             + ["curve"] * bool(self.leader)
         )
 
+    @property
+    def optional(self) -> list[bool]:
+        """Whether each component may vanish, and then the groups' own departures.
+
+        With inputs, all but the outer levels and the leading axes' smooth function may.
+        """
+        outer = [False] * (len(self.grouping.levels) - 1)
+        if self.lengthscale is None:
+            return [*outer, False]
+        return [*outer, True, bool(self.leader), *[True] * bool(self.leader), True]
+
+    def _reaches(self, inputs: np.ndarray) -> bool:
+        """Whether one row of inputs is near enough to the groups' for a forecast."""
+        return bool((self._trend(inputs) == self._held(self._trend(inputs))).all())
+
     @cached_property
     def design(self) -> np.ndarray:
         """The features of each group."""
@@ -138,7 +153,8 @@ class Structure:
             powers, variance = self.leader.powers(design[None], unseen[-1] / last)
             powers = self._parts[-1].mean(axis=0) if inputs is None else powers[0]
             design, unseen = np.append(design, powers), [*unseen, variance[0]]
-        return Target(design, np.array(unseen), None, alone)
+        remote = inputs is not None and not self._reaches(inputs)
+        return Target(design, np.array(unseen), None, alone, remote)
 
     def design_under(self, lengthscale: Array) -> Array:
         """`design` for another lengthscale, at the same landmarks. It traces."""
@@ -157,8 +173,14 @@ class Structure:
         return parts + ([self.leader.powers(np.hstack(parts))[0]] if self.leader else [])
 
     def _placed(self, inputs: np.ndarray) -> list[np.ndarray]:
-        trend = self._trend(inputs)
+        trend = self._held(self._trend(inputs))
         return [trend / trend.shape[1] ** 0.5, self._smooth(self._coordinates(inputs))]
+
+    def _held(self, trend: np.ndarray) -> np.ndarray:
+        """The trend stops at the horizon, since an embedding cannot follow a line for ever."""
+        seen = self._trend(self._inputs.rows)
+        margin = _HORIZON * np.ptp(seen, axis=0)
+        return trend.clip(seen.min(axis=0) - margin, seen.max(axis=0) + margin)
 
     @property
     def _inputs(self) -> Domain:

@@ -45,7 +45,7 @@ class Tails(NamedTuple):
         for block in blocks:
             slack = np.maximum(1 - block.ridge.leverage, LEAST_SLACK)[:, None]
             errors.append(block.residuals / slack)
-            usual = block.noise[:, None] / slack - block.extra[:, None]
+            usual = block.noise[:, None] / slack - block.extra[:, None] + block.doubt
             variances.append(np.broadcast_to(usual, block.residuals.shape))
         error, variance = np.hstack(errors), np.hstack(variances)
         if first:
