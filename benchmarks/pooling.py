@@ -176,7 +176,7 @@ def drift(repeats=20, seed=0):
 
 
 def _cost(count, d, timed, seed):
-    """CPU seconds for a fit to groups of 100 rows and one band, after a small call has warmed up."""
+    """CPU seconds for a fit to groups of 100 rows and one band, after a small warm-up."""
     rng = np.random.default_rng(seed)
     for groups in (20, count):
         by = np.repeat(np.arange(groups), 100)
