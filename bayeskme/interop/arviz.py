@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ def to_arviz(
     coords: Mapping[str, Any] | None = None,
     *,
     outputs: Mapping[str, Sequence[tuple[str, Mapping[str, np.ndarray]]]] | None = None,
+    chains: int = 1,
 ) -> Any:
-    """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x. Draws become one chain.
+    """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x. Draws come chain after chain.
 
-    `dims` names each variable's axes, and `coords` labels them. For observed and predicted
-    variables, `outputs` gives each axis as its name and any number of named labels.
+    `dims` names each variable's axes, and `coords` labels them, each with one sequence or a dict
+    of several. For observed and predicted variables, `outputs` gives each axis as its name and any
+    number of named labels.
 
     A name that ArviZ or netCDF cannot hold is changed, and kept as the attribute `long_name`:
     `mg/L` becomes `mg_L`, and `draw` becomes `draw_`.
@@ -28,14 +31,16 @@ def to_arviz(
     import arviz
     import xarray
 
-    labelled = {dim: {dim: values} for dim, values in (coords or {}).items()}
+    labelled = {d: v if isinstance(v, Mapping) else {d: v} for d, v in (coords or {}).items()}
     axes = {name: [(d, labelled.get(d, {})) for d in own] for name, own in (dims or {}).items()}
     # ArviZ calls the stacked chains and draws "sample", so no dimension may be called that.
     taken = {_storable(name) for variables in groups.values() for name in variables} | {"sample"}
     datasets, old = {}, arviz.__version__.startswith("0.")
     for group, variables in groups.items():
         known = outputs if outputs and group in _OUTPUT_GROUPS else axes
-        datasets[group] = _dataset(variables, known, not group.endswith("_data"), taken)
+        datasets[group] = _dataset(
+            variables, known, 0 if group.endswith("_data") else chains, taken
+        )
         if group in _OUTPUT_GROUPS and not old:
             datasets[group] = datasets[group].map(_with_a_dimension, args=(taken,), keep_attrs=True)
     return arviz.InferenceData(**datasets) if old else xarray.DataTree.from_dict(datasets)
@@ -49,14 +54,18 @@ def _with_a_dimension(variable: Any, taken: Collection[str]) -> Any:
 
 
 def _dataset(
-    variables: Mapping[str, Any], axes: Mapping[str, Any], drawn: bool, taken: Collection[str]
+    variables: Mapping[str, Any], axes: Mapping[str, Any], chains: int, taken: Collection[str]
 ) -> Any:
+    """Variables that are not draws have no `chains`."""
     import xarray
 
     arrays: dict[str, tuple] = {}
     coords: dict[str, tuple] = {}
+    drawn = chains > 0
     for name, values in variables.items():
-        stored, array = _storable(name), _numbers(values)[None] if drawn else _numbers(values)
+        stored, array = _storable(name), _numbers(values)
+        if drawn:
+            array = array.reshape(chains, len(array) // chains, *array.shape[1:])
         if stored in arrays:
             other = next(other for other in variables if _storable(other) == stored)
             raise ValueError(
@@ -72,9 +81,31 @@ def _dataset(
                 coordinate = dim if label == title else _unused(label, {*taken, *names})
                 while coords.get(coordinate, (dim,))[0] != dim:
                     coordinate = _unused(coordinate + "_", taken)
-                coords[coordinate] = dim, np.asarray(ticks)
+                coords[coordinate] = dim, _ticks(ticks)
         arrays[stored] = names, array, {"long_name": name} if stored != name else {}
     return xarray.Dataset(arrays, coords, {"inference_library": "bayeskme"})
+
+
+def _ticks(labels: Any) -> np.ndarray:
+    """Labels that netCDF can store: numbers, times with no zone, or else text."""
+    import pandas as pd
+
+    if isinstance(labels, np.ndarray) and labels.dtype != object:
+        return labels
+    index = pd.Index(list(labels), tupleize_cols=False)
+    if index.inferred_type == "date":
+        index = pd.DatetimeIndex(index)
+    if isinstance(index.dtype, np.dtype) and index.dtype != object:
+        return index.to_numpy()
+    text = [_text(label) for label in labels]
+    # 1 and "1" are two labels, and must stay so.
+    return np.array(text if len(set(text)) == len(set(labels)) else list(map(repr, labels)), str)
+
+
+def _text(label: Any) -> str:
+    if isinstance(label, tuple):
+        return ", ".join(map(_text, label))
+    return str(label).removesuffix(" 00:00:00") if isinstance(label, date) else str(label)
 
 
 def _numbers(values: Any) -> np.ndarray:
