@@ -16,6 +16,7 @@ from bayeskme.numerics.inputs import read
 from bayeskme.numerics.precision import Array
 from bayeskme.numerics.randomness import Key
 from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.pooled import bayesian
 from bayeskme.posteriors.pooled.axes import Axes
 from bayeskme.posteriors.pooled.display import Display, label_of, read_times
 from bayeskme.posteriors.pooled.distance import distance
@@ -123,6 +124,41 @@ class PooledPosterior(Checked, Mapping):
     def unusual(self) -> UnusualGroups:
         """The groups, ranked by how unlike the rest they are."""
         return UnusualGroups(self._rows.mixture, self._fit, self._display, self._problems())
+
+    def model(self, priors: Any = None, *, z: Any = None, groups: Any = None) -> Callable[[], Any]:
+        """A NumPyro model of the hyperparameters, with the groups integrated out.
+
+        Give it to NUTS, or call it in a larger model, where it returns its sites' values.
+
+        Args:
+            priors: By site, a NumPyro distribution or a fixed value. The sites are "sd_between"
+                and "sd_within"; "sd_" and the name of each outer level; and with `inputs`,
+                "sd_trend", "sd_inputs", perhaps "sd_curve", and "lengthscale".
+            z: Rows at which the site "embedding" holds each group's, for a likelihood of yours.
+            groups: The names of the groups in that site. None is all, in order.
+        """
+        return bayesian.model(self._rows, priors, z, groups)
+
+    def to_arviz(
+        self,
+        z: Any,
+        num_draws: int | None = None,
+        *,
+        mcmc: Any = None,
+        groups: Any = None,
+        key: Key = 0,
+    ) -> Any:
+        """Joint draws of the groups' embeddings at `z`, along the dimensions "group" and "point".
+
+        Args:
+            z: Rows, read like those of `x`.
+            num_draws: 1,000 by default.
+            mcmc: A run of `model`, or its samples. Each of its draws then gives one here, so the
+                export has the hyperparameters, and the embeddings have their uncertainty.
+            groups: The names of the groups to draw. None is all.
+            key: Seeds the draws.
+        """
+        return bayesian.export(self._rows, z, num_draws, mcmc, groups, key)
 
     def to_frame(self) -> Any:
         """A pandas frame by group: its rows, inputs, scores on the main modes and surprise.
