@@ -62,10 +62,8 @@ def _tables(pooled, truths):
 
 
 def _plain_error(x, by, kernel, a, b, truth):
-    """Of the unbiased MMD² of the two groups' own rows; of the biased one if either has one row."""
-    first, second = x[by == a], x[by == b]
-    unbiased = min(len(first), len(second)) > 1
-    return bk.mmd_squared(first, second, kernel=kernel, unbiased=unbiased) - truth
+    """Of the unbiased MMD² of the two groups' own rows, or 0 where that is negative."""
+    return max(bk.mmd_squared(x[by == a], x[by == b], kernel=kernel), 0) - truth
 
 
 def groups(repeats=40, seed=0):
@@ -89,6 +87,7 @@ def groups(repeats=40, seed=0):
             errors += [
                 (gap.estimate - truth, _plain_error(x, by, pooled.kernel, *pair, truth))
                 for pair, (gap, truth) in zip(pairs, gaps, strict=True)
+                if sizes[pair].min() > 1
             ]
             modes, flagged = pooled.modes(), pooled.unusual().flagged
             scores = exact_scores(modes, truths[:-1], sizes)[:, None]
@@ -153,5 +152,41 @@ def drift(repeats=40, seed=0):
         row(size, *np.mean(found, axis=0))
 
 
+def nested(repeats=40, seed=0):
+    """12 sites of 5 donors of 8 rows: coverage, and the mean shares beside the exact ones."""
+    row(
+        "Deviation of sites, donors",
+        "Distance: donors",
+        "sites",
+        "Share between",
+        "Sites",
+        "Donors",
+    )
+    for index, (wide, narrow) in enumerate([(0.6, 0.0), (0.0, 0.6), (0.6, 0.4)]):
+        found, sizes = [], np.full(60, 8)
+        for repeat in range(repeats):
+            rng = np.random.default_rng([seed, index, repeat])
+            centres = rng.normal(0, wide, (12, 2))
+            donors = [*map(families.Mixture.normal, rng.normal(centres.repeat(5, 0), narrow))]
+            sites = [families.Mixture.normal(centre, np.hypot(1, narrow)) for centre in centres]
+            x, by = sample(rng, donors, sizes)
+            pooled = bk.pooled_posterior(x, np.column_stack(np.divmod(by, 5)))
+            inner, outer = (inner_products(t, pooled.kernel.lengthscale) for t in (donors, sites))
+            whole = exact_between(inner, sizes)
+            of_sites = (outer.diagonal().mean() - outer.mean()) / (1 - inner.mean())
+            found.append(
+                [
+                    _holds(pooled.distance((0, 0), (0, 1)), exact_distance(inner, 0, 1)),
+                    _holds(pooled.distance(1, 2), exact_distance(outer, 1, 2)),
+                    _holds(pooled.between, whole),
+                    *[*pooled.variation().shares.values()][:2],
+                    *(of_sites, whole - of_sites),
+                ]
+            )
+        means = np.mean(found, axis=0)
+        shares = (f"{means[at]:.3f} for {abs(means[at + 2]):.3f}" for at in (3, 4))
+        row(f"{wide}, {narrow}", *means[:3], *shares)
+
+
 if __name__ == "__main__":
-    main(groups, drift)
+    main(groups, drift, nested)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from bayeskme.interop.plots import axes, plain
+from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.schema import column_names
 from bayeskme.posteriors.pooled.grouping import Grouping
 
 NAMED, _SAMPLED = 60, 25  # the most groups that an axis names in full; of more, it names so many
 COLOURS = 10  # in matplotlib's cycle
+_SECONDS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 _LONGEST = 28  # characters of a name in a plot
 _ROW_HEIGHT, _TEXT_HEIGHT = 0.18, 0.13  # inches for a name: in a new figure, and at the least
 
@@ -74,7 +76,8 @@ class Display:
             if j in self.times and hasattr(self.times[j][0], "year"):
                 values = (values * 1e6).astype("datetime64[us]")
             elif j in self.times:
-                label += " (seconds)"
+                unit = next((u for u in _SECONDS if np.ptp(values) > 2 * _SECONDS[u]), "seconds")
+                label, values = f"{label} ({unit})", values / _SECONDS[unit]
             found.append((plain(label), values))
         return found
 
@@ -120,15 +123,22 @@ class Display:
 
     def _curves(self, ax: Any, label: str, estimate: Any, bounds: Any, own: Any) -> Any:
         along, several, entries = self.positions[0][1], len(self.series) > 1, {}
+        # Groups that share an input make no curve, so they stand side by side.
+        tied = any(len(np.unique(along[groups])) < len(groups) for groups in self.series.values())
+        along = _side_by_side(along) if tied else along
         for at, (name, groups) in enumerate(self.series.items()):
             colour = f"C{at}" if len(self.series) <= COLOURS else "C0"
-            line = ax.plot(along[groups], estimate[groups], color=colour, zorder=3)[0]
+            style = {"color": colour, "ms": 3, "zorder": 3}
+            line = ax.plot(along[groups], estimate[groups], "o" if tied else "-", **style)[0]
             ends, shade = (end[groups] for end in bounds), 0.25 / len(self.series) ** 0.5
-            band = ax.fill_between(along[groups], *ends, color=colour, alpha=shade, lw=0)
+            if tied:
+                band = ax.vlines(along[groups], *ends, color=colour, alpha=0.5)
+            else:
+                band = ax.fill_between(along[groups], *ends, color=colour, alpha=shade, lw=0)
             entries[shortened(name) if several else "pooled, 95% interval"] = band, line
             if own is not None:
                 tint = colour if several else "0.4"
-                dots = ax.plot(along[groups], own[groups], ".", color=tint, ms=3, alpha=0.6)[0]
+                dots = ax.plot(along[groups], own[groups], "x", color=tint, ms=3, mew=0.6)[0]
         if len(entries) > COLOURS:
             entries = {"pooled, 95% interval": (band, line)}
         legend(ax, entries | ({} if own is None else {"own rows alone": dots}))
@@ -156,6 +166,13 @@ class Display:
         ax.margins(y=0.7 / len(shown))
         legend(ax, entries)
         return ax
+
+
+def _side_by_side(values: np.ndarray) -> np.ndarray:
+    """Equal values, spread over half of the usual step between distinct ones."""
+    distinct, cells, counts = np.unique(values, return_inverse=True, return_counts=True)
+    step = np.sort(np.diff(distinct))[(len(distinct) - 1) // 2]
+    return values + step * ((ranks_within(cells) + 0.5) / counts[cells] - 0.5) / 2
 
 
 def tall_axes(ax: Any, names: int) -> Any:
@@ -195,10 +212,8 @@ def read_times(x: Any, inputs: Any, grouping: Grouping) -> dict[int, Any]:
         return {}
     schema, first = grouping.inputs.schema, np.unique(grouping.of_row, return_index=True)[1]
     source = x if column_names(inputs) else inputs
-    columns = {
-        j: source[schema.names[j]]
-        if schema.named
-        else np.reshape(np.asarray(source), (-1, schema.width))[:, j]
-        for j in schema.times
-    }
+    if schema.named:
+        columns = {j: source[schema.names[j]] for j in schema.times}
+    else:
+        columns = {j: np.asarray(source).reshape(-1, schema.width)[:, j] for j in schema.times}
     return {j: pd.Series(np.ravel(column)[first]).array for j, column in columns.items()}

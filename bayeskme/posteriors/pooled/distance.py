@@ -22,7 +22,7 @@ class Distance(Checked, Estimate):
     """‖δ‖², where δ = μ_a - μ_b has the posterior mean m and covariance V.
 
     The estimate ‖m‖² + tr V and the upper bound are the posterior's. That posterior never holds 0,
-    so the lower bound is the least distance from which an error of that size could have given this m.
+    so the lower bound is the least distance from which its error could have given this m.
     """
 
     seen: float  # ‖m‖²

@@ -8,7 +8,7 @@ import numpy as np
 from bayeskme.interop.plots import plain as plain_text
 from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics import checks
-from bayeskme.numerics.partition import summing
+from bayeskme.numerics.partition import cell_means, summing
 from bayeskme.numerics.precision import Array, safe_divide
 from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.bands import Spread, pointwise_critical
@@ -84,7 +84,7 @@ def expectations(sweep: Sweep, f: Callable[[Array], Array]) -> tuple[Estimate, n
     limits = (0.0, 1.0) if np.isin((low, high), (0, 1)).all() else (low, high)
     error = np.sqrt(spread.variance / (spread.size + 1))
     pooled = _Means("E f(X)", spread.mean, error, np.inf, spread, limits, sweep.witnesses)
-    return pooled, plain[:, 0] + centre
+    return pooled, cell_means(values[:, None], sweep.fit.structure.grouping.of_row)[:, 0]
 
 
 def quantiles(sweep: Sweep, level: float, column: Any) -> tuple[Estimate, np.ndarray]:

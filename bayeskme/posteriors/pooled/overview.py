@@ -1,12 +1,13 @@
 """Every group's embedding of one column, in one picture."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bayeskme.interop.plots import _span, axes, plain
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.partition import cell_means, renumbered
+from bayeskme.posteriors.functionals import Domain
 from bayeskme.posteriors.pooled.display import COLOURS, Display, legend
 from bayeskme.posteriors.pooled.sweep import Sweep
 
@@ -19,13 +20,15 @@ def plot_embeddings(ax: Any, sweep: Sweep, display: Display) -> Any:
     ax, mixture = axes(ax), sweep.mixture
     levels, name = mixture.schema.levels[0], plain(mixture.schema.labels[0])
     grid = _span(mixture.points[:, 0], _GRID) if levels is None else np.arange(len(levels)) * 1.0
-    values = sweep.means(
-        *sweep.moments(
-            lambda rows: Gram(mixture.kernel, mixture.points[rows], grid[:, None]).dense()
-        )
+    moments = sweep.moments(
+        lambda rows: Gram(mixture.kernel, mixture.points[rows], grid[:, None]).dense()
     )
+    values = sweep.means(*moments)
     if display.positions:
-        along = display.positions[0][1]
+        along, structure = display.positions[0][1], sweep.fit.structure
+        gaps, inputs = _gaps(along, cast(Domain, display.grouping.inputs).rows)
+        filled = [sweep.mean_of(structure.unseen([], row[None]), *moments) for row in inputs]
+        along, values = np.append(along, gaps), np.vstack([values, *filled])
         columns = cell_means(values, renumbered(along)).T
         mesh = ax.pcolormesh(np.unique(along), grid, columns, cmap="Blues", shading="nearest")
         ax.figure.colorbar(mesh, ax=ax, label="embedding")
@@ -37,6 +40,15 @@ def plot_embeddings(ax: Any, sweep: Sweep, display: Display) -> Any:
     if levels is not None:
         (ax.yaxis if display.positions else ax.xaxis).set_ticks(grid, [*map(plain, levels)])
     return ax
+
+
+def _gaps(along: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Places for the map that lie far from every group: as they are plotted, and as inputs."""
+    first, last = along.argmin(), along.argmax()
+    seen, steps = np.unique((along - along[first]) / np.ptp(along)), np.linspace(0, 1, _GRID)
+    far = abs(steps[:, None] - seen[None]).min(axis=1) > 0.75 * np.median(np.diff(seen))
+    rows = inputs[[first]] + steps[far, None] * (inputs[[last]] - inputs[[first]])
+    return along[first] + steps[far] * np.ptp(along), rows
 
 
 def _curves(

@@ -30,7 +30,7 @@ class UnusualGroups(Checked):
 
     Attributes:
         order: The groups' names, the most unusual first.
-        flagged: Those whose `probability` is above 0.9 and whose `surprise` stands out from the rest.
+        flagged: Those whose `probability` is above 0.9 and whose `surprise` stands out.
         probability: That each group strays further than is usual, under the fit's heavy tails.
         surprise: Its squared distance from the prediction, over the usual one for its size.
     """

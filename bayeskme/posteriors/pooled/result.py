@@ -109,7 +109,10 @@ class PooledPosterior(Checked, Mapping):
 
     @property
     def between(self) -> Estimate:
-        """The share of the kernel's variation among rows that lies between these groups."""
+        """The share of the kernel's variation among rows that lies between these groups.
+
+        A group of n rows has the weight n / (n + the median n), so none counts over double.
+        """
         return self._between
 
     def variation(self) -> Variation:

@@ -11,6 +11,7 @@ import scipy
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.numerics.partition import summing
 from bayeskme.posteriors.pooled.fit import Fit
+from bayeskme.posteriors.pooled.structure import Target
 
 _BLOCK_ROWS = 16_384
 
@@ -44,6 +45,11 @@ class Sweep:
         last, left = self.fit.blocks[-1], plain - self.fit.axes.means @ slopes
         rest = replace(last, observed=last.observed._replace(means=left)).scores
         return self.fit.scores @ slopes + rest
+
+    def mean_of(self, target: Target, plain: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """The same for one target, which may be unseen."""
+        blend = self.fit.blocks[-1].group_weights(target)
+        return blend @ plain + (self.fit.score(target) - blend @ self.fit.axes.means) @ slopes
 
     def errors(self, slopes: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each group's posterior variance of those means, and a row's variance in a usual group.

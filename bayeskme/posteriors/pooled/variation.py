@@ -9,12 +9,13 @@ import scipy
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.summary import Checked, Summary
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.partition import ranks_within, renumbered
+from bayeskme.numerics.partition import ranks_within
 from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import generator
 from bayeskme.numerics.robust import z_scores
 from bayeskme.posteriors.bands import pointwise_critical, student_critical
 from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.pooled.axes import Axes
 from bayeskme.posteriors.pooled.blocks import Block
 from bayeskme.posteriors.pooled.display import shortened, tall_axes
 from bayeskme.posteriors.pooled.distance import score_bound
@@ -98,8 +99,7 @@ def between(mixture: Embedding, fit: Fit, spectrum: Spectrum) -> Share:
     It uses the kernel itself, so it does not lean on the model or its axes. Its error is a
     jackknife's within each group, less the noise of pairs, which a jackknife counts twice.
     """
-    grouping, axes = fit.structure.grouping, fit.axes
-    cells = _Cells.of(grouping)
+    axes, cells = fit.axes, _Cells.of(fit.structure.grouping)
     count, shares = cells.counts, np.bincount(cells.of_row, mixture.weights)
     paired = cells.copied < 1
     known = bool(axes.degrees or len(fit.structure.titles))
@@ -111,12 +111,7 @@ def between(mixture: Embedding, fit: Fit, spectrum: Spectrum) -> Share:
     total = spectrum.total + within * axes.shares**2 @ (1 / axes.sizes)
     kept = within / total
 
-    gram = Gram(mixture.kernel, mixture.points)
-    centre = axes.features.whitener @ axes.centre
-    far = gram.diagonal() - 2 * (
-        Gram(mixture.kernel, mixture.points, axes.features.points) @ centre
-    )
-    far += total - mixture.weights @ far  # each row's squared distance from the mixture
+    far = _from_centre(mixture, axes, total)
     jack = np.maximum(count - 2, 1)
     pulls = 2 * (weights / jack)[cells.of_row] * sums - kept * shares[cells.of_row] * far
     by_rows = cells.mean((pulls - cells.mean(pulls)[cells.of_row]) ** 2) / others
@@ -144,6 +139,14 @@ def between(mixture: Embedding, fit: Fit, spectrum: Spectrum) -> Share:
     return Share("Share of variation between groups", estimate, error, degrees, noise, slope, known)
 
 
+def _from_centre(mixture: Embedding, axes: Axes, mean: float) -> np.ndarray:
+    """Each row's squared distance from the mixture's embedding, given the `mean` of those."""
+    kernel, points, features = mixture.kernel, mixture.points, axes.features
+    overlaps = Gram(kernel, points, features.points) @ (features.whitener @ axes.centre)
+    far = Gram(kernel, points).diagonal() - 2 * overlaps
+    return far + mean - mixture.weights @ far
+
+
 class Variation(Checked):
     """Where the variation among rows comes from, as the kernel measures it.
 
@@ -158,16 +161,16 @@ class Variation(Checked):
     def __init__(self, fit: Fit, spectrum: Spectrum, between: Share) -> None:
         grouping, titles = fit.structure.grouping, fit.structure.titles
         outer = len(grouping.levels) - 1
-        sources = renumbered(np.minimum(np.arange(len(titles)), outer))
+        sources = np.minimum(np.arange(len(titles)), outer)  # all that follows is of the inputs
         names = [f"between {level.title}" for level in grouping.levels]
         if grouping.inputs is not None:
             names[-1:] = ["along inputs", f"{names[-1]}, beyond inputs"]
         energies = np.split(np.append(fit.axes.energies, spectrum.rest), fit.widths.cumsum())
-        parts = sum(
-            _by_source(block, sources, fit.axes.shares, energy)
-            for block, energy in zip(fit.blocks, energies, strict=True)
-        )
-        shares = between.estimate * parts / np.sum(parts)
+        blocks = zip(fit.blocks, energies, strict=True)
+        parts = np.sum([_by_source(b, sources, fit.axes.shares, own) for b, own in blocks], axis=0)
+        if titles and not fit.axes.degrees:  # a lone row's own departure counts as lying within
+            parts[-1] = 0
+        shares = between.estimate * parts / parts.sum()
         self.shares = dict(zip(names, shares.tolist(), strict=True))
         self.shares[_WITHIN] = 1 - between.estimate
         self.between, self._reasons = between, between._problems()

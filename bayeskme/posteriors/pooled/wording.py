@@ -10,6 +10,7 @@ from bayeskme.numerics.randomness import subset
 _KNOTS = 4096  # rows from which a column's ranks are read
 _CATEGORIES = 8  # of a column; the commonest
 _NAMED = 3  # traits in one description
+_OUTWARD = " further out"
 _NOTABLE = 0.5  # of the strongest trait's change
 
 
@@ -43,7 +44,7 @@ class Traits(NamedTuple):
             ranks = (below + through) / len(knots) - 1
             found.append(((f"lower {label}", f"higher {label}"), j, ranks))
             if len(np.unique(knots)) > 2:
-                found.append(((f"{label} nearer its middle", f"{label} further out"), j, ranks**2))
+                found.append(((f"{label} nearer its middle", label + _OUTWARD), j, ranks**2))
         words, columns, traits = zip(*found, strict=True)
         known, values = np.split(np.column_stack(traits), [len(usual)])
         scales = np.where(known.std(axis=0) > 0, known.std(axis=0), 1)
@@ -53,9 +54,11 @@ class Traits(NamedTuple):
 
     def describe(self, changes: np.ndarray, least: float) -> str:
         """The largest changes above `least`, with one for each column at most."""
-        order = np.argsort(-abs(changes), kind="stable")
+        # A large shift also takes rows further out, so a column's level is named first.
+        is_spread = np.array([rising.endswith(_OUTWARD) for _, rising in self.words])
+        order = np.argsort(-abs(changes) * np.where(is_spread, _NOTABLE, 1), kind="stable")
         order = order[np.sort(np.unique(self.columns[order], return_index=True)[1])]
-        order = order[abs(changes[order]) > max(least, _NOTABLE * abs(changes).max())]
+        order = order[abs(changes[order]) > max(least, _NOTABLE * abs(changes[order[0]]))]
         terms = [self.words[at][int(changes[at] > 0)] for at in order[:_NAMED]]
         more = f" and {len(order) - _NAMED} more" * (len(order) > _NAMED)
         return ", ".join(terms) + more or "another shape, or other links between columns"
