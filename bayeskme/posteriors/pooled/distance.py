@@ -48,8 +48,8 @@ def distance(
 ) -> Distance:
     """Between two targets. Two equal ones that are unseen are still two groups."""
     (a, b), fit, mixture = targets, rows.fit, rows.mixture
-    is_new = a.alone and a.group is None
-    if a is b or not is_new and all(map(np.array_equal, a, b)):
+    is_new, alike = a.alone and a.group is None, (a.group, a.alone) == (b.group, b.alone)
+    if a is b or alike and not is_new and np.array_equal(a.design, b.design):
         return Distance(name, 0.0, 0.0, np.inf, 0.0, 0.0, (0.0, 0.0), 0.0, ())
     weights = [rows.weights(target) for target in targets]
     seen, coordinates = squared_norm(mixture.with_weights(_CONTRAST @ weights), fit.axes.features)

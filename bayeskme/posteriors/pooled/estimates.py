@@ -150,7 +150,7 @@ class _Quantiles(Estimate):
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         places = np.zeros((2, len(self.estimate)), int)
-        moments = self.spread.mean, self.spread.variance, np.asarray(self.spread.size)
+        moments: list[Any] = [self.spread.mean, self.spread.variance, self.spread.size]
         for at in range(0, len(self.cuts), _AT_A_TIME):
             mean, variance, size = (v[:, at : at + _AT_A_TIME] for v in moments)
             part = Spread(mean, variance, 0.0, 1.0, size)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -103,9 +102,9 @@ class PooledPosterior(Checked, Mapping):
 
         Each is the name of a group or a parent, or a posterior from `predict`.
         """
-        targets, names, problems = zip(self._locate(a, "a"), self._locate(b, "b"), strict=True)
-        name, reasons = f"MMD² between {' and '.join(names)}", dict.fromkeys(chain(*problems))
-        return distance(self._rows, self._spectrum, [*targets], name, tuple(reasons))
+        (first, one, doubts), (second, other, more) = self._locate(a, "a"), self._locate(b, "b")
+        name, reasons = f"MMD² between {one} and {other}", tuple(dict.fromkeys([*doubts, *more]))
+        return distance(self._rows, self._spectrum, [first, second], name, reasons)
 
     @property
     def between(self) -> Estimate:
