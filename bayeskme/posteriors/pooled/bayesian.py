@@ -19,7 +19,6 @@ from bayeskme.posteriors.pooled.rows import Rows
 
 _MOST_POINTS = 2_000  # rows of z; their correlations cost the cube of that
 _MOST_VALUES = 200_000_000  # in one export
-_BLOCK_NORMALS = 2**22  # held at a time
 
 
 def model(rows: Rows, priors: Any, z: Any, groups: Any) -> Callable[[], Any]:
@@ -40,7 +39,7 @@ def model(rows: Rows, priors: Any, z: Any, groups: Any) -> Callable[[], Any]:
     @jax.jit
     def evaluate(values: Values, normals: Array) -> tuple[Array, Array]:
         with jax.default_matmul_precision("highest"):
-            drawn = joint and joint.draws(sites.blocks(values), normals[None])[0]
+            drawn = joint and joint.draw(sites.blocks(values), normals)
             return sites.log_likelihood(values), drawn
 
     def pooled_model() -> Any:
@@ -70,21 +69,13 @@ def export(rows: Rows, z: Any, num_draws: int | None, mcmc: Any, groups: Any, ke
         )
     joint = Joint.at(rows, points, numbers)
     if drawn:
-        each = (
-            dict(zip(drawn, values, strict=True)) for values in zip(*drawn.values(), strict=True)
-        )
-        runs: Any = ((sites.blocks(values), 1) for values in each)
         shape = joint.noise_shape(sites.blocks(sites.fitted))
+        each = (sites.blocks({name: own[i] for name, own in drawn.items()}) for i in range(count))
+        draws = np.stack([joint.draw(blocks, rng.standard_normal(shape)) for blocks in each])
     else:
-        shape = joint.noise_shape(rows.fit.blocks)
-        step = max(_BLOCK_NORMALS // (shape[0] * shape[1]), 1)
-        runs = ((rows.fit.blocks, min(step, count - at)) for at in range(0, count, step))
-    draws = [joint.draws(blocks, rng.standard_normal((size, *shape))) for blocks, size in runs]
+        draws = joint.fitted_draws(count, rng)
 
-    variables = {
-        "posterior": {"embedding": np.concatenate(draws), **drawn},
-        "constant_data": {"z": points},
-    }
+    variables = {"posterior": {"embedding": draws, **drawn}, "constant_data": {"z": points}}
     if hasattr(mcmc, "get_extra_fields") and "diverging" in (extra := mcmc.get_extra_fields()):
         variables["sample_stats"] = {"diverging": extra["diverging"]}
     grouping = rows.fit.structure.grouping

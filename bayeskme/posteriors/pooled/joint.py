@@ -14,6 +14,7 @@ from bayeskme.posteriors.pooled.rows import Rows
 from bayeskme.posteriors.pooled.sweep import Sweep
 
 _FAINTEST = 1e-8  # of a variance of 1; a fainter direction is not worth its random numbers
+_BLOCK_NORMALS = 2**22  # held at a time
 
 
 @dataclass(frozen=True)
@@ -68,32 +69,55 @@ class Joint:
         groups, features = blocks[-1].design.shape
         return 2 * groups + features, sum(map(len, self.roots))
 
+    def fitted_draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Shape `(count, groups, len(z))`, under the fit itself."""
+        blocks = self.rows.fit.blocks
+        shape = self.noise_shape(blocks)
+        # The fit's variances allow for the error of its hyperparameters, in each group separately.
+        added = [(block.score_variances - _variances(block)).clip(0) for block in blocks]
+        scales = np.repeat(added, [len(root) for root in self.roots], axis=0).T[self.groups] ** 0.5
+        step, parts = max(_BLOCK_NORMALS // (shape[0] * shape[1]), 1), []
+        for size in np.diff([*range(0, count, step), count]):
+            errors = self._errors(blocks, rng.standard_normal((size, *shape)))
+            errors += scales * rng.standard_normal((size, *scales.shape)) @ np.vstack(self.roots)
+            parts.append(self.quantiles.at(errors / self._fitted_deviation))
+        return np.concatenate(parts)
+
     @broadcasting()
-    def draws(self, blocks: Sequence[Block], normals: Array) -> Array:
-        """Shape `(draws, groups, len(z))`, from standard normals `(draws, *noise_shape)`."""
-        xp = namespace(normals, [(block.variances, block.design) for block in blocks])
-        parts = xp.split(normals, np.cumsum([len(root) for root in self.roots])[:-1], axis=2)
-        errors = sum(_errors(b, n) @ r for b, n, r in zip(blocks, parts, self.roots, strict=True))
-        (mean, deviation), (own_mean, own_deviation) = self._moments(blocks), self._fitted_moments
-        shaped = self.quantiles.at(errors[:, self.groups] / deviation) - self.centre
-        values = self.centre + (mean - own_mean) + deviation / own_deviation * shaped
+    def draw(self, blocks: Sequence[Block], normals: Array) -> Array:
+        """Shape `(groups, len(z))`, under these blocks, from normals in `noise_shape`. Traces."""
+        deviation = self._deviation([_variances(block) for block in blocks])
+        shaped = self.quantiles.at(self._errors(blocks, normals[None]) / deviation)[0] - self.centre
+        centre = self.centre - self._fitted_mean + self._mean(blocks)
+        values = centre + deviation / self._fitted_deviation * shaped
         if (limits := self.rows.mixture.kernel.bounds) is None:
             return values
         least, most = self.quantiles.table[[0, -1]]
-        return xp.clip(values, np.minimum(limits[0], least), np.maximum(limits[1], most))
+        limits = np.minimum(limits[0], least), np.maximum(limits[1], most)
+        return namespace(values).clip(values, *limits)
 
-    def _moments(self, blocks: Sequence[Block]) -> tuple[Array, Array]:
-        """The Gaussian model's posterior means, and its standard deviations in units of a row's."""
-        mean = sum(_smoothed(block, plain) for block, plain in zip(blocks, self.plain, strict=True))
-        variance = sum(
-            block.score_variances[:, None] * (root**2).sum(axis=0)[None]
-            for block, root in zip(blocks, self.roots, strict=True)
-        )
-        return mean[self.groups], variance[self.groups] ** 0.5
+    def _errors(self, blocks: Sequence[Block], normals: Array) -> Array:
+        """The Gaussian model's errors, in units of a row's standard deviation."""
+        edges = np.cumsum([len(root) for root in self.roots])[:-1]
+        parts = zip(blocks, namespace(normals).split(normals, edges, 2), self.roots, strict=True)
+        return sum(_axis_errors(block, own)[:, self.groups] @ root for block, own, root in parts)
+
+    def _deviation(self, variances: Sequence[Array]) -> Array:
+        """Their standard deviations, from each block's variance by group."""
+        parts = zip(variances, self.roots, strict=True)
+        return sum(own[self.groups, None] * (root**2).sum(axis=0) for own, root in parts) ** 0.5
+
+    def _mean(self, blocks: Sequence[Block]) -> Array:
+        parts = zip(blocks, self.plain, strict=True)
+        return sum(_smoothed(block, plain)[self.groups] for block, plain in parts)
 
     @cached_property
-    def _fitted_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._moments(self.rows.fit.blocks)
+    def _fitted_mean(self) -> np.ndarray:
+        return self._mean(self.rows.fit.blocks)
+
+    @cached_property
+    def _fitted_deviation(self) -> np.ndarray:
+        return self._deviation([block.score_variances for block in self.rows.fit.blocks])
 
 
 def _thin_root(root: np.ndarray) -> np.ndarray:
@@ -109,7 +133,13 @@ def _smoothed(block: Block, means: Array) -> Array:
     return other.scores
 
 
-def _errors(block: Block, normals: Array) -> Array:
+def _variances(block: Block) -> Array:
+    """Each group's posterior variance on an axis, if the block's own variances are the true ones."""
+    shared = (1 - block.gains) ** 2 * block.ridge.leverage * block.noise
+    return block.gains * block.within / block.observed.sizes + shared
+
+
+def _axis_errors(block: Block, normals: Array) -> Array:
     """Posterior errors, `(draws, groups, axes)`: a truth from the prior, less its estimate."""
     (count, _, width), groups = normals.shape, len(block.design)
     flat = normals.swapaxes(0, 1).reshape(-1, count * width)
