@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 
 from bayeskme.interop.plots import plain as plain_text
 from bayeskme.interop.summary import Checked, Summary
@@ -80,10 +81,8 @@ def expectations(sweep: Sweep, f: Callable[[Array], Array]) -> tuple[Estimate, n
     first, second = sweep.means(plain, slopes).T
     errors, usual = sweep.errors(slopes[:, :1], mixture.weights @ powers[:, 1:])
     spread = _spread(first + centre, second - first**2, errors[:, 0], usual, low, high)
-    # An indicator that never fired still has a probability above 0.
-    limits = (0.0, 1.0) if np.isin((low, high), (0, 1)).all() else (low, high)
-    error = np.sqrt(spread.variance / (spread.size + 1))
-    pooled = _Means("E f(X)", spread.mean, error, np.inf, spread, limits, sweep.witnesses)
+    error, rows = np.sqrt(spread.variance / (spread.size + 1)), sweep.witnesses
+    pooled = _Means("E f(X)", spread.mean, error, np.inf, spread, rows, values.std())
     return pooled, cell_means(values[:, None], sweep.fit.structure.grouping.of_row)[:, 0]
 
 
@@ -104,12 +103,12 @@ def quantiles(sweep: Sweep, level: float, column: Any) -> tuple[Estimate, np.nda
     errors, usual = sweep.errors(slopes, overall * (1 - overall))
     spread = _spread(shares, shares * (1 - shares), errors, usual[None], 0.0, 1.0)
     name = f"{level:g} quantile of {schema.labels[j]}"
-    skipped = np.diff(np.searchsorted(np.unique(values), cuts), prepend=-1) > 1
-    floors = np.where(skipped, np.roll(cuts, 1), cuts)
+    floors = cuts.copy()
+    np.minimum.at(floors, bins, values)
     ordered = values[np.lexsort((values, grouping.of_row))]
     place = grouping.counts.cumsum() - grouping.counts + level * (grouping.counts - 1)
     own = np.interp(place, np.arange(len(values)), ordered)
-    return _Quantiles(name, cuts, floors, spread, level), own
+    return _Quantiles(name, level, np.c_[floors, cuts], spread, sweep.witnesses, values.std()), own
 
 
 def _spread(mean: Any, variance: Any, errors: Any, usual: Any, low: float, high: float) -> Spread:
@@ -121,38 +120,51 @@ def _spread(mean: Any, variance: Any, errors: Any, usual: Any, low: float, high:
 
 
 class _Means(Estimate):
+    """With the bounds of `GroupExpectation`."""
+
     spread: Spread
-    limits: tuple[float, float]
-    witnesses: np.ndarray
+    rows: np.ndarray  # that vouch for each group
+    deviation: float  # of f over all groups' rows
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         spread, critical = self.spread, pointwise_critical(prob)
-        bounds = spread.bounds(critical, (spread.low, spread.high))
-        return spread.with_unseen(bounds, critical, self.limits, self.witnesses)
+        ends, room = (spread.low, spread.high), critical * self.deviation / self.rows**0.5
+        # An indicator that never fired still has a probability above 0.
+        limits = (0, 1) if np.isin(ends, (0, 1)).all() else (ends[0] - room, ends[1] + room)
+        return spread.with_unseen(spread.bounds(critical, ends), critical, limits, self.rows)
 
 
 class _Quantiles(Estimate):
-    """Bounds lie where those of the distribution function cross the level, rounded outwards."""
+    """With the bounds of `GroupQuantiles`, from a few of the cuts at a time."""
 
-    cuts: np.ndarray
-    floors: np.ndarray  # below every value that a cut stands for
-    spread: Spread  # of each group's share at or below each cut
     level: float
+    bins: np.ndarray  # the least and the greatest value of each
+    spread: Spread  # of each group's share up to each bin
+    rows: np.ndarray
+    deviation: float
 
     def __init__(
-        self, name: str, cuts: np.ndarray, floors: np.ndarray, spread: Spread, level: float
+        self, name: str, level: float, bins: Array, spread: Spread, rows: Array, deviation: float
     ) -> None:
-        self.name, self.cuts, self.floors, self.spread = name, cuts, floors, spread
-        self.level, self.degrees = level, np.inf
-        self.estimate = cuts.take((spread.mean < level).sum(axis=1), mode="clip")
+        self.name, self.level, self.bins, self.spread = name, level, bins, spread
+        self.rows, self.deviation, self.degrees = rows, deviation, np.inf
+        self.estimate = bins[:, 1].take((spread.mean < level).sum(axis=1), mode="clip")
         lower, upper = self._bounds(0.95)
         self.standard_error = (upper - lower) / (2 * pointwise_critical(0.95))
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
-        places = np.zeros((2, len(self.estimate)), int)
+        critical, places = pointwise_critical(prob), np.zeros((2, len(self.estimate)), int)
         moments: list[Any] = [self.spread.mean, self.spread.variance, self.spread.size]
-        for at in range(0, len(self.cuts), _AT_A_TIME):
+        for at in range(0, len(self.bins), _AT_A_TIME):
             mean, variance, size = (v[:, at : at + _AT_A_TIME] for v in moments)
             part = Spread(mean, variance, 0.0, 1.0, size)
-            places += (np.array(part.bounds(pointwise_critical(prob), (0, 1))) < self.level).sum(2)
-        return self.floors.take(places[1], mode="clip"), self.cuts.take(places[0], mode="clip")
+            shares = np.array(part.bounds_with_unseen(critical, (0, 1), self.rows[:, None]))
+            places += (shares < self.level).sum(axis=2)
+        # Where unseen mass could hold the quantile, it gets the room that a normal one would need.
+        unseen, score = 1 - shares[0, :, -1], scipy.special.ndtri(self.level)
+        below, above = (
+            self.deviation * (critical / self.rows**0.5 + max(sign * score, 0)) * (tail < unseen)
+            for sign, tail in ((-1, self.level), (1, 1 - self.level))
+        )
+        last, first = places.clip(max=len(self.bins) - 1)
+        return self.bins[first, 0] - below, self.bins[last, 1] + above

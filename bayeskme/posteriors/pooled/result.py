@@ -51,10 +51,8 @@ class PooledPosterior(Checked, Mapping):
 
     def __init__(self, rows: Rows, times: Mapping[int, Any] | None = None) -> None:
         self._rows, self._fit, self._grouping = rows, rows.fit, rows.fit.structure.grouping
-        self._display, self._sweep = (
-            Display(self._grouping, times or {}),
-            Sweep(rows.mixture, rows.fit),
-        )
+        self._display = Display(self._grouping, times or {})
+        self._sweep = Sweep(rows.mixture, rows.fit)
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's would build every posterior
 
