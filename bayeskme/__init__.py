@@ -70,7 +70,7 @@ from bayeskme.embeddings.shrinkage import Shrunk, shrink
 from bayeskme.posteriors.bayesimp import TwoStageCurve, TwoStagePosterior, bayes_imp
 from bayeskme.posteriors.conditional import conditional_embedding_posterior, conditional_posterior
 from bayeskme.posteriors.dirichlet import DirichletPosterior
-from bayeskme.posteriors.estimate import Estimate
+from bayeskme.posteriors.estimate import Estimate, PosteriorEstimate
 from bayeskme.posteriors.expectation import Expectation
 from bayeskme.posteriors.flaxman import flaxman_log_likelihood, flaxman_model
 from bayeskme.posteriors.pooled.estimates import GroupEstimates
@@ -127,6 +127,7 @@ __all__ = [
     "Overlap",
     "PolicyValue",
     "PooledPosterior",
+    "PosteriorEstimate",
     "Prediction",
     "QuantileEffects",
     "RankCheck",
