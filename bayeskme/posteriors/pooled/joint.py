@@ -134,7 +134,7 @@ def _smoothed(block: Block, means: Array) -> Array:
 
 
 def _variances(block: Block) -> Array:
-    """Each group's posterior variance on an axis, if the block's own variances are the true ones."""
+    """Each group's posterior variance on an axis, if the block's variances are the true ones."""
     shared = (1 - block.gains) ** 2 * block.ridge.leverage * block.noise
     return block.gains * block.within / block.observed.sizes + shared
 
