@@ -21,6 +21,7 @@ from bayeskme.regression.select import Box, select
 _START, _LEAST, _MOST = 0.05, 1e-9, 1e2  # variances, in the search
 _PRIOR_POWER = 0.25  # a variance that the data puts at 0 comes out at half its standard error
 _SPARSE_POWER = 0.005  # an optional variance all but vanishes, yet its search still ends
+_NEGLIGIBLE = 0.25  # of one group's weight, which moves no variance by much of its error
 _PRIOR_SCALE = 4.0  # a variance's prior is v^¼ exp(-v / 4): of the order of the axis's own
 
 
@@ -65,6 +66,12 @@ class Block:
         powers = np.where([*structure.optional, False], _SPARSE_POWER, _PRIOR_POWER)
         parts = structure.design, structure.components
         return Block(observed, *parts, start, extra, powers).refit(extra)
+
+    def under(self, extra: np.ndarray) -> "Block":
+        """`refit`, but without a search where the groups' weights hardly change."""
+        moved = replace(self, extra=extra)
+        change = np.abs(np.log(moved.noise / self.noise)).sum()
+        return moved if change < _NEGLIGIBLE else self.refit(extra)
 
     def refit(self, extra: np.ndarray) -> "Block":
         """The same under other extra variances, searched from these."""

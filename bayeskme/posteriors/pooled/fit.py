@@ -49,7 +49,7 @@ class Fit:
             pilot = _with_lengthscale(observed, grouping, extra)[1]
             whole = replace(pilot, observed=Observed.on(axes, slice(None)))
             extra = Tails.fit([whole], axes, first=True).extra
-            pilot = pilot.refit(extra)
+            pilot = pilot.under(extra)
             modes = find_modes(axes, pilot, key)
             axes, count = axes.led_by(modes), modes.shape[1]
             parts = [Observed.on(axes, part) for part in [*_blocks(count, axes), None]]
@@ -59,7 +59,7 @@ class Fit:
             blocks = [first, *(Block.fit(part, structure, extra) for part in parts[1:])]
             for _ in range(_ROUNDS):
                 tails = Tails.fit(blocks[:-1], axes)
-                blocks = [block.refit(tails.extra) for block in blocks]
+                blocks = [block.under(tails.extra) for block in blocks]
         return Fit(axes, structure, blocks, count, tails)
 
     @cached_property

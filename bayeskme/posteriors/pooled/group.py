@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+import scipy
 
 from bayeskme.embeddings.embedding import Embedding
 from bayeskme.interop.distributions import covariance_root
@@ -52,9 +53,8 @@ class GroupPosterior(Checked, EmbeddingPosterior):
             raise ValueError("`f` gave NaN or infinity at some rows, so it has no expectation.")
         every, own, mixed = (v.reshape(len(v), -1).T for v in values)
         spread = self._spread(every @ self.embedding.weights, own, mixed, every)
-        return GroupExpectation(
-            spread, values[0].shape[1:], self._witnesses, self._root(own, mixed)
-        )
+        shape, root = values[0].shape[1:], self._root(own, mixed)
+        return GroupExpectation(spread, shape, self._witnesses, root, every.std(axis=1))
 
     def quantile(self, levels: Any, column: Any = None) -> PosteriorEstimate:
         """The posterior over quantiles of a numeric column, which a table of several must name."""
@@ -70,9 +70,12 @@ class GroupPosterior(Checked, EmbeddingPosterior):
         grid = np.linspace(0, 1, _THRESHOLDS // 2)
         local = np.quantile(own, grid, weights=self._support.weights, method="inverted_cdf")
         cuts = np.union1d(np.quantile(every, grid, method="inverted_cdf"), local)
-        below = np.bincount(np.searchsorted(cuts, every), self.embedding.weights).cumsum()
+        bins = np.searchsorted(cuts, every)
+        below, floors = np.bincount(bins, self.embedding.weights).cumsum(), cuts.copy()
+        np.minimum.at(floors, bins, every)
         own, mixed = (1.0 * (values[None] <= cuts[:, None]) for values in (own, mixed))
-        return GroupQuantiles(cuts, self._spread(below, own, mixed, mixed), levels)
+        spread = self._spread(below, own, mixed, mixed)
+        return GroupQuantiles(cuts, floors, spread, levels, self._witnesses, every.std())
 
     def sample_rows(self, num_draws: int, *, key: Key) -> Any:
         """New rows from the group's predictive distribution, out of those that any group showed.
@@ -145,21 +148,25 @@ class GroupExpectation(PosteriorEstimate):
     spread: Spread
     rows: float
     root: Array  # of the outputs' covariance
+    deviation: Array  # of f over all groups' rows
 
-    def __init__(self, spread: Spread, shape: tuple[int, ...], rows: float, root: Array) -> None:
+    def __init__(
+        self, spread: Spread, shape: tuple[int, ...], rows: float, root: Array, deviation: Array
+    ) -> None:
         self.name, self.spread, self.rows, self.degrees = "E f(X)", spread, rows, np.inf
-        self.estimate, self.root = spread.mean.reshape(shape)[()], root
+        self.estimate, self.root, self.deviation = spread.mean.reshape(shape)[()], root, deviation
         self.standard_error = safe_sqrt(spread.variance / (spread.size + 1)).reshape(shape)[()]
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
-        low, high = self.spread.low, self.spread.high
+        low, high, critical = self.spread.low, self.spread.high, pointwise_critical(prob)
+        # A lone group's few rows may be the most extreme of all, and its mean beyond them.
+        room = critical * self.deviation / self.rows**0.5
         # An indicator that never fired still has a probability above 0.
         binary = np.isin(low, (0, 1)) & np.isin(high, (0, 1))
-        limits = np.where(binary, 0, low), np.where(binary, 1, high)
-        lower, upper = _bounds(self.spread, pointwise_critical(prob), limits, self.rows)
-        return lower.reshape(np.shape(self.estimate))[()], upper.reshape(np.shape(self.estimate))[
-            ()
-        ]
+        limits = np.where(binary, 0, low - room), np.where(binary, 1, high + room)
+        lower, upper = _bounds(self.spread, critical, limits, self.rows)
+        shape = np.shape(self.estimate)
+        return lower.reshape(shape)[()], upper.reshape(shape)[()]
 
     def _covariance_root(self) -> Array:
         return self.root
@@ -169,18 +176,37 @@ class GroupQuantiles(PosteriorEstimate):
     """Quantiles, whose bounds are where those of the distribution function cross their `levels`."""
 
     cuts: np.ndarray
+    floors: np.ndarray  # the least value that each cut stands for
     spread: Spread  # of the share at or below each cut
     levels: np.ndarray
+    rows: float
+    deviation: float  # of the column over all groups' rows
 
-    def __init__(self, cuts: np.ndarray, spread: Spread, levels: np.ndarray) -> None:
-        self.name, self.cuts, self.spread, self.levels = "quantile", cuts, spread, levels
-        self.estimate, self.degrees = self._crossing(spread.mean), np.inf
+    def __init__(
+        self,
+        cuts: np.ndarray,
+        floors: np.ndarray,
+        spread: Spread,
+        levels: np.ndarray,
+        rows: float,
+        deviation: float,
+    ) -> None:
+        self.name, self.cuts, self.floors, self.spread = "quantile", cuts, floors, spread
+        self.levels, self.rows, self.deviation, self.degrees = levels, rows, deviation, np.inf
+        self.estimate = cuts[self._crossing(spread.mean)]
         lower, upper = self._bounds(0.95)
         self.standard_error = (upper - lower) / (2 * pointwise_critical(0.95))
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
-        lower, upper = self.spread.bounds(pointwise_critical(prob), (0, 1))
-        return self._crossing(upper), self._crossing(lower)
+        critical, levels = pointwise_critical(prob), self.levels
+        lower, upper = self.spread.bounds_with_unseen(critical, (0, 1), self.rows)
+        # Where unseen mass could hold the quantile, it gets the room that a normal one would need.
+        unseen, scores = 1 - lower[-1], scipy.special.ndtri(levels)
+        below, above = (
+            self.deviation * (critical / self.rows**0.5 + (sign * scores).clip(0)) * (tail < unseen)
+            for sign, tail in ((-1, levels), (1, 1 - levels))
+        )
+        return self.floors[self._crossing(upper)] - below, self.cuts[self._crossing(lower)] + above
 
     @property
     def _label(self) -> str:
@@ -194,4 +220,4 @@ class GroupQuantiles(PosteriorEstimate):
     def _crossing(self, shares: np.ndarray) -> Array:
         """Sorting makes the shares a distribution function (Chernozhukov et al., 2010)."""
         places = np.searchsorted(np.sort(shares), self.levels)
-        return self.cuts[np.minimum(places, len(self.cuts) - 1)]
+        return np.minimum(places, len(self.cuts) - 1)

@@ -86,8 +86,6 @@ def _label_columns(by: Any) -> dict[Hashable, Any]:
 
 def _nest(columns: dict[Hashable, Any], rows: int) -> tuple[np.ndarray, list[Level]]:
     """Each row's group. A label counts within its parent, so donors may be numbered anew."""
-    import pandas as pd
-
     cells, members = np.zeros(rows, int), []
     for column in columns.values():
         cells = renumbered(cells * rows + read_groups({"by": (column, rows)})[0])
@@ -98,13 +96,21 @@ def _nest(columns: dict[Hashable, Any], rows: int) -> tuple[np.ndarray, list[Lev
             f"`by` makes {len(first)} group(s), but learning how they differ needs at least "
             f"{_LEAST_GROUPS}. Use `posterior` for one sample, and `compare` for two."
         )
-    labels = [pd.Series(np.ravel(column)[first]).tolist() for column in columns.values()]
+    labels = [_as_names(np.ravel(column)[first]) for column in columns.values()]
     levels = []
     for depth, (title, member) in enumerate(zip(columns, members, strict=True)):
         paths = list(zip(*labels[: depth + 1], strict=True)) if depth else labels[0]
         names = [paths[group] for group in np.unique(member[first], return_index=True)[1]]
         levels.append(Level(str(title), names, member[first]))
     return cells, levels
+
+
+def _as_names(labels: np.ndarray) -> list[Hashable]:
+    if labels.dtype.kind not in "mM":
+        return labels.tolist()
+    import pandas as pd  # NumPy would turn nanoseconds into integers
+
+    return pd.Series(labels).tolist()
 
 
 def _by_group(inputs: np.ndarray, of_row: np.ndarray, groups: Level) -> np.ndarray:
