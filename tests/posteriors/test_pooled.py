@@ -217,6 +217,19 @@ def test_an_outlying_group_is_left_alone(rng):
     assert mean_of(pooled[1]).estimate == pytest.approx(mean_of(without[1]).estimate, abs=0.1)
 
 
+def test_a_lone_extreme_row_does_not_bound_its_groups_mean_or_median(fitted):
+    x, by, _ = fitted
+    post = bk.pooled_posterior(np.append(x, 9.0), np.append(by, 20))[20]
+    assert mean_of(post).interval()[1] > 10.5
+    assert post.quantile(0.5).interval()[1] > 10.5
+
+
+def test_rows_from_a_long_tail_do_not_make_their_groups_unusual(rng):
+    x = rng.normal(size=(200, 6)) * rng.lognormal(0, 0.8, (200, 1))
+    pooled = bk.pooled_posterior(x, np.append(np.arange(150) // 3, np.arange(50, 100)))
+    assert (pooled._fit.tails.probability > 0.5).sum() <= 3
+
+
 def test_a_linear_kernel_gives_the_james_stein_means(rng):
     x, by = shifted(rng, groups=100)
     pooled, plain = (

@@ -7,6 +7,7 @@ import numpy as np
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.gram import Gram
 from bayeskme.numerics.partition import summing
+from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import Key, generator, subset
 from bayeskme.posteriors.pooled.grouping import Grouping
 from bayeskme.regression.features import Concatenation, FeatureMap, Nystrom
@@ -17,6 +18,8 @@ _ROUNDING = 1e-13  # of the second moment
 _FAINTEST = 1e-4  # of the features' whole variance: a fainter axis is a few extreme rows
 _ROWS_PER_AXIS = 6  # with fewer, whitening would make all rows equally far apart
 _BLOCK_ROWS = 16_384
+_LEAST_TAIL = 4  # rows: fewer extreme ones are outliers, and show no long tail
+LEAST_SHARE = 0.01  # of an axis's variance, that the others are taken to have without one group
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Axes:
         means: Each group's mean of u.
         rest: Each group's mean of what the axes leave of k(z, ·) for a few rows z, scaled to a
             variance of 1 on average. These stand for all other functions.
+        kurtosis: The relative variance of a row's squared distance from the centre, in the
+            kernel's norm, beyond that of Gaussian features. Long tails make it large.
     """
 
     features: Nystrom
@@ -45,6 +50,7 @@ class Axes:
     shares: np.ndarray
     means: np.ndarray
     rest: np.ndarray
+    kurtosis: np.ndarray | float = 0.0
 
     @staticmethod
     def principal(kernel: Kernel, points: np.ndarray, grouping: Grouping, key: Key) -> "Axes":
@@ -52,8 +58,9 @@ class Axes:
         sizes = grouping.sizes
         shares = sizes / (sizes + np.median(sizes))
         shares /= shares.sum()
-        candidates = points[subset(len(points), _CANDIDATES)]
-        candidates = candidates[np.lexsort(candidates.T)]  # so that their order does not matter
+        chosen = subset(len(points), _CANDIDATES)
+        chosen = chosen[np.lexsort(points[chosen].T)]  # so that their order does not matter
+        candidates = points[chosen]
         features = Nystrom.among(kernel, candidates, _LANDMARKS, key, _FAINTEST**1.5)
         probes = generator(key, 1).permutation(candidates)[:_PROBES]
         both = Concatenation([features, lambda rows: Gram(kernel, rows, probes).dense()])
@@ -73,7 +80,8 @@ class Axes:
         # With few distinct rows the axes leave nothing, and the last of them stands in.
         rest = rest / left**0.5 if left > _ROUNDING * second.trace() else coordinates[:, -1:]
         parts = centre[own], projection, loadings[:, own]
-        return Axes(features, *parts, sizes, shares, coordinates, rest)
+        axes = Axes(features, *parts, sizes, shares, coordinates, rest)
+        return replace(axes, kurtosis=_kurtosis(axes, candidates, grouping.of_row[chosen]))
 
     @property
     def degrees(self) -> float:
@@ -131,3 +139,18 @@ def _moments(
         values *= roots[grouping.of_row[rows], None]
         second += values.T @ values
     return sums / grouping.counts[:, None], second
+
+
+def _kurtosis(axes: Axes, rows: np.ndarray, of_row: np.ndarray) -> np.ndarray:
+    """For each group, from the other groups' rows, so that an outlying one cannot hide itself."""
+    squares, energies, groups = axes(rows) ** 2, axes.energies, len(axes.sizes)
+    norms = squares @ energies
+    # A group of one row may have an axis to itself, and is then judged as if left out.
+    leverage = (squares.sum(axis=1) - len(axes)).clip(0) / axes.sizes.sum()
+    lone, found = norms / np.maximum(1 - leverage, LEAST_SHARE), []
+    for values in (lone.clip(max=np.sort(lone)[-_LEAST_TAIL:][0]), norms):
+        sums = np.stack([np.bincount(of_row, values**power, groups) for power in range(3)])
+        count, first, second = sums.sum(axis=1, keepdims=True) - sums
+        found.append(safe_divide(count * second, first**2) - 1)
+    gaussian = 2 * (energies @ energies) / energies.sum() ** 2
+    return (np.where(axes.sizes < 2, *found) - gaussian).clip(0)

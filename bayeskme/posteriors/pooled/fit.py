@@ -19,6 +19,7 @@ from bayeskme.regression.select import Lattice, select
 
 _PILOT_ENERGY = 0.8  # the leading axes with this share of it show how groups covary
 _CUT_GAIN = 5.0  # nats, which the best of some dozen cuts rarely gains by chance
+_STRONG = 0.03  # of the energy: an axis with more would dominate its block's errors, so is alone
 _ROUNDS = 2  # of finding the unusual groups, then fitting the variances without their pull
 _SCALES = (1 / 27, 1 / 9, 1 / 3, 1, 3)  # of the median lengthscale over the inputs
 _LENGTHSCALE_STEP, _LENGTHSCALE_REACH = 1.5, 4
@@ -29,8 +30,8 @@ class Fit:
     """The covariance B between groups, as variances along `axes`, and the groups' posterior.
 
     The first `num_modes` axes are learned, and each is a block. The others are principal axes, in
-    blocks of 1, 2, 4, ..., so B may fall off with roughness. One more block stands for
-    every function that the axes leave out.
+    ever longer blocks, so B may fall off with roughness. One more block stands for every
+    function that the axes leave out.
     """
 
     axes: Axes
@@ -98,9 +99,11 @@ class Fit:
 
 
 def _blocks(modes: int, axes: Axes) -> list[slice]:
-    """Each mode alone, then runs that double in length. The last takes in a short remainder."""
+    """Each mode and strong axis alone, then runs that double in length. The last takes in a short remainder."""
     edges = modes + 2 ** np.arange(len(axes).bit_length()) - 1
     edges = edges[(edges == modes) | (len(axes) - edges > (edges - modes) / 2)]
+    shares = axes.energies / axes.energies.sum()
+    edges = np.union1d(edges, modes + 1 + np.flatnonzero(shares[modes:-1] > _STRONG))
     runs = pairwise([*range(modes), *edges.tolist(), len(axes)])
     return [part for run in runs for part in _alike(slice(*run), axes)]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from bayeskme.posteriors.pooled.axes import Axes
+from bayeskme.posteriors.pooled.axes import LEAST_SHARE, Axes
 from bayeskme.posteriors.pooled.blocks import Block
 from bayeskme.regression.ridge import LEAST_SLACK
 
@@ -16,7 +16,6 @@ _EXTRAS = np.array([0.0, 0.3, 1.0, 3.0, 10.0, 30.0])
 _PSEUDO_GROUPS = np.array([9.5, 0.1, 0.1, 0.1, 0.1, 0.1])
 _UNEQUAL_NOISE = 1 / 3  # how far groups' sampling variances differ, relative to their mean
 _MEDIAN_SQUARE = 0.455  # of a standard normal
-_LEAST_SCALE = 0.01
 _STEPS = 20  # of expectation maximisation, for those shares
 
 
@@ -51,7 +50,7 @@ class Tails(NamedTuple):
         if first:
             typical = np.median(error**2 / variance, axis=0) / _MEDIAN_SQUARE
             # Where most groups agree exactly, the spread of rows still sets a scale.
-            variance = variance * np.maximum(typical, _LEAST_SCALE)[None]
+            variance = variance * np.maximum(typical, LEAST_SHARE)[None]
         statistic = np.maximum(error**2 / variance @ energies, 1e-300)
         # The axes were fitted to the groups too. Without one that has an axis to itself, the others
         # would hardly vary along it.
@@ -59,13 +58,16 @@ class Tails(NamedTuple):
         leverage = (
             ((axes.means**2).sum(axis=1) - by_chance).clip(0) * axes.shares / (1 - axes.shares)
         )
-        statistic /= np.maximum(1 - leverage, _LEAST_SCALE)
+        statistic /= np.maximum(1 - leverage, LEAST_SHARE)
         terms = [energies[None] * (1 + extra / variance) for extra in _EXTRAS]
         mean, spread = (np.column_stack([(t**k).sum(axis=1) for t in terms]) for k in (1, 2))
         shape = 1 / (2 * spread / mean**2 + _UNEQUAL_NOISE**2)
         # A group that lies closer than expected is no evidence for any departure.
         ratio = np.maximum(statistic, mean[:, 0])[:, None] * shape / mean
         logs = shape * np.log(ratio) - ratio - scipy.special.gammaln(shape)
+        # One row from a long tail moves a small group's mean further than Gaussian noise would,
+        # so the evidence is divided by that overdispersion (Wedderburn, 1974).
+        logs /= (1 + shape[:, 0] * axes.kurtosis / axes.sizes)[:, None]
         counts = _PSEUDO_GROUPS
         for _ in range(_STEPS):
             posterior = scipy.special.softmax(logs + np.log(counts)[None], axis=1)
