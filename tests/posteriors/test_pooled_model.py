@@ -139,11 +139,11 @@ def test_draws_under_other_hyperparameters_follow_the_dense_posterior(nested, rn
         gain = prior @ np.linalg.inv(prior + noise)
         mean, covariance = mean + gain @ parts[b], covariance + sizes[b] * gain @ noise
 
-    samples = {name: np.tile(value, (2, 150, 1)) for name, value in values.items()}
+    samples = {name: np.tile(value, (2, 300, 1)) for name, value in values.items()}
     draws = nested.to_arviz([0.5], mcmc=samples).posterior["embedding"].values
-    assert draws.shape == (2, 150, 18, 1)
+    assert draws.shape == (2, 300, 18, 1)
     scale = np.sqrt(covariance.diagonal())
-    scores = (draws.reshape(300, 18) - mean) / scale
+    scores = (draws.reshape(600, 18) - mean) / scale
     fitted = np.array([nested[name].mean([0.5])[0] for name in nested])
     assert np.abs((fitted - mean) / scale).max() > 0.7
     close(np.median(scores, axis=0), np.zeros(18), 0.3)

@@ -99,7 +99,7 @@ class Fit:
 
 
 def _blocks(modes: int, axes: Axes) -> list[slice]:
-    """Each mode and strong axis alone, then runs that double in length. The last takes in a short remainder."""
+    """Each mode and strong axis alone, then runs that double. The last takes in a remainder."""
     edges = modes + 2 ** np.arange(len(axes).bit_length()) - 1
     edges = edges[(edges == modes) | (len(axes) - edges > (edges - modes) / 2)]
     shares = axes.energies / axes.energies.sum()
