@@ -169,6 +169,9 @@ def test_lone_rows_cannot_tell_the_share(rng):
     results = pooled.between, pooled.variation(), pooled.distance(0, 1), pooled.expect(_first)
     assert not any(result.reliable for result in (pooled, *results))
     assert "NOT RELIABLE" in repr(pooled)
+    times = np.arange(30)
+    pooled = bk.pooled_posterior(rng.normal(times / 3), times, inputs=times)
+    assert pooled.between.interval()[0] > 0.3 and not pooled.distance(0, 1).reliable
 
 
 def test_variation_finds_its_source(nested, daily):

@@ -14,6 +14,7 @@ from bayeskme.posteriors.pooled.norms import Spectrum, squared_norm
 from bayeskme.posteriors.pooled.rows import Rows
 from bayeskme.posteriors.pooled.structure import Target
 
+LONE_ROWS = "No group has two rows, so differences between groups cannot be told from noise."
 _CONTRAST = np.array([1.0, -1.0])
 _SPREAD_ROWS = 128  # which show in how many directions two groups vary
 
@@ -51,6 +52,8 @@ def distance(
     is_new, alike = a.alone and a.group is None, (a.group, a.alone) == (b.group, b.alone)
     if a is b or alike and not is_new and np.array_equal(a.design, b.design):
         return Distance(name, 0.0, 0.0, np.inf, 0.0, 0.0, (0.0, 0.0), 0.0, ())
+    if not fit.axes.degrees and (a.alone or b.alone):
+        reasons = tuple(dict.fromkeys([*reasons, LONE_ROWS]))
     weights = [rows.weights(target) for target in targets]
     seen, coordinates = squared_norm(mixture.with_weights(_CONTRAST @ weights), fit.axes.features)
     errors, widths = (fit.covariance(targets) @ _CONTRAST @ _CONTRAST).clip(0), [*fit.widths, 1]

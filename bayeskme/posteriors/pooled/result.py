@@ -18,7 +18,7 @@ from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.pooled import bayesian
 from bayeskme.posteriors.pooled.axes import Axes
 from bayeskme.posteriors.pooled.display import Display, label_of, read_times
-from bayeskme.posteriors.pooled.distance import distance
+from bayeskme.posteriors.pooled.distance import LONE_ROWS, distance
 from bayeskme.posteriors.pooled.estimates import GroupEstimates, expectations, quantiles
 from bayeskme.posteriors.pooled.fit import Fit
 from bayeskme.posteriors.pooled.group import GroupPosterior
@@ -256,8 +256,7 @@ class PooledPosterior(Checked, Mapping):
         return structure.unseen(parents, None, alone=False)
 
     def _problems(self) -> list[str]:
-        reason = "No group has two rows, so differences between groups cannot be told from noise."
-        return [reason] * (not self._fit.axes.degrees and self._grouping.inputs is None)
+        return [LONE_ROWS] * (not self._fit.axes.degrees and self._grouping.inputs is None)
 
     def _summary(self) -> Summary:
         counts, modes, flagged = self._grouping.counts, self.modes(), self.unusual().flagged

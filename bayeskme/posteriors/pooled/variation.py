@@ -18,7 +18,7 @@ from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.pooled.axes import Axes
 from bayeskme.posteriors.pooled.blocks import Block
 from bayeskme.posteriors.pooled.display import shortened, tall_axes
-from bayeskme.posteriors.pooled.distance import score_bound
+from bayeskme.posteriors.pooled.distance import LONE_ROWS, score_bound
 from bayeskme.posteriors.pooled.fit import Fit
 from bayeskme.posteriors.pooled.grouping import Grouping
 from bayeskme.posteriors.pooled.norms import Spectrum
@@ -43,8 +43,7 @@ class Share(Checked, Estimate):
         return max(score_bound(*terms, -1), 0.0), min(score_bound(*terms, 1), 1.0)
 
     def _problems(self) -> list[str]:
-        reason = "No group has two rows, so differences between groups cannot be told from noise."
-        return [reason] * (not self.known)
+        return [LONE_ROWS] * (not self.known)
 
 
 class _Cells(NamedTuple):
