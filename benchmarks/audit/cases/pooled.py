@@ -31,6 +31,8 @@ def _groups(world, rng):
 def pooled_posterior(world, rng):
     by, parents, shifts = _groups(world, rng)
     x, by = world.as_held(rng, world.table(rng, len(by), shift=shifts[by, None]), units=by)
+    if (x.nunique() == 1).all():  # a rare event that never came, which is rightly refused
+        return
     nested, group = world.conditions.clusters, rng.choice(np.unique(by))
     pooled = bk.pooled_posterior(x, np.c_[parents[by], by] if nested else by)
     seen = pooled[(parents[group], group) if nested else group]
