@@ -1,13 +1,12 @@
 """The Bayesian conditional embedding and two-stage posterior of BayesIMP (Chau et al., 2021)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayeskme.embeddings.conditioning.conditional import ConditionalEmbedding, require_conditional
-from bayeskme.interop.summary import Summary
+from bayeskme.interop.summary import Checked, Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.kernels.radial import Gaussian
 from bayeskme.numerics import checks
@@ -47,7 +46,7 @@ _REMEDY = (
 )
 
 
-class TwoStagePosterior(LinearProcess):
+class TwoStagePosterior(Checked, LinearProcess):
     """The function posterior that `bayes_imp` returns if `amplitude` and `noise` are given.
 
     This is the published model. Its intervals state a belief; they are not calibrated error bars.
@@ -92,7 +91,10 @@ class TwoStagePosterior(LinearProcess):
     def _summary(self) -> Summary:
         title = f"BayesIMP posterior over the mean outcome given x, from {len(self.sites):,} rows"
         names = "kernel_x", "regularization", "kernel_y", "amplitude", "noise"
-        return Summary(title, {name: getattr(self, name) for name in names}, notes=[NOT_CALIBRATED])
+        return Summary(title, {name: getattr(self, name) for name in names})
+
+    def _problems(self) -> list[str]:
+        return [f"{NOT_CALIBRATED} For those, leave out `amplitude` and `noise`."]
 
 
 class TwoStageCurve(CheckedCurve):
@@ -133,7 +135,7 @@ class TwoStageCurve(CheckedCurve):
         return found
 
     def _summary(self) -> Summary:
-        return replace(self.published._summary(), notes=())
+        return self.published._summary()
 
 
 @broadcasting()

@@ -8,7 +8,6 @@ from bayeskme.interop.summary import Summary
 from bayeskme.kernels.base import Kernel
 from bayeskme.numerics.inputs import Schema
 from bayeskme.numerics.precision import Array, namespace, safe_divide, safe_sqrt
-from bayeskme.numerics.randomness import Key, draw
 from bayeskme.posteriors.dirichlet import DirichletPosterior
 from bayeskme.posteriors.process import GaussianProcess
 from bayeskme.posteriors.units import Units
@@ -107,13 +106,11 @@ class Witness(GaussianProcess):
             x_high - x.mean, y.mean - y_low
         )
 
-    def sample_at(self, z: Array, num_draws: int, key: Key) -> Array:
+    def covariance_root_at(self, z: Array) -> Array:
         if self.matched:
-            return super().sample_at(z, num_draws, key)
-        seeds = draw(key, (2,), lambda rng: rng.integers(2**24, size=2)).astype("uint32")
-        return self.first.sample_at(z, num_draws, seeds[0]) - self.second.sample_at(
-            z, num_draws, seeds[1]
-        )
+            return super().covariance_root_at(z)
+        roots = [side.covariance_root_at(z) for side in (self.first, self.second)]
+        return namespace(roots).hstack(roots)
 
     def _matched_roots(self, z: Array) -> list[Array]:
         if self.matched is None:

@@ -16,7 +16,7 @@ from bayeskme.kernels.default import starting_lengthscale
 from bayeskme.kernels.radial import Matern, UnitStationary
 from bayeskme.numerics.distances import summed_differences
 from bayeskme.numerics.gram import Gram
-from bayeskme.numerics.inverse import Inverse
+from bayeskme.numerics.inverse import CholeskyInverse, Inverse
 from bayeskme.numerics.precision import Array, namespace
 from bayeskme.numerics.robust import standardize
 from bayeskme.regression.path import RidgePath
@@ -143,7 +143,7 @@ def _variances(problem: Problem, grams: np.ndarray, ratio: float) -> tuple[np.nd
     parts = np.array([*grams, *shared, noise]).reshape(-1, n * n)
     counts = np.append(np.full(len(parts) - 1, _STRUCTURE_COUNT), _NOISE_COUNT)
 
-    def inverse(variances: np.ndarray) -> Inverse:
+    def inverse(variances: np.ndarray) -> CholeskyInverse:
         return Inverse.cholesky(
             (variances @ parts).reshape(n, n) + _LEVEL_VARIANCE * variances.sum(), 0.0
         )

@@ -1,5 +1,7 @@
 """How the size of a regression's residuals varies with its inputs and its fitted value."""
 
+from functools import partial
+
 import equinox as eqx
 import numpy as np
 
@@ -95,13 +97,15 @@ def _gamma_slopes(design: Array, squares: Array) -> Array:
     """Fisher scoring for the log of their mean, with each step's penalty chosen by the evidence."""
     path = RidgePath.from_features(design, trend=np.ones((len(design), 1)))
     slopes = np.zeros(design.shape[1])
+
+    def loss(targets: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+        return -path.log_evidence(targets, penalties)[:, 0]
+
     for _ in range(_SCORING_STEPS):
         logs = design @ slopes
         ratios = squares * np.exp(-logs)
         working = (logs + np.minimum(ratios / ratios.mean(), _LARGEST_PULL))[:, None]
         working = z_scores(working)
-        penalty = select(
-            lambda grid, t=working.values: -path.log_evidence(t, grid)[:, 0], _PENALTIES
-        )
+        penalty = select(partial(loss, working.values), _PENALTIES)
         slopes = path.coefficients(working.values, penalty)[0][:, 0] * working.scale[0]
     return slopes
