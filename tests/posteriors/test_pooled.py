@@ -296,3 +296,10 @@ def test_bad_questions_are_refused(fitted):
         mixed.quantile(0.5)
     with pytest.raises(ValueError, match="holds categories"):
         mixed.quantile(0.5, "kind")
+
+
+def test_groups_without_spread_keep_their_own_values():
+    by = np.arange(160) % 20
+    pooled = bk.pooled_posterior(1.0 * (by % 2), by)
+    means = [pooled[g].expect(lambda rows: rows[:, 0]).estimate for g in (0, 1)]
+    np.testing.assert_allclose(means, [0, 1], atol=1e-3)

@@ -55,9 +55,7 @@ class Axes:
     @staticmethod
     def principal(kernel: Kernel, points: np.ndarray, grouping: Grouping, key: Key) -> "Axes":
         """The mixture's kernel principal components, from one pass over the rows."""
-        sizes = grouping.sizes
-        shares = sizes / (sizes + np.median(sizes))
-        shares /= shares.sum()
+        sizes, shares = grouping.sizes, mixture_shares(grouping.sizes)
         chosen = subset(len(points), _CANDIDATES)
         chosen = chosen[np.lexsort(points[chosen].T)]  # so that their order does not matter
         candidates = points[chosen]
@@ -69,10 +67,9 @@ class Axes:
         means, covariance = means - centre[None], second - np.outer(centre, centre)
         values, vectors = np.linalg.eigh(covariance[own, own])
         values, vectors = values[::-1], vectors[:, ::-1]
-        count = (values > _FAINTEST * values.sum() + _ROUNDING * second.trace()).sum()
+        count = count_axes(values, _ROUNDING * second.trace(), sizes)
         if not count:
             raise ValueError("All rows of `x` are the same to the kernel, so no groups can differ.")
-        count = min(count, _MOST_AXES, max(int(sizes.sum()) // _ROWS_PER_AXIS, 2))
         projection = vectors[:, :count] / values[None, :count] ** 0.5
         loadings, coordinates = projection.T @ covariance[own], means[:, own] @ projection
         rest = means[:, own.stop :] - coordinates @ loadings[:, own.stop :]
@@ -123,6 +120,18 @@ class Axes:
             loadings=turn.T @ self.loadings,
             means=self.means @ turn,
         )
+
+
+def mixture_shares(sizes: np.ndarray) -> np.ndarray:
+    """Each group's part in the mixture: by its size if that is small, and at most double if not."""
+    shares = sizes / (sizes + np.median(sizes))
+    return shares / shares.sum()
+
+
+def count_axes(variances: np.ndarray, rounding: float, sizes: np.ndarray) -> int:
+    """How many of the principal axes with these variances the rows can support."""
+    clear = int((variances > _FAINTEST * variances.sum() + rounding).sum())
+    return min(clear, _MOST_AXES, max(int(sizes.sum()) // _ROWS_PER_AXIS, 2))
 
 
 def _moments(

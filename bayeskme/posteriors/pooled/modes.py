@@ -73,6 +73,6 @@ class _Scatter:
 
     def null_variance(self, groups: np.ndarray) -> float:
         """The variance of `between` along a direction of noise of variance V: 2 ‖V^½ A V^½‖²."""
-        variances = self.sampling[groups] * self.within.diagonal().mean()
+        variances = self.sampling[groups] * max(self.within.diagonal().mean(), 0)
         roots, own = self.roots[groups] * variances[:, None] ** 0.5, self.own[groups] * variances
         return 2 * (((roots.T @ roots) ** 2).sum() + own @ (own + 2 * (roots**2).sum(axis=1)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from bayeskme.numerics.precision import safe_divide
 from bayeskme.numerics.randomness import Key
-from bayeskme.posteriors.pooled.axes import _FAINTEST, _MOST_AXES, _ROWS_PER_AXIS, Axes
+from bayeskme.posteriors.pooled.axes import Axes, count_axes, mixture_shares
 from bayeskme.posteriors.pooled.fit import Fit
 from bayeskme.posteriors.pooled.grouping import Grouping
 from bayeskme.regression.features import Nystrom
@@ -75,8 +75,7 @@ def _principal_axes(
     features: Nystrom, means: np.ndarray, within: np.ndarray, sizes: np.ndarray
 ) -> tuple[Axes, tuple[np.ndarray, np.ndarray]]:
     """`Axes.principal` from moments, with the projection and loadings of what those axes leave."""
-    shares = sizes / (sizes + np.median(sizes))
-    shares /= shares.sum()
+    shares = mixture_shares(sizes)
     centre = shares @ means
     centred = means - centre[None]
     covariance = centred.T * shares[None] @ centred + within * (shares @ (1 - 1 / sizes))
@@ -85,8 +84,7 @@ def _principal_axes(
     roots = np.maximum(values, floor) ** 0.5
     projection, loadings = vectors / roots[None], vectors.T * roots[:, None]
     coordinates, resolved = centred @ projection, max((values > floor).sum(), 1)
-    clear = max((values > _FAINTEST * values.sum() + floor).sum(), 1)
-    count = min(clear, _MOST_AXES, max(int(sizes.sum()) // _ROWS_PER_AXIS, 2))
+    count = max(count_axes(values, floor, sizes), 1)
     # If the axes leave nothing, the last of them stands in.
     rest = coordinates[:, min(count, resolved - 1) : resolved]
     leading = projection[:, :count], loadings[:count], sizes, shares, coordinates[:, :count]
