@@ -15,6 +15,7 @@ import bayeskme as bk
 from bayeskme.calibration.running import deadline, triage
 from bayeskme.calibration.running.execution import DIED, TIMED_OUT, Runner
 from bayeskme.calibration.running.ledger import predictive_runs
+from bayeskme.calibration.running.pools import submit
 from models.cheap import nearest_runs
 from models.faulty import PRIOR, Faulty
 
@@ -176,6 +177,19 @@ def test_a_killed_dask_worker_fails_only_its_own_run(quick_start):
         result = fit(Faulty("kill"), executor=client.get_executor(), num_simulations=30)
     assert_same_runs(result, expected)
     assert result.runs.first_traceback == DIED
+
+
+def test_a_result_that_dask_cannot_fetch_is_an_error_not_a_hang(monkeypatch):
+    from distributed import Client, KilledWorker
+
+    async def lost(*args, **options):
+        raise KilledWorker("task", None, 0)
+
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, n_workers=1, threads_per_worker=1, **options) as client:
+        assert submit(client.get_executor(), abs, -1).result(60) == 1
+        monkeypatch.setattr(client, "_gather", lost)
+        assert isinstance(submit(client.get_executor(), abs, -2).exception(60), KilledWorker)
 
 
 @pytest.mark.parametrize("where", ["here", "threads", "processes"])

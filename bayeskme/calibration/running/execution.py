@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 
 from bayeskme.calibration.running.deadline import or_exit, within
-from bayeskme.calibration.running.pools import Isolated, is_broken
+from bayeskme.calibration.running.pools import Isolated, is_broken, submit
 from bayeskme.calibration.running.simulators import JaxSimulator, Job, Vectorized, run_each
 from bayeskme.calibration.runs import Run
 from bayeskme.numerics import checks
@@ -216,7 +216,7 @@ class _Dispatch:
     def _submit(self, queue: deque[int], size: int) -> Future:
         work = [self._jobs[index] for index in itertools.islice(queue, size)]
         executor = self._runner._isolated or self._executor
-        future = executor.submit(_run_batch, self._task, work, uuid.uuid4().hex)
+        future = submit(executor, _run_batch, self._task, work, uuid.uuid4().hex)
         self._pending[future] = [queue.popleft() for _ in work]
         return future
 

@@ -1,7 +1,8 @@
-"""Carrying on after a worker of a process pool has died.
+"""Carrying on after a worker of a process pool or of Dask has died.
 
 One death fails all of a `ProcessPoolExecutor`'s tasks and does not say which was to blame. The
 class has no public way to restart or copy a pool, so this file reads its private attributes.
+It does the same for the client behind Dask's executor.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,28 @@ _CLEANUP_SECONDS = 5  # for a broken pool's own thread to end
 def is_broken(executor: Executor) -> bool:
     """Whether it is a process pool that lost a worker. One may never resolve its last futures."""
     return isinstance(executor, ProcessPoolExecutor) and bool(executor._broken)
+
+
+def submit(executor: Any, function: Callable, *arguments: Any) -> Future:
+    """`executor.submit`, with a future that is resolved even if Dask loses its result.
+
+    A worker may die between finishing a task and handing it over. If the task then fails, the
+    future from Dask's own executor stays pending for ever.
+    """
+    if type(executor).__module__ != "distributed.cfexecutor":
+        return executor.submit(function, *arguments)
+    task, future = executor._client.submit(function, *arguments, **executor._kwargs), Future[Any]()
+
+    def relay(done: Any) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(done.result())
+            except BaseException as error:  # Dask's cancellation is no `Exception`
+                future.set_exception(error)
+
+    future.add_done_callback(lambda _: future.cancelled() and task.cancel())
+    task.add_done_callback(relay)
+    return future
 
 
 class Isolated(Executor):
