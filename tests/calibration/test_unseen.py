@@ -167,6 +167,6 @@ def test_long_channels_with_gaps(rng):
         return rng.normal(params["a"], 3, (40, 3))
 
     table = np.where(rng.random((40, 3)) < [0.2, 0.6, 1], NAN, series(rng, {"a": 0.7}))
-    fit = bk.calibrate(NORMAL, series, table, num_simulations=400)
+    fit = bk.calibrate(NORMAL, series, table)
     assert fit.fits
     assert_conjugate(fit, table[~np.isnan(table)], 9)
