@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy
 
 from bayeskme.interop.plots import plain as plain_text
 from bayeskme.interop.summary import Checked, Summary
@@ -15,6 +14,7 @@ from bayeskme.numerics.rowwise import apply_to_rows
 from bayeskme.posteriors.bands import Spread, pointwise_critical
 from bayeskme.posteriors.estimate import Estimate
 from bayeskme.posteriors.pooled.display import Display
+from bayeskme.posteriors.pooled.group import mean_bounds, quantile_room
 from bayeskme.posteriors.pooled.sweep import Sweep
 
 _THRESHOLDS, _AT_A_TIME = 512, 64  # at which the distribution functions are read
@@ -127,11 +127,7 @@ class _Means(Estimate):
     deviation: float  # of f over all groups' rows
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
-        spread, critical = self.spread, pointwise_critical(prob)
-        ends, room = (spread.low, spread.high), critical * self.deviation / self.rows**0.5
-        # An indicator that never fired still has a probability above 0.
-        limits = (0, 1) if np.isin(ends, (0, 1)).all() else (ends[0] - room, ends[1] + room)
-        return spread.with_unseen(spread.bounds(critical, ends), critical, limits, self.rows)
+        return mean_bounds(self.spread, pointwise_critical(prob), self.rows, self.deviation)
 
 
 class _Quantiles(Estimate):
@@ -160,11 +156,7 @@ class _Quantiles(Estimate):
             part = Spread(mean, variance, 0.0, 1.0, size)
             shares = np.array(part.bounds_with_unseen(critical, (0, 1), self.rows[:, None]))
             places += (shares < self.level).sum(axis=2)
-        # Where unseen mass could hold the quantile, it gets the room that a normal one would need.
-        unseen, score = 1 - shares[0, :, -1], scipy.special.ndtri(self.level)
-        below, above = (
-            self.deviation * (critical / self.rows**0.5 + max(sign * score, 0)) * (tail < unseen)
-            for sign, tail in ((-1, self.level), (1, 1 - self.level))
-        )
+        unseen = 1 - shares[0, :, -1]
+        below, above = quantile_room(self.level, unseen, critical, self.rows, self.deviation)
         last, first = places.clip(max=len(self.bins) - 1)
         return self.bins[first, 0] - below, self.bins[last, 1] + above

@@ -142,6 +142,31 @@ def _bounds(spread: Spread, critical: Array, limits: Any, rows: float) -> tuple[
     return spread.with_unseen(bounds, critical, limits, rows)
 
 
+def mean_bounds(
+    spread: Spread, critical: Array, rows: Array, deviation: Array
+) -> tuple[Array, Array]:
+    """Bounds on groups' means of a function whose `deviation` over all rows is known."""
+    low, high = spread.low, spread.high
+    # A lone group's few rows may be the most extreme of all, and its mean beyond them.
+    room = critical * deviation / rows**0.5
+    # An indicator that never fired still has a probability above 0.
+    binary = np.isin(low, (0, 1)) & np.isin(high, (0, 1))
+    limits = np.where(binary, 0, low - room), np.where(binary, 1, high + room)
+    return _bounds(spread, critical, limits, rows)
+
+
+def quantile_room(
+    levels: Array, unseen: Array, critical: Array, rows: Array, deviation: Array
+) -> tuple[Array, Array]:
+    """Where `unseen` mass could hold a quantile, the room below and above that a normal needs."""
+    scores = scipy.special.ndtri(levels)
+    below, above = (
+        deviation * (critical / rows**0.5 + np.maximum(sign * scores, 0)) * (tail < unseen)
+        for sign, tail in ((-1, levels), (1, 1 - levels))
+    )
+    return below, above
+
+
 class GroupExpectation(PosteriorEstimate):
     """The posterior over one group's E f(X), with bounds that follow the skew of f."""
 
@@ -158,13 +183,7 @@ class GroupExpectation(PosteriorEstimate):
         self.standard_error = safe_sqrt(spread.variance / (spread.size + 1)).reshape(shape)[()]
 
     def _bounds(self, prob: float) -> tuple[Array, Array]:
-        low, high, critical = self.spread.low, self.spread.high, pointwise_critical(prob)
-        # A lone group's few rows may be the most extreme of all, and its mean beyond them.
-        room = critical * self.deviation / self.rows**0.5
-        # An indicator that never fired still has a probability above 0.
-        binary = np.isin(low, (0, 1)) & np.isin(high, (0, 1))
-        limits = np.where(binary, 0, low - room), np.where(binary, 1, high + room)
-        lower, upper = _bounds(self.spread, critical, limits, self.rows)
+        lower, upper = mean_bounds(self.spread, pointwise_critical(prob), self.rows, self.deviation)
         shape = np.shape(self.estimate)
         return lower.reshape(shape)[()], upper.reshape(shape)[()]
 
@@ -200,12 +219,7 @@ class GroupQuantiles(PosteriorEstimate):
     def _bounds(self, prob: float) -> tuple[Array, Array]:
         critical, levels = pointwise_critical(prob), self.levels
         lower, upper = self.spread.bounds_with_unseen(critical, (0, 1), self.rows)
-        # Where unseen mass could hold the quantile, it gets the room that a normal one would need.
-        unseen, scores = 1 - lower[-1], scipy.special.ndtri(levels)
-        below, above = (
-            self.deviation * (critical / self.rows**0.5 + (sign * scores).clip(0)) * (tail < unseen)
-            for sign, tail in ((-1, levels), (1, 1 - levels))
-        )
+        below, above = quantile_room(levels, 1 - lower[-1], critical, self.rows, self.deviation)
         return self.floors[self._crossing(upper)] - below, self.cuts[self._crossing(lower)] + above
 
     @property
